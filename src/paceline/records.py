@@ -1,0 +1,93 @@
+"""Plain data that crosses the seams between the scheduler, the runners and whoever drives them."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Literal
+
+BLOCK_TOKENS = 16
+"""Positions in one block of the KV cache."""
+
+Limit = Literal["seats", "memory", "step_budget", "policy"]
+"""What can keep a request out of a step."""
+
+
+@dataclass(frozen=True, slots=True)
+class Draw:
+    """How one sequence picks its tokens. The defaults are greedy.
+
+    The random number for a token depends on `seed`, `choice` and the token's position alone, so
+    neither company nor recomputation can change it.
+    """
+
+    temperature: float = 0.0
+    top_k: int = 0  # 0 keeps every token
+    top_p: float = 1.0
+    min_p: float = 0.0
+    seed: int = 0  # unsigned, 64 bits
+    choice: int = 0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    repetition_penalty: float = 1.0
+    logit_bias: Mapping[int, float] = field(default_factory=dict)
+    logprobs: int | None = None  # how many alternatives to report; None reports nothing
+
+
+@dataclass(slots=True)
+class Row:
+    """One sequence's part in a step: compute `tokens[start : start + count]`.
+
+    `tokens` and `blocks` are the sequence's own lists, lent for the step, so that planning copies
+    nothing. Position p lives in slot `p % BLOCK_TOKENS` of `blocks[p // BLOCK_TOKENS]`.
+    """
+
+    sequence_id: int
+    tokens: list[int]
+    prompt_tokens: int  # how many of `tokens` are the prompt
+    start: int
+    count: int
+    blocks: list[int]
+    readout: Draw | None  # None for a chunk that stops short of the sequence's end
+
+
+@dataclass(slots=True)
+class Step:
+    """One pass of the model. The (source, target) block copies are made before any row runs."""
+
+    rows: list[Row]
+    copies: list[tuple[int, int]] = field(default_factory=list)
+
+
+@dataclass(frozen=True, slots=True)
+class Logprobs:
+    """The model's own log-probabilities at one position, before penalties and temperature."""
+
+    chosen: float
+    top: tuple[tuple[int, float], ...]  # (token, logprob), likeliest first
+
+
+@dataclass(slots=True)
+class StepResult:
+    """What a step produced, by sequence id.
+
+    A runner fills `tokens` and `logprobs`. Whoever knows where answers end (the engine from end
+    tokens and stop strings, the simulator from its workload) adds those sequences to `stopped`.
+    """
+
+    tokens: dict[int, int]
+    logprobs: dict[int, Logprobs] = field(default_factory=dict)
+    stopped: set[int] = field(default_factory=set)
+
+
+@dataclass(frozen=True, slots=True)
+class Timing:
+    """Where a request's time went. The first five fields add up to `total_ms`."""
+
+    queue_ms: float  # waiting for its first step
+    prefill_ms: float  # in steps that computed its prompt
+    decode_ms: float  # in steps that extended its answer
+    paused_ms: float  # admitted but left out of steps, preemption included
+    other_ms: float  # parsing, tokenising, planning and replying
+    total_ms: float
+    ttft_ms: float | None
+    preemptions: int
+    waited_for: Limit | None  # what held it longest
