@@ -1,0 +1,54 @@
+"""The `paceline` command.
+
+Launch time counts, so each command's module imports its heavy parts inside its function.
+"""
+
+import sys
+from importlib import import_module
+from importlib.util import find_spec
+from typing import Annotated
+
+import typer
+
+from paceline.errors import PacelineError
+
+app = typer.Typer(
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+)
+for _name in ("serve", "calibrate", "simulate"):
+    if find_spec(f"paceline.cli.{_name}"):
+        app.command()(getattr(import_module(f"paceline.cli.{_name}"), _name))
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        from importlib.metadata import version
+
+        print(f"paceline {version('paceline')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    version: Annotated[
+        bool,
+        typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version."),
+    ] = False,
+) -> None:
+    """A fast language-model server for your own machine, which says where the time went."""
+
+
+def main() -> None:
+    """Run the command line. An error that the user can act on is one line and exit status 1."""
+    try:
+        app(prog_name="paceline")
+    except PacelineError as error:
+        sys.exit(f"paceline: {' '.join(str(error).splitlines())}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,72 @@
+"""Gives a command the options of `Settings`, so that no command spells one out."""
+
+import functools
+import inspect
+import itertools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Annotated, Any
+
+import typer
+
+from paceline.settings import OPTIONS, Option, Settings
+
+Command = Callable[..., None]
+
+
+def with_settings(*names: str) -> Callable[[Command], Command]:
+    """Replace a command's `settings` parameter with the named options, or with all of them.
+
+    The command receives one `Settings`, not yet resolved, with PACELINE_* variables applied.
+    A command whose parameter is called `alternatives` lets each option take several values, and
+    receives a `Settings` for every combination.
+    """
+    options = [OPTIONS[name] for name in names or OPTIONS]
+
+    def decorate(command: Command) -> Command:
+        own = inspect.signature(command, eval_str=True).parameters
+        several = "alternatives" in own
+        replaced = "alternatives" if several else "settings"
+
+        @functools.wraps(command)
+        def run(**arguments: Any) -> None:
+            given = {option.name: _value(option, arguments.pop(option.name)) for option in options}
+            arguments[replaced] = _combinations(given) if several else Settings.from_env(**given)
+            command(**arguments)
+
+        parameters = [parameter for name, parameter in own.items() if name != replaced]
+        parameters += [_parameter(option, several) for option in options]
+        # Typer builds the command line from these two attributes.
+        run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+        vars(run)["__signature__"] = inspect.Signature(parameters)
+        return run
+
+    return decorate
+
+
+def _parameter(option: Option, several: bool) -> inspect.Parameter:
+    """Values stay text here: `Settings` parses them, so every way in gives the same errors."""
+    text = list[str] | None if several else str | None
+    declaration = typer.Option(
+        option.flag, *option.aliases, metavar=option.metavar, help=option.help, show_default=False
+    )
+    return inspect.Parameter(
+        option.name,
+        inspect.Parameter.KEYWORD_ONLY,
+        default=None if option.metavar else False,
+        annotation=Annotated[text if option.metavar else bool, declaration],
+    )
+
+
+def _value(option: Option, typed: Any) -> Any:
+    if option.metavar:
+        return typed
+    return False if typed else None
+
+
+def _combinations(given: Mapping[str, Sequence[str] | bool | None]) -> list[Settings]:
+    choices = [
+        ",".join(typed).split(",") if isinstance(typed, Sequence) and typed else [typed]
+        for typed in given.values()
+    ]
+    every = (dict(zip(given, values, strict=True)) for values in itertools.product(*choices))
+    return list(dict.fromkeys(Settings.from_env(**values) for values in every))

@@ -1,0 +1,65 @@
+"""What this process has really been granted, which in a container is less than the host has."""
+
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+_ROOT = Path("/")
+
+
+def granted_cpus(root: Path = _ROOT) -> int:
+    """The CPUs in the affinity mask, capped by any cgroup quota.
+
+    A fractional quota rounds down: a thread that is throttled mid-step stalls all the others.
+    """
+    affinity = getattr(os, "sched_getaffinity", None)  # Linux only
+    limits = [len(affinity(0)) if affinity else os.cpu_count() or 1]
+    for group in _cgroups("cpu", root):
+        quota = _numbers(group / "cpu.max") or (
+            _numbers(group / "cpu.cfs_quota_us") + _numbers(group / "cpu.cfs_period_us")
+        )
+        if len(quota) == 2 and quota[1]:
+            limits.append(quota[0] // quota[1])
+    return max(1, min(limits))
+
+
+def granted_memory_bytes(root: Path = _ROOT) -> int:
+    """Physical memory, capped by any cgroup limit."""
+    limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
+    for group in _cgroups("memory", root):
+        for name in ("memory.max", "memory.high", "memory.limit_in_bytes"):
+            limits += _numbers(group / name)
+    return min(limits)
+
+
+def cache_dir() -> Path:
+    """Where to keep what can be made again. The folder may not exist yet."""
+    if chosen := os.environ.get("PACELINE_CACHE_DIR"):
+        return Path(chosen).expanduser()
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "paceline"
+
+
+def _cgroups(controller: str, root: Path) -> Iterator[Path]:
+    """This process's cgroup folders, v1 and v2, and their ancestors, whose limits bind it too.
+
+    The mount point is always among them, because a container sees its own group there whatever
+    path the kernel reports.
+    """
+    for line in _read(root / "proc/self/cgroup").splitlines():
+        _, controllers, path = line.split(":", 2)
+        if not controllers or controller in controllers.split(","):
+            mount = root / "sys/fs/cgroup" / (controller if controllers else "")
+            group = Path(path.lstrip("/"))
+            yield from (mount / folder for folder in (group, *group.parents))
+
+
+def _numbers(path: Path) -> list[int]:
+    """The limits in a cgroup file. "max" and "-1" mean no limit, and are left out."""
+    return [int(word) for word in _read(path).split() if word.isdigit()]
+
+
+def _read(path: Path) -> str:
+    try:
+        return path.read_text()
+    except OSError:
+        return ""

@@ -1,0 +1,304 @@
+"""Every option, once. The command line, the environment and Python all read this one table."""
+
+# ruff: noqa: RUF009  # `_option` returns a dataclass field, never a shared default
+
+import difflib
+import math
+import os
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, fields, replace
+from typing import Any, Literal, Self, get_args
+
+from paceline.errors import PacelineError
+from paceline.records import BLOCK_TOKENS
+
+PolicyName = Literal["deadline", "continuous", "waiting-ratio", "static"]
+Preset = Literal["chat", "offline"]
+Quantization = Literal["int8", "none"]
+
+DEFAULT_TTFT_SECONDS = 1.0
+DEFAULT_GAP_SECONDS = 0.1
+
+Parser = Callable[[Any], Any]
+"""Turns text or a Python value into a checked value, or raises ValueError with what it expected."""
+
+
+def whole_number(least: int, most: int = 2**31 - 1) -> Parser:
+    """A parser of integers from `least` to `most`."""
+
+    def parse(value: object) -> int:
+        text = str(value).strip()
+        if not re.fullmatch(r"[+-]?[0-9]+(_[0-9]+)*", text) or int(text) < least:
+            raise ValueError(f"must be a whole number of at least {least}")
+        if int(text) > most:
+            raise ValueError(f"must be at most {most}")
+        return int(text)
+
+    return parse
+
+
+def _float_or_nan(value: object) -> float:
+    try:
+        return float(str(value))
+    except ValueError:
+        return math.nan
+
+
+def _ratio(value: object) -> float:
+    number = _float_or_nan(value)
+    if not 0 <= number < math.inf:
+        raise ValueError("must be a number of at least 0")
+    return number
+
+
+def duration(value: object) -> float:
+    """Seconds, from a number of seconds or from text such as `1s`, `100ms` or `5min`."""
+    text = str(value).strip().lower()
+    unit = next((unit for unit in ("ms", "s", "min") if text.endswith(unit)), "")
+    number = _float_or_nan(text.removesuffix(unit))
+    if not 0 <= number < math.inf:
+        raise ValueError("must be a duration such as 1s or 100ms")
+    # Nobody types `--gap 100` for 100 seconds, and nobody types `--ttft 2` for 2 milliseconds.
+    if isinstance(value, str) and not unit and number >= 10:
+        raise ValueError(f"needs a unit, as in {text}ms or {text}s")
+    return number / 1000 if unit == "ms" else number * 60 if unit == "min" else number
+
+
+def _target(value: object) -> float:
+    seconds = duration(value)
+    if seconds == 0:
+        raise ValueError("must be longer than zero")
+    return seconds
+
+
+def _one_of(choices: tuple[str, ...]) -> Parser:
+    def parse(value: object) -> str:
+        choice = value.strip().lower().replace("_", "-") if isinstance(value, str) else None
+        if choice is None or choice not in choices:
+            raise ValueError(f"must be {', '.join(choices[:-1])} or {choices[-1]}")
+        return choice
+
+    return parse
+
+
+def _device(value: object) -> str:
+    if str(value).strip().lower().startswith("cuda"):
+        raise ValueError("must be auto or cpu, since this version runs on the CPU only")
+    return str(_one_of(("auto", "cpu"))(value))
+
+
+def _text(value: object) -> str:
+    if not isinstance(value, str) or not value.strip():
+        raise ValueError("must be text that is not empty")
+    return value.strip()
+
+
+def _switch(value: object) -> bool:
+    text = str(value).strip().lower()
+    if text not in ("1", "true", "yes", "on", "0", "false", "no", "off"):
+        raise ValueError("must be true or false")
+    return text in ("1", "true", "yes", "on")
+
+
+def checked(name: str, parse: Parser, value: object) -> Any:
+    """Parse `value`, or raise an error that calls it `name`."""
+    try:
+        return parse(value)
+    except ValueError as expected:
+        raise PacelineError(f"{name} {expected}; got {value!r}") from None
+
+
+@dataclass(frozen=True, slots=True)
+class Option:
+    """How one field of `Settings` is spelled, explained and checked."""
+
+    name: str
+    parse: Parser
+    metavar: str | None  # None for a switch, which is on unless its flag is given
+    help: str
+    aliases: tuple[str, ...]
+
+    @property
+    def flag(self) -> str:
+        return ("--" if self.metavar else "--no-") + self.name.replace("_", "-")
+
+    @property
+    def variable(self) -> str:
+        return "PACELINE_" + self.flag.removeprefix("--").replace("-", "_").upper()
+
+
+def _option(
+    parse: Parser, metavar: str | None, help: str, *aliases: str, default: Any = None, **how: Any
+) -> Any:
+    return field(default=default, metadata={"option": (parse, metavar, help, aliases)}, **how)
+
+
+_DEFAULTS: Mapping[str, Any] = {
+    "quantization": "int8",
+    "max_num_seqs": 64,
+    "max_num_batched_tokens": 384,
+    "waiting_served_ratio": 0.3,
+    "max_waiting_tokens": 20,
+}
+
+# Chat wants short steps and prompt admission; offline work wants long steps and few interruptions.
+# `deadline` sizes its own steps from the targets, so for chat it needs nothing here.
+_PRESETS: Mapping[tuple[Preset | None, PolicyName], Mapping[str, Any]] = {
+    ("chat", "continuous"): {"max_num_batched_tokens": 96},
+    ("chat", "waiting-ratio"): {"waiting_served_ratio": 0.1, "max_waiting_tokens": 5},
+    ("chat", "static"): {"max_num_seqs": 8},
+    ("offline", "deadline"): {"max_num_batched_tokens": 1024},
+    ("offline", "continuous"): {"max_num_batched_tokens": 1024},
+    ("offline", "static"): {"max_num_batched_tokens": 1024},
+    ("offline", "waiting-ratio"): {
+        "max_num_batched_tokens": 1024,
+        "waiting_served_ratio": 1.2,
+        "max_waiting_tokens": 100,
+    },
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    """What a server, an `LLM` or a simulation runs with. None means "not given".
+
+    A value may also be the text that its option takes, such as `ttft="500ms"`.
+    """
+
+    host: str = _option(
+        _text, "ADDRESS", "Address to listen on. Default 127.0.0.1.", "--hostname",
+        default="127.0.0.1",
+    )  # fmt: skip
+    port: int = _option(
+        whole_number(0, 65535), "PORT", "Port to listen on. Default 8000.", default=8000
+    )
+    api_key: str | None = _option(
+        _text, "KEY", "Bearer key for every route but /health and /metrics.", repr=False
+    )
+    served_model_name: str | None = _option(
+        _text, "NAME", "The one model name to answer to. Default: any name is served.", "--name"
+    )
+    device: Literal["auto", "cpu"] = _option(
+        _device, "auto|cpu", "Where the model runs. Default auto.", default="auto"
+    )
+    threads: int | None = _option(
+        whole_number(1, 1024), "N", "Compute threads. Default: the CPUs granted to this process."
+    )
+    quantization: Quantization | None = _option(
+        _one_of(get_args(Quantization)),
+        "int8|none",
+        "How weights are stored; none computes in float32. Default int8.",
+    )
+    max_num_seqs: int | None = _option(
+        whole_number(1), "N", "Seats: sequences that run at once. Default 64.", "--max-batch-size"
+    )
+    kv_cache_tokens: int | None = _option(
+        whole_number(BLOCK_TOKENS),
+        "N",
+        "Room for saved work, in tokens. Default: at most a quarter of the memory granted; "
+        "unbounded in simulation.",
+        "--max-batch-total-tokens",
+    )
+    max_num_batched_tokens: int | None = _option(
+        whole_number(1),
+        "N",
+        "Step budget: tokens computed in one step. Default 384.",
+        "--batch-tokens",
+        "--max-batch-prefill-tokens",
+    )
+    max_model_len: int | None = _option(
+        whole_number(2),
+        "N",
+        "Longest prompt plus answer, in tokens; never more than the cache holds. "
+        "Default: the model's context; unbounded in simulation.",
+        "--max-total-tokens",
+        "--ctx",
+    )
+    max_concurrent_requests: int | None = _option(
+        whole_number(1),
+        "N",
+        "Requests running plus queued; the next gets 429. Default 512; unbounded in simulation.",
+    )
+    policy: PolicyName | None = _option(
+        _one_of(get_args(PolicyName)),
+        "POLICY",
+        "How batches are formed: deadline, continuous, waiting-ratio or static. Default deadline.",
+    )
+    ttft: float | None = _option(
+        _target, "DURATION", "Target for the first token, such as 1s or 500ms. Default 1s."
+    )
+    gap: float | None = _option(
+        _target, "DURATION", "Target for the time between tokens. Default 100ms."
+    )
+    waiting_served_ratio: float | None = _option(
+        _ratio,
+        "RATIO",
+        "Pause streams to admit once waiting >= RATIO x running. Selects waiting-ratio. "
+        "Default 0.3.",
+    )
+    max_waiting_tokens: int | None = _option(
+        whole_number(0),
+        "N",
+        "Admit after this many decode steps whatever the ratio. Selects waiting-ratio. Default 20.",
+    )
+    preset: Preset | None = _option(
+        _one_of(get_args(Preset)),
+        "chat|offline",
+        "Defaults for people who are waiting, or for the least total time.",
+    )
+    prefix_cache: bool = _option(
+        _switch, None, "Compute every prompt afresh, even if its start was seen.", default=True
+    )
+
+    def __post_init__(self) -> None:
+        for member in fields(self):
+            option, value = OPTIONS[member.name], getattr(self, member.name)
+            value = member.default if value is None else checked(option.flag, option.parse, value)
+            object.__setattr__(self, member.name, value)
+
+    @classmethod
+    def from_env(cls, **given: Any) -> Self:
+        """The `given` values, and PACELINE_* variables for those that are absent or None."""
+        for name in given.keys() - OPTIONS.keys():
+            close = difflib.get_close_matches(name, OPTIONS, n=1)
+            hint = f"did you mean {close[0]}?" if close else f"there are {', '.join(OPTIONS)}"
+            raise PacelineError(f"there is no setting called {name}; {hint}")
+        for name, option in OPTIONS.items():
+            text = os.environ.get(option.variable, "")
+            if text and given.get(name) is None:
+                value = checked(option.variable, option.parse, text)
+                given[name] = value if option.metavar else not value
+        return cls(**given)
+
+    def resolved(self) -> Self:
+        """Fill in every default that needs neither a model nor a machine.
+
+        Threads, the cache, the context and the queue stay None, which to a scheduler is unbounded.
+        So do `ttft` and `gap`, because a default target may be relaxed and a given one may not.
+        """
+        tuned_by_ratio = (self.waiting_served_ratio, self.max_waiting_tokens) != (None, None)
+        policy = self.policy or ("waiting-ratio" if tuned_by_ratio else "deadline")
+        defaults = {**_DEFAULTS, **_PRESETS.get((self.preset, policy), {}), "policy": policy}
+        return replace(self, **{k: v for k, v in defaults.items() if getattr(self, k) is None})
+
+
+OPTIONS: Mapping[str, Option] = {
+    member.name: Option(member.name, *member.metadata["option"]) for member in fields(Settings)
+}
+
+SCHEDULING_OPTIONS = (
+    "policy",
+    "preset",
+    "ttft",
+    "gap",
+    "max_num_seqs",
+    "kv_cache_tokens",
+    "max_num_batched_tokens",
+    "max_model_len",
+    "max_concurrent_requests",
+    "waiting_served_ratio",
+    "max_waiting_tokens",
+    "prefix_cache",
+)
+"""The settings that the scheduler reads, and so the ones that mean something in simulation."""
