@@ -1,0 +1,18 @@
+"""A Hugging Face id or a folder, turned into plain parts: shapes, weights and a tokenizer."""
+
+from paceline.models.checkpoint import Checkpoint, Layer
+from paceline.models.description import ModelDescription
+from paceline.models.model import Model, load_model
+from paceline.models.tensors import Tensor
+from paceline.models.tokenizer import Decoder, Tokenizer
+
+__all__ = [
+    "Checkpoint",
+    "Decoder",
+    "Layer",
+    "Model",
+    "ModelDescription",
+    "Tensor",
+    "Tokenizer",
+    "load_model",
+]

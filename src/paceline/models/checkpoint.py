@@ -1,0 +1,122 @@
+"""A model's tensors by their job, each checked against the description."""
+
+import hashlib
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+from paceline.errors import PacelineError
+from paceline.models.description import ModelDescription
+from paceline.models.files import weight_files, weights_entry
+from paceline.models.tensors import STORED_AS, Tensor, WeightsFile
+
+_EMBEDDING = "model.embed_tokens.weight"
+_OUTPUT = "lm_head.weight"
+
+
+@dataclass(frozen=True, slots=True)
+class Layer:
+    attention_norm: Tensor
+    query: Tensor
+    key: Tensor
+    value: Tensor
+    attention_output: Tensor
+    mlp_norm: Tensor
+    gate: Tensor
+    up: Tensor
+    down: Tensor
+
+
+@dataclass(frozen=True, slots=True)
+class Checkpoint:
+    embedding: Tensor
+    layers: tuple[Layer, ...]
+    final_norm: Tensor
+    output: Tensor  # the very same object as `embedding` when the two are stored once
+    fingerprint: str  # changes when the weights do, without reading them
+
+
+def open_checkpoint(folder: Path, description: ModelDescription, model: str) -> Checkpoint:
+    """Read the headers of the weights in `folder`, and none of their values."""
+    entry = folder / weights_entry(os.listdir(folder), model)
+    files = [WeightsFile(path) for path in weight_files(entry)]
+    unclaimed = _Unclaimed(files, model)
+    embedding, output = _claim_tables(unclaimed, description)
+    checkpoint = Checkpoint(
+        embedding=embedding,
+        layers=tuple(_claim_layer(unclaimed, description, i) for i in range(description.layers)),
+        final_norm=unclaimed.claim("model.norm.weight", description.hidden_size),
+        output=output,
+        fingerprint=_fingerprint(files),
+    )
+    unclaimed.refuse_the_rest()
+    return checkpoint
+
+
+class _Unclaimed:
+    """The tensors that have not been given a job yet."""
+
+    def __init__(self, files: list[WeightsFile], model: str) -> None:
+        self.tensors = {name: tensor for file in files for name, tensor in file.tensors().items()}
+        self._model = model
+
+    def claim(self, name: str, *shape: int) -> Tensor:
+        tensor = self.tensors.pop(name, None)
+        if tensor is None:
+            raise self._error(f"its weights lack {name}")
+        if tensor.dtype not in STORED_AS:
+            raise self._error(f"{name} is {tensor.dtype}, and only BF16, F16 and F32 are supported")
+        if tensor.shape != shape:
+            raise self._error(
+                f"{name} has the shape {list(tensor.shape)}, but config.json implies {list(shape)}"
+            )
+        return tensor
+
+    def refuse_the_rest(self) -> None:
+        """A bias or a layer left over means that we would compute some other model."""
+        for name in self.tensors:
+            # Old checkpoints store the rotary frequencies, which transformers recomputes too.
+            if name.startswith(("model.", "lm_head.")) and not name.endswith(".inv_freq"):
+                raise self._error(f"its weights hold {name}, for which config.json has no place")
+
+    def _error(self, reason: str) -> PacelineError:
+        return PacelineError(f"cannot run {self._model}: {reason}")
+
+
+def _claim_tables(unclaimed: _Unclaimed, description: ModelDescription) -> tuple[Tensor, Tensor]:
+    """The embedding and the output layer. Tied, they may be stored under either name, or both."""
+    shape = (description.vocab_size, description.hidden_size)
+    stored = [name for name in (_EMBEDDING, _OUTPUT) if name in unclaimed.tensors]
+    if description.tied_output and len(stored) == 1:
+        table = unclaimed.claim(stored[0], *shape)
+        return table, table
+    return unclaimed.claim(_EMBEDDING, *shape), unclaimed.claim(_OUTPUT, *shape)
+
+
+def _claim_layer(unclaimed: _Unclaimed, description: ModelDescription, index: int) -> Layer:
+    def claim(part: str, *shape: int) -> Tensor:
+        return unclaimed.claim(f"model.layers.{index}.{part}.weight", *shape)
+
+    hidden, inner = description.hidden_size, description.intermediate_size
+    query_size = description.heads * description.head_dim
+    kv_size = description.kv_heads * description.head_dim
+    return Layer(
+        attention_norm=claim("input_layernorm", hidden),
+        query=claim("self_attn.q_proj", query_size, hidden),
+        key=claim("self_attn.k_proj", kv_size, hidden),
+        value=claim("self_attn.v_proj", kv_size, hidden),
+        attention_output=claim("self_attn.o_proj", hidden, query_size),
+        mlp_norm=claim("post_attention_layernorm", hidden),
+        gate=claim("mlp.gate_proj", inner, hidden),
+        up=claim("mlp.up_proj", inner, hidden),
+        down=claim("mlp.down_proj", hidden, inner),
+    )
+
+
+def _fingerprint(files: list[WeightsFile]) -> str:
+    # Unlike the modification time, the change time cannot be set back by `cp -p` or an archive.
+    identity = [
+        (os.path.realpath(file.path), file.status.st_size, file.status.st_ctime_ns)
+        for file in files
+    ]
+    return hashlib.sha256(repr(identity).encode()).hexdigest()[:32]

@@ -1,0 +1,68 @@
+"""The files of a model's folder, and how the small ones are read."""
+
+import json
+from collections.abc import Collection
+from pathlib import Path
+from typing import Any
+
+from paceline.errors import PacelineError
+
+CONFIG = "config.json"
+GENERATION_CONFIG = "generation_config.json"
+TOKENIZER = "tokenizer.json"
+TOKENIZER_CONFIG = "tokenizer_config.json"
+SPECIAL_TOKENS = "special_tokens_map.json"
+CHAT_TEMPLATE = "chat_template.jinja"
+WEIGHTS = "model.safetensors"
+WEIGHTS_INDEX = "model.safetensors.index.json"
+
+
+def read_text(path: Path) -> str:
+    """Read UTF-8, or what a Windows editor made of it: a byte-order mark, or UTF-16."""
+    try:
+        data = path.read_bytes()
+        return data.decode(json.detect_encoding(data))
+    except OSError as error:
+        raise PacelineError(f"cannot read {path}: {error.strerror}") from None
+    except UnicodeDecodeError:
+        raise PacelineError(f"{path} is not Unicode text; save it as UTF-8") from None
+
+
+def read_json(path: Path, *, optional: bool = False) -> dict[str, Any]:
+    """Read a JSON object. An optional file that is absent reads as an empty one."""
+    if optional and not path.exists():
+        return {}
+    try:
+        value = json.loads(read_text(path))
+    except (ValueError, RecursionError) as error:
+        raise PacelineError(f"{path} is not valid JSON: {error}") from None
+    if not isinstance(value, dict):
+        raise PacelineError(f"{path} must hold a JSON object")
+    return value
+
+
+def weights_entry(names: Collection[str], model: str) -> str:
+    """Among a model's file names, the one that holds the weights or lists their shards."""
+    for name in (WEIGHTS, WEIGHTS_INDEX):
+        if name in names:
+            return name
+    if any(name.endswith((".bin", ".pt", ".pth")) for name in names):
+        raise PacelineError(
+            f"{model} has only pickled weights, which can run code when they are loaded; "
+            "use a safetensors copy of it"
+        )
+    raise PacelineError(f"{model} has no {WEIGHTS}; use a model with safetensors weights")
+
+
+def weight_files(entry: Path) -> list[Path]:
+    """The safetensors files that a `weights_entry` stands for."""
+    if entry.name == WEIGHTS:
+        return [entry]
+    shards = read_json(entry).get("weight_map")
+    if not isinstance(shards, dict) or not shards:
+        raise PacelineError(f"{entry} has no weight_map")
+    for name in shards.values():
+        # The index comes from a stranger, and must not send us outside the model's folder.
+        if not isinstance(name, str) or Path(name).name != name or not name.endswith("safetensors"):
+            raise PacelineError(f"{entry} names {name!r}, which is no safetensors file beside it")
+    return [entry.with_name(name) for name in sorted(set(shards.values()))]

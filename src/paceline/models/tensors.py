@@ -1,0 +1,125 @@
+"""Tensors in safetensors files, read piece by piece as float32.
+
+The safetensors library maps a file into the process, where its pages then count as our memory,
+and cannot give bfloat16 to NumPy. The format is only a length, a JSON header and raw values, so
+this module reads it with `pread` instead, and nothing stays behind.
+"""
+
+import json
+import math
+import os
+import weakref
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from paceline.errors import PacelineError
+
+# NumPy has no bfloat16. It is the upper half of a float32, so we read it as an integer and shift.
+STORED_AS = {"BF16": np.dtype("<u2"), "F16": np.dtype("<f2"), "F32": np.dtype("<f4")}
+_CHUNK_VALUES = 1 << 17  # small enough to be still in the CPU's cache when it is converted
+_MAX_HEADER_BYTES = 100_000_000  # the format's own limit
+_ALL_ROWS = slice(None)
+
+
+class WeightsFile:
+    """An open safetensors file, which any number of threads may read."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        try:
+            self.descriptor = os.open(path, os.O_RDONLY)
+        except OSError as error:
+            raise PacelineError(f"cannot read {path}: {error.strerror}") from None
+        weakref.finalize(self, os.close, self.descriptor)
+        self.status = os.fstat(self.descriptor)
+
+    def tensors(self) -> dict[str, "Tensor"]:
+        """Every tensor by name, after checking that the file really holds all their values."""
+        header_bytes = int.from_bytes(self.read(0, 8), "little")
+        if header_bytes > _MAX_HEADER_BYTES:
+            if self.read(0, 8) == b"version ":
+                raise PacelineError(f"{self.path} is a Git LFS pointer; run `git lfs pull` there")
+            raise self._damaged("is not a safetensors file")
+        try:
+            header = json.loads(self.read(8, header_bytes))
+            header.pop("__metadata__", None)
+            return {name: self._tensor(entry, 8 + header_bytes) for name, entry in header.items()}
+        except (ValueError, TypeError, KeyError, AttributeError, RecursionError):
+            raise self._damaged("has a damaged header") from None
+
+    def read(self, offset: int, size: int) -> bytes:
+        try:
+            data = os.pread(self.descriptor, size, offset)
+        except OSError as error:
+            raise PacelineError(f"cannot read {self.path}: {error.strerror}") from None
+        if len(data) < size:
+            raise self._damaged("is cut off")
+        return data
+
+    def _tensor(self, entry: dict[str, Any], base: int) -> "Tensor":
+        dtype, shape, (begin, end) = entry["dtype"], entry["shape"], entry["data_offsets"]
+        if not all(type(number) is int and number >= 0 for number in (*shape, begin, end)):
+            raise ValueError("sizes and offsets must be whole numbers")
+        if dtype in STORED_AS and end - begin != math.prod(shape) * STORED_AS[dtype].itemsize:
+            raise ValueError("the shape does not fill the offsets")
+        if base + end > self.status.st_size:
+            raise self._damaged(f"is cut off after {self.status.st_size:,} bytes")
+        return Tensor(self, base + begin, dtype, tuple(shape))
+
+    def _damaged(self, how: str) -> PacelineError:
+        # In the hub's cache the name is a link, and deleting only that would bring the fault back.
+        stored = os.path.realpath(self.path)
+        return PacelineError(f"{self.path.name} {how}; delete {stored} and download it again")
+
+
+@dataclass(frozen=True, slots=True)
+class Tensor:
+    """Where a tensor's values lie. A matrix has one row for each of its outputs."""
+
+    file: WeightsFile
+    offset: int  # bytes from the start of the file
+    dtype: str  # as the file names it
+    shape: tuple[int, ...]
+
+    def read(self, rows: slice = _ALL_ROWS) -> NDArray[np.float32]:
+        """A run of rows, in a new array."""
+        start, stop, step = rows.indices(self.shape[0])
+        if step != 1:
+            raise ValueError("read() takes adjacent rows; use take() for others")
+        result = np.empty((max(stop - start, 0), *self.shape[1:]), np.float32)
+        values = result.reshape(-1)
+        first = start * math.prod(self.shape[1:])
+        for done in range(0, values.size, _CHUNK_VALUES):
+            chunk = values[done : done + _CHUNK_VALUES]
+            self._convert(self._stored(first + done, chunk.size), chunk)
+        return result
+
+    def take(self, row_ids: Iterable[int]) -> NDArray[np.float32]:
+        """The given rows, in the given order."""
+        width = math.prod(self.shape[1:])
+        rows = []
+        for row in map(int, row_ids):
+            if not 0 <= row < self.shape[0]:
+                raise IndexError(f"row {row} is outside a tensor of {self.shape[0]} rows")
+            rows.append(self._stored(row * width, width))
+        result = np.empty((len(rows), *self.shape[1:]), np.float32)
+        self._convert(b"".join(rows), result.reshape(-1))
+        return result
+
+    def _stored(self, first: int, count: int) -> bytes:
+        value_bytes = STORED_AS[self.dtype].itemsize
+        return self.file.read(self.offset + first * value_bytes, count * value_bytes)
+
+    def _convert(self, data: bytes, out: NDArray[np.float32]) -> None:
+        stored = np.frombuffer(data, STORED_AS[self.dtype])
+        if self.dtype == "BF16":
+            bits = out.view(np.uint32)
+            bits[:] = stored
+            bits <<= 16
+        else:
+            out[:] = stored

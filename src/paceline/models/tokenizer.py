@@ -1,0 +1,179 @@
+"""Text to token ids, and ids back to text one at a time."""
+
+import codecs
+import json
+import re
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import tokenizers
+
+from paceline.errors import InvalidRequest, PacelineError
+from paceline.models import files
+from paceline.models.control_tokens import ControlTokens
+from paceline.models.template import ChatTemplate
+
+# Byte-level BPE writes a printable byte as itself, and the others as U+0100 and up, in order.
+_PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+_BYTE_OF_LETTER = {chr(byte): byte for byte in _PRINTABLE} | {
+    chr(0x100 + rank): byte for rank, byte in enumerate(sorted({*range(256)} - {*_PRINTABLE}))
+}
+_FALLBACK_BYTE = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+_SENTENCEPIECE_STEPS = {"Replace", "Metaspace", "ByteFallback", "Fuse", "Strip"}
+
+
+class Decoder:
+    """Turns one answer's tokens into text, holding back only a character that is incomplete.
+
+    An answer continues its prompt, so a space at its start is kept.
+    """
+
+    __slots__ = ("_pending", "_token_bytes")
+
+    def __init__(self, token_bytes: Callable[[int], bytes]) -> None:
+        self._token_bytes = token_bytes
+        self._pending = b""
+
+    def push(self, token: int) -> str:
+        """The text that this token completes. Bytes that form no character give U+FFFD."""
+        data = self._pending + self._token_bytes(token)
+        text, used = codecs.utf_8_decode(data, "replace", False)
+        self._pending = data[used:]
+        return text
+
+    def flush(self) -> str:
+        """What was held back, now that no token will complete it."""
+        pending, self._pending = self._pending, b""
+        return pending.decode(errors="replace")
+
+
+class Tokenizer:
+    """A model's tokenizer and chat template. Any thread may use it."""
+
+    def __init__(self, folder: Path, vocab_size: int) -> None:
+        config = files.read_json(folder / files.TOKENIZER_CONFIG, optional=True)
+        named = _named_tokens(files.read_json(folder / files.SPECIAL_TOKENS, optional=True))
+        named |= _named_tokens(config)
+        self._backend = _load_backend(folder / files.TOKENIZER, named)
+        self._piece_bytes = _choose_piece_bytes(self._backend, folder / files.TOKENIZER)
+        self._added = self._backend.get_added_tokens_decoder()
+        self._known_ids = max(self._backend.get_vocab_size(False), max(self._added, default=0) + 1)
+        self._vocab_size = vocab_size
+        self._bytes: dict[int, bytes] = {}  # filled on demand, to keep the launch quick
+        self._controls = ControlTokens(self._backend)
+        self._template = ChatTemplate(folder, config, named)
+        self.end_token: int | None = self._backend.token_to_id(named.get("eos_token", ""))
+
+    def encode(self, text: str) -> list[int]:
+        """A raw prompt. Its author may write control tokens; a start token is added if usual."""
+        return self._encode(self._controls.activate(text), "prompt", add_start=True)
+
+    def encode_chat(self, messages: Sequence[Mapping[str, Any]]) -> list[int]:
+        """A conversation. Only the template makes control tokens, the start token included."""
+        controls = self._controls
+        # Templates test whether a key is there, and would print a null as "None".
+        given = [{key: item for key, item in m.items() if item is not None} for m in messages]
+        try:
+            prompt = self._template.render(controls.hide(given))
+        except InvalidRequest as error:  # its message may quote the user
+            raise InvalidRequest(controls.reveal(str(error)), error.field) from None
+        return self._encode(controls.reveal(controls.activate(prompt)), "messages", add_start=False)
+
+    def token_bytes(self, token: int) -> bytes:
+        """What a token adds to an answer: nothing for a control token or an unused id."""
+        data = self._bytes.get(token)
+        if data is None:
+            data = self._bytes[token] = self._look_up_bytes(token)
+        return data
+
+    def token_text(self, token: int) -> str:
+        r"""A token's name in logprobs: a control token's spelling, and `\xe2` for a stray byte."""
+        if token in self._added:
+            return str(self._added[token].content)
+        return self.token_bytes(token).decode(errors="backslashreplace")
+
+    def decoder(self) -> Decoder:
+        return Decoder(self.token_bytes)
+
+    def _encode(self, text: str, field: str, *, add_start: bool) -> list[int]:
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            raise InvalidRequest(
+                f"there is a lone surrogate (U+{ord(text[error.start]):04X}) in the {field}; "
+                "send whole Unicode characters",
+                field,
+            ) from None
+        # Unlike `encode`, the batch call lets go of the GIL, so a long prompt stalls no stream.
+        (encoding,) = self._backend.encode_batch_fast([text], add_special_tokens=add_start)
+        ids = self._controls.real_ids(encoding.ids)
+        if ids and max(ids) >= self._vocab_size:
+            raise InvalidRequest(
+                f"the model has no weights for the token {self.token_text(max(ids))!r} "
+                f"in the {field}",
+                field,
+            )
+        return ids
+
+    def _look_up_bytes(self, token: int) -> bytes:
+        if token in self._added:
+            added = self._added[token]
+            return b"" if added.special else str(added.content).replace("▁", " ").encode()
+        # Models pad their vocabulary to a round size, and such ids may be our aliases' by now.
+        piece = self._backend.id_to_token(token) if 0 <= token < self._known_ids else None
+        return self._piece_bytes(piece) if piece else b""
+
+
+def _named_tokens(config: Mapping[str, Any]) -> dict[str, str]:
+    """`bos_token`, `eos_token` and the like, each given as its spelling or as an object."""
+    spellings = {
+        key: value.get("content") if isinstance(value, dict) else value
+        for key, value in config.items()
+        if key.endswith("_token")
+    }
+    return {key: text for key, text in spellings.items() if isinstance(text, str) and text}
+
+
+def _load_backend(path: Path, named: Mapping[str, str]) -> tokenizers.Tokenizer:
+    text = files.read_text(path)
+    try:
+        backend = tokenizers.Tokenizer.from_str(text)
+    except Exception as error:  # the library raises nothing narrower
+        raise PacelineError(f"{path} is not a valid tokenizer: {error}") from None
+    # Left over from training, these would cut or pad prompts in silence.
+    backend.no_truncation()
+    backend.no_padding()
+    # A token with a role is a control token, even where this file forgets to say so.
+    special = {t.content for t in backend.get_added_tokens_decoder().values() if t.special}
+    backend.add_special_tokens(
+        [text for text in {*named.values()} - special if backend.token_to_id(text) is not None]
+    )
+    return backend
+
+
+def _choose_piece_bytes(backend: tokenizers.Tokenizer, path: Path) -> Callable[[str], bytes]:
+    """How this vocabulary spells bytes. Knowing that, decoding needs no tokens but the newest."""
+    decoder = json.loads(backend.decoder.__getstate__()) if backend.decoder else {"type": "no"}
+    steps = {step["type"] for step in decoder.get("decoders", [decoder])}
+    kind = type(backend.model).__name__
+    if kind == "BPE" and steps == {"ByteLevel"}:
+        return _byte_level_bytes
+    if kind == "BPE" and steps <= _SENTENCEPIECE_STEPS:
+        return _sentencepiece_bytes
+    raise PacelineError(
+        f"{path} holds a {kind} model with {' and '.join(sorted(steps))} decoding; "
+        "only byte-level and SentencePiece-style BPE are supported"
+    )
+
+
+def _byte_level_bytes(piece: str) -> bytes:
+    if all(letter in _BYTE_OF_LETTER for letter in piece):
+        return bytes(_BYTE_OF_LETTER[letter] for letter in piece)
+    return piece.encode()
+
+
+def _sentencepiece_bytes(piece: str) -> bytes:
+    if fallback := _FALLBACK_BYTE.fullmatch(piece):
+        return bytes.fromhex(fallback[1])
+    return piece.replace("▁", " ").encode()

@@ -1,0 +1,89 @@
+"""Models for every test: the real SmolLM2-135M, and tiny ones with random weights."""
+
+import json
+
+import pytest
+
+from paceline.models import load_model
+
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+TINY_CONFIG = {
+    "num_hidden_layers": 2,
+    "hidden_size": 64,
+    "intermediate_size": 128,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "vocab_size": 320,
+    "max_position_embeddings": 2048,
+    "initializer_range": 0.1,  # large enough for the logits to depend clearly on the context
+    "tie_word_embeddings": False,
+    "bos_token_id": 1,
+    "eos_token_id": 2,
+}
+TINY_CONTROL_TOKENS = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
+TINY_TEMPLATE = (
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+
+
+@pytest.fixture(scope="session")
+def smol():
+    """The loaded SmolLM2-135M-Instruct, which is downloaded on first use."""
+    return load_model(SMOL)
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tmp_path_factory):
+    """`tiny_model(**options)` gives the folder of a small random Llama, saved by transformers.
+
+    The options are `dtype` ("float32", "bfloat16" or "float16"), `sharded`, `seed`, and any key
+    of `LlamaConfig`, such as `tie_word_embeddings` or `hidden_size`. The tokenizer has three
+    control tokens and then one token for each byte, so higher ids have no text. Equal options
+    give the same folder: copy it before changing it.
+    """
+    folders = {}
+
+    def make(**options):
+        key = json.dumps(options, sort_keys=True)
+        if key not in folders:
+            folder = tmp_path_factory.mktemp("tiny")
+            save_tiny_weights(folder, **options)
+            save_tiny_tokenizer(folder)
+            folders[key] = folder
+        return folders[key]
+
+    return make
+
+
+def save_tiny_weights(folder, dtype="float32", sharded=False, seed=0, **config):
+    import torch  # takes seconds, which tests without a model should not pay
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    torch.manual_seed(seed)
+    model = LlamaForCausalLM(LlamaConfig(**(TINY_CONFIG | config)))
+    for name, weight in model.named_parameters():
+        if "norm" in name:  # these start as all ones, which would hide a mix-up between them
+            torch.nn.init.uniform_(weight, 0.5, 1.5)
+    model.to(getattr(torch, dtype)).save_pretrained(
+        folder, max_shard_size="60KB" if sharded else "5GB"
+    )
+
+
+def save_tiny_tokenizer(folder):
+    from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+    pieces = TINY_CONTROL_TOKENS + sorted(pre_tokenizers.ByteLevel.alphabet())
+    tokenizer = Tokenizer(models.BPE({piece: i for i, piece in enumerate(pieces)}, merges=[]))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    tokenizer.add_special_tokens(TINY_CONTROL_TOKENS)
+    tokenizer.save(str(folder / "tokenizer.json"))
+    config = {
+        "tokenizer_class": "PreTrainedTokenizerFast",
+        "bos_token": "<|im_start|>",
+        "eos_token": "<|im_end|>",
+        "chat_template": TINY_TEMPLATE,
+    }
+    (folder / "tokenizer_config.json").write_text(json.dumps(config))
