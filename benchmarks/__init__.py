@@ -1,0 +1,1 @@
+"""Measurements of Paceline. Run each from the checkout as `python -m benchmarks.NAME`."""
