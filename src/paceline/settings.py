@@ -52,6 +52,14 @@ def _ratio(value: object) -> float:
     return number
 
 
+def positive_number(value: object) -> float:
+    """A finite number above zero."""
+    number = _float_or_nan(value)
+    if not 0 < number < math.inf:
+        raise ValueError("must be a number above 0")
+    return number
+
+
 def duration(value: object) -> float:
     """Seconds, from a number of seconds or from text such as `1s`, `100ms` or `5min`."""
     text = str(value).strip().lower()
@@ -72,7 +80,9 @@ def _target(value: object) -> float:
     return seconds
 
 
-def _one_of(choices: tuple[str, ...]) -> Parser:
+def one_of(choices: tuple[str, ...]) -> Parser:
+    """A parser of a word from `choices`, in any letter case."""
+
     def parse(value: object) -> str:
         choice = value.strip().lower().replace("_", "-") if isinstance(value, str) else None
         if choice is None or choice not in choices:
@@ -85,7 +95,7 @@ def _one_of(choices: tuple[str, ...]) -> Parser:
 def _device(value: object) -> str:
     if str(value).strip().lower().startswith("cuda"):
         raise ValueError("must be auto or cpu, since this version runs on the CPU only")
-    return str(_one_of(("auto", "cpu"))(value))
+    return str(one_of(("auto", "cpu"))(value))
 
 
 def _text(value: object) -> str:
@@ -186,7 +196,7 @@ class Settings:
         whole_number(1, 1024), "N", "Compute threads. Default: the CPUs granted to this process."
     )
     quantization: Quantization | None = _option(
-        _one_of(get_args(Quantization)),
+        one_of(get_args(Quantization)),
         "int8|none",
         "How weights are stored; none computes in float32. Default int8.",
     )
@@ -221,7 +231,7 @@ class Settings:
         "Requests running plus queued; the next gets 429. Default 512; unbounded in simulation.",
     )
     policy: PolicyName | None = _option(
-        _one_of(get_args(PolicyName)),
+        one_of(get_args(PolicyName)),
         "POLICY",
         "How batches are formed: deadline, continuous, waiting-ratio or static. Default deadline.",
     )
@@ -243,7 +253,7 @@ class Settings:
         "Admit after this many decode steps whatever the ratio. Selects waiting-ratio. Default 20.",
     )
     preset: Preset | None = _option(
-        _one_of(get_args(Preset)),
+        one_of(get_args(Preset)),
         "chat|offline",
         "Defaults for people who are waiting, or for the least total time.",
     )

@@ -1,0 +1,85 @@
+from pathlib import Path
+
+import pytest
+
+from paceline.errors import PacelineError
+from paceline.settings import OPTIONS, Settings
+
+
+@pytest.mark.parametrize(
+    ("given", "seconds"),
+    [("1s", 1), ("100ms", 0.1), (" 250 MS ", 0.25), ("0.5", 0.5), ("2min", 120), (30, 30)],
+)
+def test_a_target_is_read_as_seconds(given, seconds):
+    assert Settings(ttft=given).ttft == seconds
+
+
+@pytest.mark.parametrize(
+    ("given", "message"),
+    [
+        ({"gap": "100"}, "--gap needs a unit, as in 100ms or 100s"),
+        ({"gap": "0ms"}, "--gap must be longer than zero"),
+        ({"ttft": float("nan")}, "--ttft must be a duration"),
+        ({"max_num_seqs": 0}, "--max-num-seqs must be a whole number of at least 1; got 0"),
+        ({"max_num_seqs": True}, "--max-num-seqs must be a whole number"),
+        ({"max_num_seqs": 2.5}, "--max-num-seqs must be a whole number"),
+        ({"kv_cache_tokens": 15}, "--kv-cache-tokens must be a whole number of at least 16"),
+        ({"port": 70000}, "--port must be at most 65535"),
+        ({"policy": "fifo"}, "must be deadline, continuous, waiting-ratio or static; got 'fifo'"),
+        ({"waiting_served_ratio": -1}, "--waiting-served-ratio must be a number of at least 0"),
+        ({"device": "cuda"}, "CPU only"),
+        ({"api_key": " "}, "--api-key must be text that is not empty"),
+        ({"max_num_seq": 4}, "did you mean max_num_seqs?"),
+    ],
+)
+def test_a_bad_value_is_named(given, message):
+    with pytest.raises(PacelineError) as caught:
+        Settings.from_env(**given)
+    assert message in str(caught.value)
+
+
+def test_a_given_value_beats_the_environment(monkeypatch):
+    monkeypatch.setenv("PACELINE_MAX_NUM_SEQS", "4")
+    monkeypatch.setenv("PACELINE_GAP", "50ms")
+    monkeypatch.setenv("PACELINE_NO_PREFIX_CACHE", "1")
+    monkeypatch.setenv("PACELINE_PORT", "")
+    monkeypatch.setenv("HOSTNAME", "a-container")
+    assert Settings.from_env(max_num_seqs=9, gap=None) == Settings(
+        max_num_seqs=9, gap=0.05, prefix_cache=False, port=8000, host="127.0.0.1"
+    )
+
+
+def test_a_bad_variable_is_called_by_its_own_name(monkeypatch):
+    monkeypatch.setenv("PACELINE_THREADS", "many")
+    with pytest.raises(PacelineError, match="PACELINE_THREADS must be a whole number"):
+        Settings.from_env()
+
+
+def test_defaults_leave_what_depends_on_the_machine_open():
+    settings = Settings().resolved()
+    assert (settings.policy, settings.max_num_seqs) == ("deadline", 64)
+    assert settings.max_num_batched_tokens == 384
+    assert (settings.threads, settings.kv_cache_tokens, settings.ttft) == (None, None, None)
+    assert settings.resolved() == settings
+
+
+@pytest.mark.parametrize("given", [{"waiting_served_ratio": 0}, {"max_waiting_tokens": 7}])
+def test_either_ratio_option_selects_its_policy_unless_another_is_named(given):
+    assert Settings(**given).resolved().policy == "waiting-ratio"
+    assert Settings(policy="static", **given).resolved().policy == "static"
+
+
+def test_a_preset_changes_defaults_and_never_a_given_value():
+    offline = Settings(preset="offline", max_waiting_tokens=7).resolved()
+    assert offline.waiting_served_ratio > Settings().resolved().waiting_served_ratio
+    assert offline.max_waiting_tokens == 7
+
+
+def test_the_key_is_never_printed():
+    assert "secret" not in repr(Settings(api_key="secret"))
+
+
+def test_the_manual_names_every_option_and_alias():
+    page = (Path(__file__).parents[1] / "docs/settings.md").read_text()
+    flags = [flag for option in OPTIONS.values() for flag in (option.flag, *option.aliases)]
+    assert [flag for flag in flags if f"`{flag}`" not in page] == []
