@@ -1,0 +1,1 @@
+"""Workloads, the simulator, and the runs that come out of it. Nothing here needs a model."""
