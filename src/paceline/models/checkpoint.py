@@ -7,7 +7,7 @@ from pathlib import Path
 
 from paceline.errors import PacelineError
 from paceline.models.description import ModelDescription
-from paceline.models.files import weight_files, weights_entry
+from paceline.models.files import weight_files
 from paceline.models.tensors import STORED_AS, Tensor, WeightsFile
 
 _EMBEDDING = "model.embed_tokens.weight"
@@ -36,9 +36,8 @@ class Checkpoint:
     fingerprint: str  # changes when the weights do, without reading them
 
 
-def open_checkpoint(folder: Path, description: ModelDescription, model: str) -> Checkpoint:
-    """Read the headers of the weights in `folder`, and none of their values."""
-    entry = folder / weights_entry(os.listdir(folder), model)
+def open_checkpoint(entry: Path, description: ModelDescription, model: str) -> Checkpoint:
+    """Read the headers of a weights file, or of an index's shards, and none of their values."""
     files = [WeightsFile(path) for path in weight_files(entry)]
     unclaimed = _Unclaimed(files, model)
     embedding, output = _claim_tables(unclaimed, description)
@@ -80,7 +79,7 @@ class _Unclaimed:
                 raise self._error(f"its weights hold {name}, for which config.json has no place")
 
     def _error(self, reason: str) -> PacelineError:
-        return PacelineError(f"cannot run {self._model}: {reason}")
+        return PacelineError(f"cannot run {self._model}: {reason}; use the model as published")
 
 
 def _claim_tables(unclaimed: _Unclaimed, description: ModelDescription) -> tuple[Tensor, Tensor]:

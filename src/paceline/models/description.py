@@ -1,7 +1,6 @@
 """What a runner must know about a model, read from its Hugging Face config."""
 
 import json
-import sys
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,6 +10,8 @@ import numpy as np
 
 from paceline.errors import PacelineError
 from paceline.models.files import read_json
+
+_FLOAT32_MAX = float(np.finfo(np.float32).max)
 
 # Keys that change the arithmetic, with the values that the runners compute. Any other value would
 # give fluent nonsense, so it is refused. A key that is absent or null has its supported value.
@@ -140,7 +141,7 @@ def _positive(config: Mapping[str, Any], key: str, default: float | None) -> flo
     value = default if config.get(key) is None else config[key]
     if value is None:
         raise PacelineError(f"{key} is missing")
-    if type(value) not in (int, float) or not 0 < value <= sys.float_info.max:
+    if type(value) not in (int, float) or not 0 < value <= _FLOAT32_MAX:
         raise PacelineError(f"{key} must be a positive number, not {_show(value)}")
     return float(value)
 

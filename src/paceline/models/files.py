@@ -1,6 +1,7 @@
 """The files of a model's folder, and how the small ones are read."""
 
 import json
+import os
 from collections.abc import Collection
 from pathlib import Path
 from typing import Any
@@ -39,6 +40,19 @@ def read_json(path: Path, *, optional: bool = False) -> dict[str, Any]:
     if not isinstance(value, dict):
         raise PacelineError(f"{path} must hold a JSON object")
     return value
+
+
+def names_in(folder: Path) -> list[str]:
+    try:
+        return os.listdir(folder)
+    except OSError as error:
+        raise PacelineError(f"cannot read {folder}: {error.strerror}") from None
+
+
+def require(name: str, names: Collection[str], model: str) -> None:
+    """Refuse a folder or a repository whose file `names` lack `name`."""
+    if name not in names:
+        raise PacelineError(f"{model} has no {name}; use a model as transformers saves it")
 
 
 def weights_entry(names: Collection[str], model: str) -> str:

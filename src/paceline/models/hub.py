@@ -4,7 +4,7 @@ import os
 import re
 from pathlib import Path
 
-from huggingface_hub import constants
+from huggingface_hub import constants  # takes milliseconds, unlike the rest of that package
 
 from paceline.errors import PacelineError
 from paceline.models import files
@@ -32,7 +32,7 @@ def _cached_folder(model: str) -> Path | None:
     repository = Path(constants.HF_HUB_CACHE, "models--" + model.replace("/", "--"))
     try:
         folder = repository / "snapshots" / (repository / "refs" / "main").read_text().strip()
-        entry = folder / files.weights_entry(os.listdir(folder), model)
+        entry = folder / files.weights_entry(files.names_in(folder), model)
     except (OSError, PacelineError):
         return None
     needed = [*(folder / name for name in _REQUIRED), entry]
@@ -51,21 +51,21 @@ def _download(model: str) -> Path:
 
 
 def _fetch_files(model: str) -> Path:
-    from huggingface_hub import hf_hub_download, model_info
+    from huggingface_hub import HfApi
 
-    names = {file.rfilename for file in model_info(model, timeout=30).siblings or []}
-    if files.CONFIG not in names:
-        raise PacelineError(f"{model} has no {files.CONFIG}; use a model in transformers' format")
+    hub = HfApi()
+    names = {file.rfilename for file in hub.model_info(model, timeout=30).siblings or []}
+    files.require(files.CONFIG, names, model)
     # Whatever can be refused is refused before gigabytes are downloaded.
-    config = Path(hf_hub_download(model, files.CONFIG))
+    config = Path(hub.hf_hub_download(model, files.CONFIG))
     read_description(config, model)
     entry = files.weights_entry(names, model)
-    if missing := [name for name in _REQUIRED if name not in names]:
-        raise PacelineError(f"{model} has no {missing[0]}; use a copy of the model that has one")
+    for name in _REQUIRED:
+        files.require(name, names, model)
 
     def fetch(name: str) -> Path:
         # A snapshot's folder is named after its commit, which keeps all files of one version.
-        return Path(hf_hub_download(model, name, revision=config.parent.name))
+        return Path(hub.hf_hub_download(model, name, revision=config.parent.name))
 
     # A file gets its name only once it is whole, and the optional ones come first. So when
     # `_cached_folder` finds what it needs, nothing else is missing, even after an interruption.
@@ -77,9 +77,11 @@ def _fetch_files(model: str) -> Path:
     return config.parent
 
 
-def _explain(error: Exception, model: str) -> str:
+def _explain(error: BaseException, model: str) -> str:
     from huggingface_hub import errors
 
+    if isinstance(error, errors.LocalEntryNotFoundError) and error.__cause__:
+        error = error.__cause__  # the wrapper blames the connection, whatever went wrong
     if isinstance(error, errors.GatedRepoError):
         return (
             f"{model} is gated; accept its terms at {constants.ENDPOINT}/{model}, "

@@ -26,8 +26,11 @@ def load_model(id_or_folder: str | os.PathLike[str]) -> Model:
     """Find or download a model, and check it. The weights stay on disk until they are read."""
     name = os.fspath(id_or_folder)
     folder = find_folder(name)
+    names = files.names_in(folder)
+    files.require(files.CONFIG, names, name)
     description = read_description(folder / files.CONFIG, name)
-    checkpoint = open_checkpoint(folder, description, name)
+    checkpoint = open_checkpoint(folder / files.weights_entry(names, name), description, name)
+    files.require(files.TOKENIZER, names, name)
     tokenizer = Tokenizer(folder, description.vocab_size)
     return Model(name, folder, description, checkpoint, tokenizer, _end_tokens(folder, tokenizer))
 

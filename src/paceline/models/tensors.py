@@ -20,7 +20,11 @@ from numpy.typing import NDArray
 from paceline.errors import PacelineError
 
 # NumPy has no bfloat16. It is the upper half of a float32, so we read it as an integer and shift.
-STORED_AS = {"BF16": np.dtype("<u2"), "F16": np.dtype("<f2"), "F32": np.dtype("<f4")}
+STORED_AS: dict[str, np.dtype[Any]] = {
+    "BF16": np.dtype("<u2"),
+    "F16": np.dtype("<f2"),
+    "F32": np.dtype("<f4"),
+}
 _CHUNK_VALUES = 1 << 17  # small enough to be still in the CPU's cache when it is converted
 _MAX_HEADER_BYTES = 100_000_000  # the format's own limit
 _ALL_ROWS = slice(None)
@@ -33,6 +37,8 @@ class WeightsFile:
         self.path = path
         try:
             self.descriptor = os.open(path, os.O_RDONLY)
+        except FileNotFoundError:
+            raise PacelineError(f"{path} is missing; copy or download it again") from None
         except OSError as error:
             raise PacelineError(f"cannot read {path}: {error.strerror}") from None
         weakref.finalize(self, os.close, self.descriptor)

@@ -1,0 +1,105 @@
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from paceline.models import ModelDescription, load_model
+
+
+def test_smollm2(smol):
+    assert replace(smol.description, rope_frequencies=()) == ModelDescription(
+        layers=30,
+        hidden_size=576,
+        intermediate_size=1536,
+        heads=9,
+        kv_heads=3,
+        head_dim=64,
+        vocab_size=49152,
+        context_tokens=8192,
+        norm_eps=1e-5,
+        rope_frequencies=(),
+        tied_output=True,
+    )
+    assert smol.description.parameters == 134_515_008
+    assert smol.end_tokens == {2}
+
+
+@pytest.mark.parametrize(
+    "rope",
+    [
+        {"rope_parameters": ...},
+        {"rope_parameters": ..., "rope_theta": 130_000, "rope_scaling": None},
+        {"rope_parameters": {"rope_type": "default", "rope_theta": 500_000.0}},
+    ],
+)
+def test_rope_frequencies_equal_those_of_transformers(folder, edit, rope):
+    from transformers import LlamaConfig
+    from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
+
+    edit(folder / "config.json", **rope)
+    expected = LlamaRotaryEmbedding(LlamaConfig.from_pretrained(folder)).inv_freq.numpy()
+    ours = np.float32(load_model(folder).description.rope_frequencies)
+    np.testing.assert_array_max_ulp(ours, expected, maxulp=1)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"model_type": "gpt2"}, 'model_type is "gpt2", and only the Llama family'),
+        ({"architectures": ["LlamaForSequenceClassification"]}, "architectures is"),
+        ({"hidden_act": "gelu"}, 'hidden_act is "gelu", and only "silu"'),
+        ({"attention_bias": True}, "attention_bias is true"),
+        ({"quantization_config": {"bits": 4}}, "quantization_config is"),
+        ({"rope_scaling": {"type": "linear", "factor": 2}}, 'rope_scaling.type is "linear"'),
+        ({"rope_parameters": {"rope_type": "yarn"}}, 'rope_parameters.rope_type is "yarn"'),
+        ({"rope_scaling": "linear"}, "rope_scaling must be an object"),
+        ({"hidden_size": ...}, "hidden_size is missing"),
+        ({"hidden_size": "64"}, 'hidden_size must be a positive number, not "64"'),
+        ({"rms_norm_eps": float("nan")}, "rms_norm_eps must be a positive number, not NaN"),
+        ({"rope_theta": 1e300}, "rope_theta must be a positive number"),
+        ({"num_hidden_layers": 1.5}, "num_hidden_layers must be a whole number"),
+        ({"num_key_value_heads": 3}, "num_key_value_heads (3) must divide"),
+        ({"head_dim": 15}, "head_dim must be even"),
+        ({"tie_word_embeddings": "no"}, "tie_word_embeddings must be true or false"),
+        ({"eos_token_id": "</s>"}, "eos_token_id in"),
+    ],
+)
+def test_a_config_that_we_cannot_compute_is_refused_by_key(folder, edit, refusal, change, message):
+    edit(folder / "config.json", **change)
+    assert message in refusal(folder)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_files_as_windows_editors_save_them(folder, encoding):
+    clean = load_model(folder)
+    for path in folder.glob("*.json"):
+        path.write_text(path.read_text("utf-8"), encoding, newline="\r\n")
+    saved = load_model(folder)
+    assert (saved.description, saved.end_tokens) == (clean.description, clean.end_tokens)
+    chat = [{"role": "user", "content": "héllo"}]
+    assert saved.tokenizer.encode_chat(chat) == clean.tokenizer.encode_chat(chat)
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("config.json", None, "has no config.json; use a model as transformers saves it"),
+        ("tokenizer.json", None, "has no tokenizer.json"),
+        ("model.safetensors", None, "has no model.safetensors"),
+        ("config.json", b'{"a": 1,}', "config.json is not valid JSON"),
+        ("config.json", b"[]", "must hold a JSON object"),
+        ("tokenizer_config.json", b'{"a": "caf\xe9"}', "save it as UTF-8"),
+        ("tokenizer.json", b"{}", "tokenizer.json is not a valid tokenizer"),
+    ],
+)
+def test_a_missing_or_broken_file(folder, refusal, name, content, message):
+    (folder / name).unlink()
+    if content:
+        (folder / name).write_bytes(content)
+    assert message in refusal(folder)
+
+
+def test_end_tokens_come_from_every_file_that_names_one(folder, edit):
+    edit(folder / "config.json", eos_token_id=5)
+    edit(folder / "generation_config.json", eos_token_id=[6, 7])
+    assert load_model(folder).end_tokens == {2, 5, 6, 7}

@@ -1,0 +1,186 @@
+"""Downloads, against a small stand-in for the hub on loopback."""
+
+import hashlib
+import json
+import os
+import pty
+import shutil
+import socket
+import subprocess
+import sys
+import termios
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import pytest
+from huggingface_hub import constants
+
+from paceline.models import load_model
+
+MODEL = "someone/tiny"
+COMMIT = "c0ffee" + "0" * 34
+
+
+class Hub(ThreadingHTTPServer):
+    def __init__(self, folder):
+        super().__init__(("127.0.0.1", 0), HubHandler)
+        self.url = f"http://127.0.0.1:{self.server_port}"
+        self.folder = folder
+        self.failures = {}  # by the end of a path: the status and the hub's error code
+        self.requests = []
+
+    def only_address(self, host, port, *_, **__):
+        """Stands in for name lookup, so that no test can reach the real hub by mistake."""
+        if (host, port) != self.server_address:
+            pytest.fail(f"tried to reach {host}:{port}")
+        return [(socket.AF_INET, socket.SOCK_STREAM, socket.IPPROTO_TCP, "", self.server_address)]
+
+    def downloads(self):
+        return [path.split("/")[-1] for verb, path in self.requests if verb == "GET"]
+
+
+class HubHandler(BaseHTTPRequestHandler):
+    def do_GET(self):
+        self.server.requests.append((self.command, self.path))
+        name = self.path.split("/")[-1]
+        if name in self.server.failures:
+            status, code = self.server.failures[name]
+            self.answer(status, b"{}", {"X-Error-Code": code})
+        elif self.path == f"/api/models/{MODEL}":
+            names = [{"rfilename": name} for name in os.listdir(self.server.folder)]
+            self.answer(200, json.dumps({"id": MODEL, "sha": COMMIT, "siblings": names}).encode())
+        elif self.path.startswith(f"/{MODEL}/resolve/"):
+            data = (self.server.folder / name).read_bytes()
+            self.answer(200, data, {"ETag": hashlib.sha1(data).hexdigest()})
+        else:  # the hub does not tell a stranger whether a repository is private or absent
+            self.answer(401, b"{}")
+
+    do_HEAD = do_GET
+
+    def answer(self, status, body, headers=None):
+        self.send_response(status)
+        usual = {"Content-Length": len(body), "X-Repo-Commit": COMMIT}
+        for name, value in (usual | (headers or {})).items():
+            self.send_header(name, value)
+        self.end_headers()
+        if self.command == "GET":
+            self.wfile.write(body)
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.fixture
+def hub(tiny_model, tmp_path, monkeypatch):
+    """A hub that holds a sharded model, and an empty cache, for this process and its children."""
+    published = shutil.copytree(tiny_model(dtype="bfloat16", sharded=True), tmp_path / "published")
+    with Hub(published) as hub:
+        monkeypatch.setattr(constants, "ENDPOINT", hub.url)
+        template = constants.HUGGINGFACE_CO_URL_TEMPLATE
+        template = hub.url + template[template.index("/{repo_id}") :]
+        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+        monkeypatch.setattr(socket, "getaddrinfo", hub.only_address)
+        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+        monkeypatch.setenv("HF_ENDPOINT", hub.url)
+        monkeypatch.setenv("HF_HUB_CACHE", constants.HF_HUB_CACHE)
+        for name in ("HF_HUB_OFFLINE", "HF_HUB_DISABLE_PROGRESS_BARS"):
+            monkeypatch.delenv(name, raising=False)
+        threading.Thread(target=hub.serve_forever, args=(0.01,), daemon=True).start()
+        yield hub
+        hub.shutdown()
+
+
+def test_a_download_takes_what_is_needed_and_nothing_else(hub):
+    needed = os.listdir(hub.folder)
+    for name in ("pytorch_model.bin", "modeling_llama.py", "consolidated.safetensors"):
+        (hub.folder / name).write_text("unwanted")
+    model = load_model(MODEL)
+    assert sorted(hub.downloads()) == sorted(["tiny", *needed])
+    expected = load_model(hub.folder).checkpoint.output.read()
+    assert (model.checkpoint.output.read() == expected).all()
+
+
+def test_a_terminal_shows_progress_and_the_next_launch_needs_no_hub(hub):
+    load = f"import sys; from paceline.models import load_model; load_model({MODEL!r})"
+    screen, terminal = pty.openpty()
+    termios.tcsetwinsize(terminal, (24, 120))
+    child = subprocess.Popen([sys.executable, "-c", load], stderr=terminal)
+    os.close(terminal)
+    shown = b""
+    while b".safetensors: 100%" not in shown:
+        shown += os.read(screen, 4096)  # fails if the child ends without having shown it
+    assert child.wait() == 0
+    os.close(screen)
+
+    hub.requests.clear()
+    script = f"{load}; print(*sys.modules)"
+    modules = subprocess.check_output([sys.executable, "-c", script], text=True).split()
+    assert hub.requests == []
+    assert not {"huggingface_hub.hf_api", "huggingface_hub.utils", "torch"} & set(modules)
+
+
+def test_an_interrupted_download_goes_on_with_what_is_missing(hub, refusal):
+    last = max(path.name for path in hub.folder.glob("*.safetensors"))
+    hub.failures[last] = (404, "EntryNotFound")
+    assert "try again" in refusal(MODEL)
+    hub.failures.clear()
+    hub.requests.clear()
+    load_model(MODEL)
+    assert hub.downloads() == ["tiny", last]
+
+
+def test_the_advice_for_cut_off_weights_mends_them(hub, refusal):
+    shard = min(load_model(MODEL).folder.glob("*.safetensors"))
+    os.truncate(shard, shard.stat().st_size - 1)
+    os.remove(refusal(MODEL).partition("; delete ")[2].removesuffix(" and download it again"))
+    assert load_model(MODEL).description.layers == 2
+
+
+def test_an_unknown_id(hub, refusal):
+    assert "check the name and HF_TOKEN" in refusal("someone/tinny")
+
+
+@pytest.mark.parametrize(
+    ("name", "failure", "message"),
+    [
+        ("config.json", (401, "GatedRepo"), "is gated; accept its terms at"),
+        ("config.json", (403, "GatedRepo"), "is gated; accept its terms at"),
+        ("tiny", (404, "RepoNotFound"), "check the spelling"),
+        ("config.json", (403, ""), "answered 403"),
+        ("tiny", (500, ""), "answered 500"),
+    ],
+)
+def test_a_hub_that_refuses(hub, refusal, name, failure, message):
+    hub.failures[name] = failure
+    assert message in refusal(MODEL)
+
+
+def test_no_network(hub, refusal):
+    hub.shutdown()
+    hub.server_close()
+    assert "check the network and try again" in refusal(MODEL)
+
+
+def test_offline_mode(hub, refusal, monkeypatch):
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert "unset HF_HUB_OFFLINE" in refusal(MODEL)
+    assert hub.requests == []
+
+
+def test_a_cache_that_cannot_be_written(hub, refusal, tmp_path):
+    (tmp_path / "cache").write_text("a file in the way")
+    assert "set HF_HOME to a writable folder" in refusal(MODEL)
+
+
+def test_an_unsupported_model_is_refused_before_its_weights_are_fetched(hub, edit, refusal):
+    edit(hub.folder / "config.json", model_type="mamba")
+    assert 'model_type is "mamba"' in refusal(MODEL)
+    assert hub.downloads() == ["tiny", "config.json"]
+
+
+def test_names_that_are_no_hub_id_never_reach_the_hub(hub, refusal):
+    for name in ("", "./missing", "/no/such/folder", "a/b/c", "llama3:8b"):
+        assert "is neither a folder nor a Hugging Face id" in refusal(name)
+    assert "is a file; give the folder" in refusal(hub.folder / "config.json")
+    assert hub.requests == []
