@@ -30,6 +30,7 @@ class Draw:
     repetition_penalty: float = 1.0
     logit_bias: Mapping[int, float] = field(default_factory=dict)
     logprobs: int | None = None  # how many alternatives to report; None reports nothing
+    labels: tuple[int, ...] = ()  # tokens whose logprobs are reported whatever is picked
 
 
 @dataclass(slots=True)
@@ -47,6 +48,8 @@ class Row:
     count: int
     blocks: list[int]
     readout: Draw | None  # None for a chunk that stops short of the sequence's end
+    allowed: bytes | None = None  # the draw may pick token t if bit t % 8 of byte t // 8 is set
+    prompt_logprobs: int | None = None  # score the prompt too, with this many alternatives
 
 
 @dataclass(slots=True)
@@ -63,6 +66,7 @@ class Logprobs:
 
     chosen: float
     top: tuple[tuple[int, float], ...]  # (token, logprob), likeliest first
+    labels: tuple[float, ...] = ()  # in the order of `Draw.labels`
 
 
 @dataclass(slots=True)
@@ -76,6 +80,8 @@ class StepResult:
     tokens: dict[int, int]
     logprobs: dict[int, Logprobs] = field(default_factory=dict)
     stopped: set[int] = field(default_factory=set)
+    # For the prompt's tokens from `start + 1` to `start + count`: each follows one of the row's.
+    prompt_logprobs: dict[int, list[Logprobs]] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,0 +1,55 @@
+// One step of a dense decoder: tokens in, readings out.
+#pragma once
+
+#include <chrono>
+
+#include "paged_attention.h"
+#include "sampler.h"
+
+namespace paceline {
+
+// Seconds spent so far.
+struct Spent {
+  double matmul = 0, attention = 0, rest = 0, sampling = 0;
+};
+
+// Runs one step at a time. It borrows the matrices and the cache.
+class Decoder {
+ public:
+  Decoder(Shape shape, Weights weights, Cache cache, const Kernels& kernels, int threads);
+
+  std::vector<Reading> run(const Step& step);
+
+  const Spent& spent() const { return spent_; }
+
+ private:
+  void embed(const std::vector<int>& tokens);
+  void attention(int layer, int tokens);
+  void mlp(const Layer& layer, int tokens);
+  void read_out(const Readout* readouts, int count, Reading* readings);
+
+  template <class Body>
+  void for_each_row(int rows, const Body& body);
+  template <class Source>
+  void encode(const Matrix& matrix, int rows, const Source& source);
+  const float* normalized(const float* hidden, const std::vector<float>& norm, int thread);
+  void multiply(const Matrix& matrix, int rows, Finish finish, const Rows<float>& outputs);
+  void charge(double& account);
+
+  const Shape shape_;
+  const Weights weights_;
+  const Kernels& kernels_;
+  Pool pool_;
+  PagedAttention attention_;
+  std::vector<Sampler> samplers_;
+
+  Rows<float> hidden_, query_key_value_, inner_;  // [token]
+  Rows<float> logits_;                            // [readout]
+  Rows<float> scratch_;                           // [thread]
+  Rows<std::byte> operands_;                      // the input of the next product
+
+  Spent spent_;
+  std::chrono::steady_clock::time_point charged_until_;
+};
+
+}  // namespace paceline

@@ -1,0 +1,39 @@
+// Loops that do one thing as fast as the CPU can, to judge the real kernels against.
+#pragma once
+
+#include "matmul.h"
+
+namespace paceline {
+namespace {
+
+int only_read(const std::byte* data, size_t bytes) {
+  IntVector seen{};
+  for (size_t i = 0; i + kCacheLine <= bytes; i += kCacheLine) {
+    prefetch(address_of(data) + i + kPrefetchBytes);
+    seen ^= read<IntVector>(data + i);
+  }
+  return seen[0];
+}
+
+// The innermost step of the int8 product, with no loads, scales or widening around it.
+int only_multiply(int64_t multiply_adds) {
+  constexpr int kChains = 12;
+  const QuantizedGroup zeros{};
+  Int8::Weights weights = Int8::load(reinterpret_cast<const std::byte*>(zeros.values));
+  Int8::Sums sums[kChains];
+  for (Int8::Sums& sum : sums) sum = Int8::begin(zeros, 0);
+  IntVector quad{};
+  for (int64_t done = 0; done < multiply_adds; done += kChains * kLanes * kQuad) {
+    PACELINE_UNROLL
+    for (int i = 0; i < kChains; ++i) {
+      quad = opaque(quad);
+      sums[i] = Int8::add(sums[i], weights, quad);
+    }
+  }
+  IntVector total{};
+  for (Int8::Sums sum : sums) total += Int8::end(sum);
+  return total[0];
+}
+
+}  // namespace
+}  // namespace paceline

@@ -1,0 +1,157 @@
+// Rows of activations times a packed matrix: nine tenths of a step.
+//
+// A panel is read from memory once and stays in the nearest cache while every tile of rows passes
+// over it. So one row is bound by memory, and a batch gets its further rows for arithmetic alone.
+#pragma once
+
+#include "tile.h"
+
+namespace paceline {
+namespace {
+
+constexpr int kPrefetchBytes = 2048;
+
+PACELINE_INLINE Floats silu(Floats x) {
+  const Floats one = repeat(1.0f), small = exponential(Floats{} - magnitude(x));
+  return x * if_less(x, Floats{}, small, one) / (one + small);
+}
+
+void finish(const Product& product, int panel, int first_row, int rows, const float* sums) {
+  const bool gated = product.finish == Finish::kGate;
+  float* out = product.outputs + first_row * product.output_stride +
+               (gated ? panel / 2 : panel) * size_t{kWidth};
+  for (int r = 0; r < rows; ++r, out += product.output_stride) {
+    const Floats sum = load(sums + r * kWidth);
+    if (gated) {
+      store(out, panel % 2 == 0 ? silu(sum) : load(out) * sum);
+    } else {
+      store(out, product.finish == Finish::kAdd ? load(out) + sum : sum);
+    }
+  }
+}
+
+// Fetches weights at an even pace, so that memory works while the arithmetic does.
+struct Lookahead {
+  uintptr_t address;
+  int step;  // bytes for each quad that a tile computes
+
+  PACELINE_INLINE void advance() {
+    prefetch(address);
+    address += step;
+  }
+};
+
+// Exact integer products of one group, for kRows rows and 16 outputs.
+template <int kRows>
+PACELINE_INLINE void multiply_group(const std::byte* quads, const QuantizedGroup* rows,
+                                    size_t row_stride, Lookahead& lookahead,
+                                    IntVector (&totals)[kRows][kParts]) {
+  PACELINE_UNROLL
+  for (int run = 0; run < kGroup / kQuad / Int8::kQuadsPerRun; ++run) {
+    Int8::Sums sums[kRows][kParts];
+    PACELINE_UNROLL
+    for (int r = 0; r < kRows; ++r) {
+      PACELINE_UNROLL
+      for (int p = 0; p < kParts; ++p) sums[r][p] = Int8::begin(rows[r * row_stride], run);
+    }
+    PACELINE_UNROLL
+    for (int i = 0; i < Int8::kQuadsPerRun; ++i) {
+      const int q = run * Int8::kQuadsPerRun + i;
+      lookahead.advance();
+      Int8::Weights weights[kParts];
+      PACELINE_UNROLL
+      for (int p = 0; p < kParts; ++p) {
+        weights[p] = Int8::load(quads + q * kQuadBytes + p * sizeof(IntVector));
+      }
+      PACELINE_UNROLL
+      for (int r = 0; r < kRows; ++r) {
+        const IntVector quad = repeat_word(rows[r * row_stride].values + q * kQuad);
+        PACELINE_UNROLL
+        for (int p = 0; p < kParts; ++p) sums[r][p] = Int8::add(sums[r][p], weights[p], quad);
+      }
+    }
+    PACELINE_UNROLL
+    for (int r = 0; r < kRows; ++r) {
+      PACELINE_UNROLL
+      for (int p = 0; p < kParts; ++p) {
+        totals[r][p] = run == 0 ? Int8::end(sums[r][p]) : totals[r][p] + Int8::end(sums[r][p]);
+      }
+    }
+  }
+}
+
+template <int kRows>
+__attribute__((noinline)) void multiply_int8_tile(const std::byte* panel, int inputs,
+                                                  const QuantizedGroup* rows, Lookahead lookahead,
+                                                  float* sums) {
+  const int groups = inputs / kGroup;
+  const auto* scales = reinterpret_cast<const Bfloat*>(panel);
+  const std::byte* quads = panel + scale_bytes(inputs);
+  PACELINE_UNROLL
+  for (int r = 0; r < kRows; ++r) store(sums + r * kWidth, Floats{});
+  for (int g = 0; g < groups; ++g, quads += kGroup * kWidth) {
+    IntVector totals[kRows][kParts] = {};
+    multiply_group<kRows>(quads, rows + g, groups, lookahead, totals);
+    const Floats weight_scales = load(scales + g * kWidth);
+    PACELINE_UNROLL
+    for (int r = 0; r < kRows; ++r) {
+      const Floats total = PACELINE_EACH(__builtin_convertvector(totals[r][p], Vector));
+      const Floats scale = weight_scales * repeat(rows[r * groups + g].scale);
+      store(sums + r * kWidth, multiply_add(total, scale, load(sums + r * kWidth)));
+    }
+  }
+}
+
+void multiply_int8(const Product& product) {
+  const int inputs = product.matrix.inputs, groups = inputs / kGroup;
+  const size_t bytes = panel_bytes(Format::kInt8, inputs);
+  const auto* rows = reinterpret_cast<const QuantizedGroup*>(product.operands);
+  const int tiles = divide_up(product.rows, Int8::kRows);
+  for (int panel = product.first_panel; panel < product.end_panel; ++panel) {
+    const std::byte* data = product.matrix.data + panel * bytes;
+    // A lone tile fetches just ahead of itself. Several share the fetching of the next panel.
+    Lookahead lookahead{
+        address_of(data) + (tiles == 1 ? scale_bytes(inputs) + kPrefetchBytes : bytes),
+        tiles == 1 ? kQuadBytes : kQuadBytes / tiles + 1};
+    in_tiles<Int8::kRows>(0, product.rows, [&](auto size, int first) PACELINE_LAMBDA {
+      alignas(kCacheLine) float sums[size.value * kWidth];
+      multiply_int8_tile<size.value>(data, inputs, rows + size_t{1} * first * groups, lookahead,
+                                     sums);
+      lookahead.address += lookahead.step * (inputs / kQuad);
+      finish(product, panel, first, size.value, sums);
+    });
+  }
+}
+
+template <class Weight>
+void multiply_floats(const Product& product) {
+  const int inputs = product.matrix.inputs;
+  const auto* rows = reinterpret_cast<const float*>(product.operands);
+  for (int panel = product.first_panel; panel < product.end_panel; ++panel) {
+    const auto* weights =
+        reinterpret_cast<const Weight*>(product.matrix.data) + size_t{kWidth} * inputs * panel;
+    in_tiles<kTileRows>(0, product.rows, [&](auto size, int first) {
+      Tile<size.value, 1> tile;
+      tile.add(
+          rows + size_t{1} * first * inputs, inputs, [&](int) { return weights; }, kWidth, inputs,
+          kPrefetchBytes);
+      float sums[size.value * kWidth];
+      tile.store_to(sums, kWidth);
+      finish(product, panel, first, size.value, sums);
+    });
+  }
+}
+
+void multiply(const Product& product) {
+  switch (product.matrix.format) {
+    case Format::kInt8:
+      return multiply_int8(product);
+    case Format::kBfloat16:
+      return multiply_floats<Bfloat>(product);
+    case Format::kFloat32:
+      return multiply_floats<float>(product);
+  }
+}
+
+}  // namespace
+}  // namespace paceline

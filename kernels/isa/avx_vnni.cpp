@@ -1,0 +1,33 @@
+// AVX-VNNI, a 256-bit dot product: Intel's desktops and laptops since Alder Lake.
+
+#include "avx_floats.h"
+
+namespace paceline {
+namespace {
+
+struct Int8 {
+  static constexpr int kRows = 6, kQuadsPerRun = kGroup / kQuad;
+  using Weights = __m256i;
+  using Sums = __m256i;
+
+  static PACELINE_INLINE Weights load(const std::byte* from) { return read<Weights>(from); }
+
+  static PACELINE_INLINE Sums begin(const QuantizedGroup& group, int) {
+    return Sums(repeat_word(&group.offset));
+  }
+
+  static PACELINE_INLINE Sums add(Sums sums, Weights weights, IntVector quad) {
+    return opaque(_mm256_dpbusd_avx_epi32(sums, weights, __m256i(quad)));
+  }
+
+  static PACELINE_INLINE IntVector end(Sums sums) { return IntVector(sums); }
+};
+
+}  // namespace
+}  // namespace paceline
+
+#include "../generic/table.h"
+
+namespace paceline {
+extern const Kernels kAvxVnni = kernels_called("avx-vnni");
+}

@@ -1,0 +1,36 @@
+// NEON as every 64-bit Arm CPU has it.
+
+#include "neon_floats.h"
+
+namespace paceline {
+namespace {
+
+// Each 16-bit lane sums half a strand, which cannot be longer than a whole one.
+struct Int8 {
+  static constexpr int kRows = 2, kQuadsPerRun = kStrandQuads;
+  using Weights = int8x16_t;
+  struct Sums {
+    int16x8_t low, high;
+  };
+
+  static PACELINE_INLINE Weights load(const std::byte* from) { return load_signed(from); }
+  static PACELINE_INLINE Sums begin(const QuantizedGroup&, int) { return {}; }
+
+  static PACELINE_INLINE Sums add(Sums sums, Weights weights, IntVector quad) {
+    return {opaque(vmlal_s8(sums.low, vget_low_s8(weights), vget_low_s8(int8x16_t(quad)))),
+            opaque(vmlal_high_s8(sums.high, weights, int8x16_t(quad)))};
+  }
+
+  static PACELINE_INLINE IntVector end(Sums sums) {
+    return vpaddq_s32(vpaddlq_s16(sums.low), vpaddlq_s16(sums.high));
+  }
+};
+
+}  // namespace
+}  // namespace paceline
+
+#include "../generic/table.h"
+
+namespace paceline {
+extern const Kernels kNeon = kernels_called("neon");
+}

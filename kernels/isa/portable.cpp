@@ -1,0 +1,73 @@
+// No intrinsics: for any little-endian CPU that GCC or Clang can build for.
+
+#define PACELINE_LANES 4
+#include "../generic/vector.h"
+
+namespace paceline {
+namespace {
+
+static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__);
+
+constexpr int kFloatsInRegisters = 3;
+
+// Rounds twice where the others round once, which is the only way that their results differ.
+PACELINE_INLINE Vector multiply_add(Vector a, Vector b, Vector c) { return a * b + c; }
+PACELINE_INLINE Vector larger_lanes(Vector a, Vector b) { return a > b ? a : b; }
+
+using Narrow = uint16_t __attribute__((vector_size(2 * kLanes)));
+
+PACELINE_INLINE BitVector widen_bits(const void* from) {
+  return __builtin_convertvector(read<Narrow>(from), BitVector);
+}
+
+PACELINE_INLINE Vector widen(const Bfloat* from) { return Vector(widen_bits(from) << 16); }
+
+// Exponents differ by 127 - 15, so one multiplication converts subnormal halves too.
+PACELINE_INLINE Vector widen(const Half* from) {
+  const BitVector bits = widen_bits(from);
+  return Vector((bits & 0x8000) << 16 | (bits & 0x7fff) << 13) * 0x1p112f;
+}
+
+// Adding 2^13 times a value's leading power of two rounds away the bits that a half lacks.
+PACELINE_INLINE void narrow(Half* to, Vector values) {
+  const BitVector bits = BitVector(values);
+  const Vector rounder = larger_lanes(Vector(bits & 0x7f800000) * 0x1p13f, Vector{} + 0.5f);
+  const Vector rounded = (Vector(bits & 0x7fffffff) + rounder) - rounder;
+  const BitVector halves = (bits >> 16 & 0x8000) | BitVector(rounded * 0x1p-112f) >> 13;
+  write(to, __builtin_convertvector(halves, Narrow));
+}
+
+// Each 16-bit lane sums one strand.
+struct Int8 {
+  static constexpr int kRows = 2, kQuadsPerRun = kStrandQuads;
+  using Sums = int16_t __attribute__((vector_size(4 * kLanes)));
+  using Pairs = uint16_t __attribute__((vector_size(4 * kLanes)));
+  struct Weights {
+    Sums even, odd;
+  };
+
+  static PACELINE_INLINE Weights load(const std::byte* from) {
+    const Pairs pairs = read<Pairs>(from);
+    return {Sums(pairs & 0xff) - kWeightBias, Sums(pairs >> 8) - kWeightBias};
+  }
+
+  static PACELINE_INLINE Sums begin(const QuantizedGroup&, int) { return Sums{}; }
+
+  static PACELINE_INLINE Sums add(Sums sums, Weights weights, IntVector quad) {
+    const Sums even = Sums(Pairs(quad) << 8) >> 8, odd = Sums(quad) >> 8;
+    return opaque(sums + weights.even * even + weights.odd * odd);
+  }
+
+  static PACELINE_INLINE IntVector end(Sums sums) {
+    return (IntVector(BitVector(sums) << 16) >> 16) + (IntVector(sums) >> 16);
+  }
+};
+
+}  // namespace
+}  // namespace paceline
+
+#include "../generic/table.h"
+
+namespace paceline {
+extern const Kernels kPortable = kernels_called("portable");
+}

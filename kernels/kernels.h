@@ -1,0 +1,93 @@
+// The arithmetic of a step, as a table of functions for each instruction set.
+//
+// Every sum here has one order, whatever the number of rows, the tile or the thread. That is the
+// whole reason why a request gets the same bits in any batch.
+#pragma once
+
+#include "formats.h"
+
+namespace paceline {
+
+// What becomes of a product's outputs.
+enum class Finish {
+  kStore,
+  kAdd,   // to what is there: a residual connection
+  kGate,  // panels alternate between gate and up, and each two give one of silu(gate) * up
+};
+
+// Some rows times some of a matrix's panels.
+struct Product {
+  Matrix matrix;
+  int first_panel, end_panel;
+  const std::byte* operands;
+  int rows;
+  Finish finish;
+  float* outputs;
+  size_t output_stride;
+};
+
+// One head's share of one layer in the KV cache. In each block it holds keys as [value][position]
+// and then values as [position][value], so that both of attention's products run along lanes.
+struct CacheHead {
+  std::byte* base;
+  size_t block_bytes;
+  bool half;  // float16, or else float32
+  int head_dim;
+  int width;  // head_dim, rounded up to whole vectors
+};
+
+// Attention takes positions in fixed segments and merges them in order, so the result is the same
+// whether one thread takes them all or each goes to another.
+constexpr int kSegment = 128;
+
+// A softmax over some segments: `width` weighted values, not yet divided, then these two.
+enum { kPartialMax, kPartialSum };
+static constexpr int partial_floats(int width) { return width + kWidth; }
+
+// Neighbouring tokens of one sequence, all in one segment, against one head of the cache.
+struct Attention {
+  CacheHead cache;
+  const int* blocks;
+  const float* queries;  // [token][query head that shares this cache head][width]
+  int position, tokens, queries_per_token;
+  int first_segment, end_segment;
+  float* partials;  // one for each query
+  float* scratch;   // kSegment floats and a partial for each query
+};
+
+constexpr int kTallyChunk = 256;
+
+// Arrays of floats are padded to whole vectors unless they are said not to be.
+struct Kernels {
+  const char* name;
+
+  // Packs 16 rows of `inputs` weights.
+  void (*pack)(Format format, const float* rows, int inputs, std::byte* panel);
+  void (*encode)(Format format, const float* row, int inputs, std::byte* operand);
+  void (*multiply)(const Product& product);
+
+  // RMS norm of `size` values. The padding holds zeros.
+  void (*normalize)(const float* row, const float* weights, int size, float epsilon, float* out);
+  // Rotary position of one head, times `scale`. `turn` is cosines, then sines. No padding.
+  void (*rotate)(const float* head, const float* turn, int head_dim, float scale, float* out);
+  void (*remember)(const CacheHead& cache, int block, int slot, const float* key,
+                   const float* value);
+  void (*attend)(const Attention& attention);
+  // Merges `count` partials into the first, and divides. `out` gets `width` values.
+  void (*conclude)(float* partials, int count, size_t stride, int width, float* out);
+
+  float (*maximum)(const float* values, int count);
+  // out = exp((values - shift) * scale), where no value is above `shift`.
+  void (*exponentiate)(const float* values, int count, float shift, float scale, float* out);
+  // The sum of the values that reach `floor`, in all and for each chunk.
+  double (*tally)(const float* values, int count, float floor, float* chunk_sums);
+
+  // The machine's ceilings. They return something so that they cannot be optimised away.
+  int (*only_read)(const std::byte* data, size_t bytes);
+  int (*only_multiply)(int64_t multiply_adds);
+};
+
+// The tables that this CPU can run, fastest first, ending with a null.
+const Kernels* const* supported_kernels();
+
+}  // namespace paceline

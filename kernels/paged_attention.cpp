@@ -1,0 +1,183 @@
+#include "paged_attention.h"
+
+#include <algorithm>
+#include <cmath>
+
+namespace paceline {
+namespace {
+
+constexpr int kTileTokens = 16;  // that share one reading of the keys; it must divide kSegment
+constexpr int kTasksPerThread = 4;
+constexpr size_t kPageBytes = 4096;
+
+size_t head_bytes(int head_dim, bool half) {
+  return 2 * kWidth * round_up(head_dim, kWidth) * (half ? sizeof(Half) : sizeof(float));
+}
+
+}  // namespace
+
+size_t cache_block_bytes(int layers, int kv_heads, int head_dim, bool half) {
+  // With an odd number of pages, one head's blocks do not all compete for the same cache sets.
+  const size_t bytes = head_bytes(head_dim, half) * kv_heads * layers;
+  return ((bytes + kPageBytes - 1) / kPageBytes | 1) * kPageBytes;
+}
+
+PagedAttention::PagedAttention(const Shape& shape, int layers, Cache cache, const Kernels& kernels,
+                               Pool& pool)
+    : shape_(shape),
+      cache_(cache),
+      kernels_(kernels),
+      pool_(pool),
+      width_(round_up(shape.head_dim, kWidth)),
+      queries_per_token_(shape.heads / shape.kv_heads),
+      block_bytes_(cache_block_bytes(layers, shape.kv_heads, shape.head_dim, cache.half)) {
+  scratch_.reserve(pool.threads(),
+                   kTileTokens * queries_per_token_ * (kSegment + partial_floats(width_)));
+}
+
+void PagedAttention::begin(const Step& step) {
+  check(step);
+  for (const auto& [source, target] : step.copies) {
+    std::memmove(cache_.data + target * block_bytes_, cache_.data + source * block_bytes_,
+                 block_bytes_);
+  }
+  plan(step);
+  const int tokens = tokens_.size(), half = shape_.head_dim / 2;
+  queries_.reserve(size_t{1} * shape_.heads * tokens, width_);
+  partials_.reserve(size_t{1} * shape_.kv_heads * partials_per_head_, partial_floats(width_));
+  turns_.reserve(tokens, shape_.head_dim);
+  for (int token = 0; token < tokens; ++token) {
+    for (int i = 0; i < half; ++i) {
+      const float angle = tokens_[token].position * shape_.rope_frequencies[i];
+      turns_[token][i] = std::cos(angle);
+      turns_[token][half + i] = std::sin(angle);
+    }
+  }
+}
+
+void PagedAttention::check(const Step& step) const {
+  const auto exists = [&](int block) {
+    return block >= 0 && size_t(block) < cache_.bytes / block_bytes_;
+  };
+  size_t tokens = 0;
+  for (const Row& row : step.rows) {
+    require(row.start >= 0 && row.count > 0 && int64_t{row.start} + row.count < 1 << 30,
+            "a row must compute at least one token, at a possible position");
+    require(size_t(row.start + row.count) <= row.blocks.size() * kWidth,
+            "a row has too few blocks for its tokens");
+    require(std::all_of(row.blocks.begin(), row.blocks.end(), exists),
+            "a row names a block outside the cache");
+    tokens += row.count;
+  }
+  require(tokens == step.tokens.size(), "the rows do not add up to the step's tokens");
+  for (const auto& [source, target] : step.copies) {
+    require(exists(source) && exists(target), "a copy names a block outside the cache");
+  }
+}
+
+// A tile that would be too large a share of the work is halved, and a single token that still is
+// gives each segment a task of its own. So one long request keeps many threads busy.
+void PagedAttention::plan(const Step& step) {
+  tokens_.clear();
+  tasks_.clear();
+  partials_per_head_ = 0;
+  int64_t pairs = 0;
+  for (const Row& row : step.rows) {
+    for (int position = row.start; position < row.start + row.count; ++position) {
+      tokens_.push_back({row.blocks.data(), position, 0, 0});
+      pairs += position + 1;
+    }
+  }
+  const int64_t fair_pairs = pairs * shape_.kv_heads / (kTasksPerThread * pool_.threads());
+  int token = 0;
+  for (const Row& row : step.rows) {
+    for (int position = row.start, end = position + row.count; position < end;) {
+      int count = std::min(end - position, kTileTokens - position % kTileTokens);
+      while (count > 1 && int64_t{count} * (position + count) > fair_pairs) count /= 2;
+      plan_tile(token, count, count == 1 && position + 1 > fair_pairs);
+      token += count;
+      position += count;
+    }
+  }
+}
+
+void PagedAttention::plan_tile(int first_token, int tokens, bool by_segment) {
+  const int segments = tokens_[first_token].position / kSegment + 1;
+  const int pieces = by_segment ? segments : 1;
+  for (int kv_head = 0; kv_head < shape_.kv_heads; ++kv_head) {
+    for (int piece = 0; piece < pieces; ++piece) {
+      tasks_.push_back({first_token, tokens, kv_head, piece, by_segment ? piece + 1 : segments,
+                        partials_per_head_ + piece * queries_per_token_});
+    }
+  }
+  for (int token = first_token; token < first_token + tokens; ++token) {
+    tokens_[token].first_partial = partials_per_head_;
+    tokens_[token].pieces = pieces;
+    partials_per_head_ += pieces * queries_per_token_;
+  }
+}
+
+CacheHead PagedAttention::head(int layer, int kv_head) const {
+  const size_t offset = (layer * shape_.kv_heads + kv_head) * head_bytes(width_, cache_.half);
+  return {cache_.data + offset, block_bytes_, cache_.half, shape_.head_dim, width_};
+}
+
+const float* PagedAttention::normalized(const float* head, const std::vector<float>& norm,
+                                        float* spare) const {
+  if (norm.empty()) return head;
+  std::fill(std::copy_n(head, shape_.head_dim, spare), spare + width_, 0.0f);
+  kernels_.normalize(spare, norm.data(), shape_.head_dim, shape_.norm_eps, spare);
+  return spare;
+}
+
+void PagedAttention::prepare(int layer, const Layer& weights, int token, float* query_key_value,
+                             int thread) {
+  const int head_dim = shape_.head_dim, position = tokens_[token].position;
+  const std::vector<float>& bias = weights.query_key_value_bias;
+  for (size_t i = 0; i < bias.size(); ++i) query_key_value[i] += bias[i];
+  const float* queries = query_key_value;
+  const float* keys = queries + round_up(shape_.heads * head_dim, kWidth);
+  const float* values = keys + round_up(shape_.kv_heads * head_dim, kWidth);
+
+  float *key = scratch_[thread], *value = key + width_, *spare = value + width_;
+  std::fill(key, spare, 0.0f);
+  const float scale = 1 / std::sqrt(float(head_dim));
+  for (int kv_head = 0; kv_head < shape_.kv_heads; ++kv_head) {
+    for (int q = 0; q < queries_per_token_; ++q, queries += head_dim) {
+      kernels_.rotate(normalized(queries, weights.query_norm, spare), turns_[token], head_dim,
+                      scale, queries_[(kv_head * tokens_.size() + token) * queries_per_token_ + q]);
+    }
+    kernels_.rotate(normalized(keys + kv_head * head_dim, weights.key_norm, spare), turns_[token],
+                    head_dim, 1, key);
+    std::copy_n(values + kv_head * head_dim, head_dim, value);
+    kernels_.remember(head(layer, kv_head), tokens_[token].blocks[position / kWidth],
+                      position % kWidth, key, value);
+  }
+}
+
+void PagedAttention::attend(int layer) {
+  pool_.run(tasks_.size(), [&](int index, int thread) {
+    const Task& task = tasks_[index];
+    const Token& first = tokens_[task.first_token];
+    kernels_.attend(
+        {head(layer, task.kv_head), first.blocks,
+         queries_[(task.kv_head * tokens_.size() + task.first_token) * queries_per_token_],
+         first.position, task.tokens, queries_per_token_, task.first_segment, task.end_segment,
+         partials_[size_t{1} * task.kv_head * partials_per_head_ + task.first_partial],
+         scratch_[thread]});
+  });
+}
+
+void PagedAttention::collect(int token, float* out, int thread) {
+  const Token& results = tokens_[token];
+  for (size_t kv_head = 0; kv_head < size_t(shape_.kv_heads); ++kv_head) {
+    for (int q = 0; q < queries_per_token_; ++q) {
+      kernels_.conclude(partials_[kv_head * partials_per_head_ + results.first_partial + q],
+                        results.pieces, queries_per_token_ * partials_.stride(), width_,
+                        scratch_[thread]);
+      out = std::copy_n(scratch_[thread], shape_.head_dim, out);
+    }
+  }
+}
+
+}  // namespace paceline

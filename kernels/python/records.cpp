@@ -1,0 +1,158 @@
+#include "records.h"
+
+#include <nanobind/ndarray.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+
+#include <algorithm>
+
+namespace nb = nanobind;
+
+namespace paceline {
+namespace {
+
+template <class Value>
+Value as(nb::handle value, const char* name) {
+  Value result;
+  if (!nb::try_cast(value, result)) {
+    throw std::invalid_argument(std::string(name) + " has the wrong type or is out of range");
+  }
+  return result;
+}
+
+template <class Value>
+Value field(nb::handle record, const char* name) {
+  return as<Value>(record.attr(name), name);
+}
+
+void append_tokens(nb::handle row, int64_t first, int64_t end, std::vector<int>& out) {
+  const auto tokens = field<nb::list>(row, "tokens");
+  require(0 <= first && first <= end && end <= int64_t(tokens.size()),
+          "a row reaches past its tokens");
+  for (int64_t i = first; i < end; ++i) out.push_back(as<int>(tokens[i], "a token"));
+}
+
+std::vector<float> read_vector(nb::handle record, const char* name) {
+  if (record.attr(name).is_none()) return {};
+  const auto array = field<nb::ndarray<const float, nb::ndim<1>, nb::c_contig>>(record, name);
+  return {array.data(), array.data() + array.size()};
+}
+
+Embedding read_embedding_table(nb::handle tensor) {
+  const auto type = field<std::string>(tensor, "dtype");
+  require(type == "BF16" || type == "F16" || type == "F32", "the embedding's type is unknown");
+  return {field<int>(tensor.attr("file"), "descriptor"), field<int64_t>(tensor, "offset"),
+          type == "BF16"  ? Embedding::Type::kBfloat16
+          : type == "F16" ? Embedding::Type::kFloat16
+                          : Embedding::Type::kFloat32};
+}
+
+// The logits after each of a row's tokens score the next one, as far as the prompt goes.
+void read_prompt_scoring(nb::handle row, const Row& span, int first_index, Step& step) {
+  const auto top = field<std::optional<int>>(row, "prompt_logprobs");
+  if (!top) return;
+  const int64_t first = int64_t{span.start} + 1;
+  const int64_t end = std::min<int64_t>(first + span.count, field<int>(row, "prompt_tokens"));
+  std::vector<int> following;
+  if (first < end) append_tokens(row, first, end, following);
+  for (const int token : following) {
+    Readout& readout = step.readouts.emplace_back();
+    readout.index = first_index++;
+    readout.given = token;
+    readout.top = top;
+  }
+}
+
+}  // namespace
+
+Shape read_shape(nb::handle from) {
+  return {field<int>(from, "hidden_size"), field<int>(from, "intermediate_size"),
+          field<int>(from, "heads"),       field<int>(from, "kv_heads"),
+          field<int>(from, "head_dim"),    field<int>(from, "vocab_size"),
+          field<float>(from, "norm_eps"),  field<std::vector<float>>(from, "rope_frequencies")};
+}
+
+Matrix read_matrix(nb::handle from) {
+  const auto format = field<Format>(from, "format");
+  const int inputs = field<int>(from, "inputs");
+  nb::ndarray<const uint8_t, nb::ndim<2>, nb::c_contig> panels;
+  require(nb::try_cast(from.attr("panels"), panels, /*convert=*/false),
+          "a matrix's panels must be contiguous bytes");
+  require(inputs > 0 && inputs % kGroup == 0 && panels.shape(1) == panel_bytes(format, inputs),
+          "a matrix's panels do not fit its format and inputs");
+  require(reinterpret_cast<uintptr_t>(panels.data()) % alignof(float) == 0,
+          "a matrix is not aligned");
+  return {format, inputs, int(panels.shape(0)), reinterpret_cast<const std::byte*>(panels.data())};
+}
+
+Weights read_weights(nb::handle from) {
+  Weights weights{read_embedding_table(from.attr("embedding")),
+                  {},
+                  read_vector(from, "final_norm"),
+                  read_matrix(from.attr("output"))};
+  for (nb::handle layer : from.attr("layers")) {
+    weights.layers.push_back(
+        {read_vector(layer, "attention_norm"), read_matrix(layer.attr("query_key_value")),
+         read_vector(layer, "query_key_value_bias"), read_vector(layer, "query_norm"),
+         read_vector(layer, "key_norm"), read_matrix(layer.attr("attention_output")),
+         read_vector(layer, "mlp_norm"), read_matrix(layer.attr("gate_up")),
+         read_matrix(layer.attr("down"))});
+  }
+  return weights;
+}
+
+Readout read_draw(nb::handle row) {
+  const nb::object from = row.attr("readout");
+  const int64_t end = int64_t{field<int>(row, "start")} + field<int>(row, "count");
+  Readout readout;
+  readout.position = end;
+  readout.labels = field<std::vector<int>>(from, "labels");
+  readout.top = field<std::optional<int>>(from, "logprobs");
+  if (!readout.top && !readout.labels.empty()) readout.top = 0;
+
+  Draw& draw = readout.draw;
+  draw.temperature = field<float>(from, "temperature");
+  draw.top_k = field<int>(from, "top_k");
+  draw.top_p = field<float>(from, "top_p");
+  draw.min_p = field<float>(from, "min_p");
+  draw.seed = field<uint64_t>(from, "seed");
+  draw.choice = field<uint64_t>(from, "choice");
+  draw.presence_penalty = field<float>(from, "presence_penalty");
+  draw.frequency_penalty = field<float>(from, "frequency_penalty");
+  draw.repetition_penalty = field<float>(from, "repetition_penalty");
+  for (nb::handle entry : from.attr("logit_bias").attr("items")()) {
+    draw.logit_bias.push_back(as<std::pair<int, float>>(entry, "logit_bias"));
+  }
+  const int prompt_tokens = field<int>(row, "prompt_tokens");
+  if (draw.repetition_penalty != 1) append_tokens(row, 0, prompt_tokens, draw.prompt);
+  if (draw.repetition_penalty != 1 || draw.presence_penalty != 0 || draw.frequency_penalty != 0) {
+    append_tokens(row, prompt_tokens, end, draw.answer);
+  }
+  if (!row.attr("allowed").is_none()) {
+    const auto mask = field<nb::bytes>(row, "allowed");
+    draw.allowed.assign(mask.c_str(), mask.c_str() + mask.size());
+  }
+  return readout;
+}
+
+Step read_step(nb::handle from) {
+  Step step;
+  step.copies = field<std::vector<std::pair<int, int>>>(from, "copies");
+  for (nb::handle row : from.attr("rows")) {
+    const int first_index = step.tokens.size();
+    step.rows.push_back({field<int>(row, "start"), field<int>(row, "count"),
+                         field<std::vector<int>>(row, "blocks")});
+    const Row& span = step.rows.back();
+    append_tokens(row, span.start, int64_t{span.start} + span.count, step.tokens);
+    read_prompt_scoring(row, span, first_index, step);
+    if (!row.attr("readout").is_none()) {
+      step.readouts.push_back(read_draw(row));
+      step.readouts.back().index = step.tokens.size() - 1;
+    }
+  }
+  return step;
+}
+
+}  // namespace paceline

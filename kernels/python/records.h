@@ -1,0 +1,18 @@
+// Reads Python's records into native ones, by the same field names.
+#pragma once
+
+#include <nanobind/nanobind.h>
+
+#include "../model.h"
+
+namespace paceline {
+
+Shape read_shape(nanobind::handle description);
+Matrix read_matrix(nanobind::handle matrix);
+Weights read_weights(nanobind::handle weights);
+
+// Each row's readouts come in order: its scored prompt tokens, and then its draw.
+Step read_step(nanobind::handle step);
+Readout read_draw(nanobind::handle row);
+
+}  // namespace paceline

@@ -1,0 +1,49 @@
+"""The types of kernels/python/module.cpp."""
+
+import enum
+
+import numpy as np
+from numpy.typing import NDArray
+
+from paceline.records import Row, Step
+
+PANEL_OUTPUTS: int
+GROUP_INPUTS: int
+FORMAT_VERSION: int
+
+class Format(enum.Enum):
+    INT8 = 0
+    BFLOAT16 = 1
+    FLOAT32 = 2
+
+class Reading:
+    token: int
+    logprob: float
+    top: list[tuple[int, float]]
+    labels: list[float]
+
+class Decoder:
+    def __init__(
+        self,
+        description: object,
+        weights: object,
+        cache: NDArray[np.uint8],
+        half_cache: bool,
+        instruction_set: str,
+        threads: int,
+    ) -> None: ...
+    def run(self, step: Step, /) -> list[Reading]: ...
+    def seconds(self) -> dict[str, float]: ...
+
+def instruction_sets() -> list[str]: ...
+def panel_bytes(format: Format, inputs: int, /) -> int: ...
+def cache_block_bytes(layers: int, kv_heads: int, head_dim: int, half: bool, /) -> int: ...
+def pack(rows: NDArray[np.float32], format: Format, panels: NDArray[np.uint8]) -> bool: ...
+
+# One kernel at a time, for tests and benchmarks.
+def multiply(
+    matrix: object, rows: NDArray[np.float32], outputs: NDArray[np.float32], instruction_set: str
+) -> None: ...
+def sample(logits: NDArray[np.float32], row: Row, /) -> Reading | None: ...
+def only_read(data: NDArray[np.uint8], /) -> int: ...
+def only_multiply(multiply_adds: int, /) -> int: ...
