@@ -1,10 +1,12 @@
 """Models for every test: the real SmolLM2-135M, and tiny ones with random weights."""
 
 import json
+from tempfile import TemporaryDirectory
 
 import pytest
 
 from paceline.models import load_model
+from paceline.settings import OPTIONS
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -26,6 +28,16 @@ TINY_TEMPLATE = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 )
+
+
+@pytest.fixture(scope="session", autouse=True)
+def own_environment():
+    """Tests, and the servers that they launch, see neither the user's settings nor their cache."""
+    with pytest.MonkeyPatch.context() as patch, TemporaryDirectory() as cache:
+        for option in OPTIONS.values():
+            patch.delenv(option.variable, raising=False)
+        patch.setenv("PACELINE_CACHE_DIR", cache)
+        yield
 
 
 @pytest.fixture(scope="session")
