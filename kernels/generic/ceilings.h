@@ -19,7 +19,8 @@ int only_read(const std::byte* data, size_t bytes) {
 int only_multiply(int64_t multiply_adds) {
   constexpr int kChains = 12;
   const QuantizedGroup zeros{};
-  Int8::Weights weights = Int8::load(reinterpret_cast<const std::byte*>(zeros.values));
+  const IntVector unknown = opaque(IntVector{});
+  const Int8::Weights weights = Int8::load(reinterpret_cast<const std::byte*>(&unknown));
   Int8::Sums sums[kChains];
   for (Int8::Sums& sum : sums) sum = Int8::begin(zeros, 0);
   IntVector quad{};

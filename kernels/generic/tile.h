@@ -24,7 +24,8 @@ constexpr int kTileRows = kFloatsInRegisters < 6 ? kFloatsInRegisters : 6;
 
 // Few rows take more columns, so that there are enough independent sums to keep the CPU busy.
 constexpr int tile_columns(int rows) {
-  return kFloatsInRegisters / rows < 4 ? kFloatsInRegisters / rows : 4;
+  const int fitting = (kFloatsInRegisters - 1) / rows;  // several columns need a spare register
+  return fitting < 1 ? 1 : fitting > 4 ? 4 : fitting;
 }
 
 template <int kRows, int kColumns>

@@ -1,0 +1,163 @@
+// Runs a small random model on every instruction set, with no Python, so that it can also run
+// under an emulator or a sanitizer. tests/runners holds the portable path to transformers; this
+// holds the others to the portable path.
+
+#include <algorithm>
+#include <atomic>
+#include <cmath>
+#include <cstdio>
+#include <deque>
+#include <numeric>
+#include <random>
+
+#include "../../kernels/decoder.h"
+
+namespace paceline {
+extern const Kernels kAvx512Vnni, kAvxVnni, kPortable;
+}
+using namespace paceline;
+
+namespace {
+
+// No size is a multiple of a tile.
+const Shape kShape{70, 150, 6, 2, 18, 101, 1e-5f, {1, .5, .2, .1, .05, .02, .01, .005, .002}};
+constexpr int kTokens = 150, kBlocks = 20;
+
+int failures = 0;
+
+void expect(bool holds, const char* name, const char* what) {
+  if (holds) return;
+  std::printf("FAILED %s: %s\n", name, what);
+  ++failures;
+}
+
+class RandomModel {
+ public:
+  RandomModel(const Kernels& kernels, Format format) : kernels_(kernels), format_(format) {
+    const int hidden = kShape.hidden_size, queries = kShape.heads * kShape.head_dim;
+    const int projected = round_up(queries, kWidth) + 2 * round_up(2 * kShape.head_dim, kWidth);
+    const std::vector<float> table = values(kShape.vocab_size * hidden, 1);
+    std::fwrite(table.data(), sizeof(float), table.size(), file_);
+    std::fflush(file_);
+    weights = {{fileno(file_), 0, Embedding::Type::kFloat32}, {}, values(hidden, 1), {}};
+    weights.output = matrix(kShape.vocab_size, hidden);
+    for (int layer = 0; layer < 2; ++layer) {
+      weights.layers.push_back(
+          {values(hidden, 1), matrix(projected, hidden), values(projected, 0.1f),
+           values(kShape.head_dim, 1), values(kShape.head_dim, 1), matrix(hidden, queries),
+           values(hidden, 1), matrix(2 * round_up(kShape.intermediate_size, kWidth), hidden),
+           matrix(hidden, kShape.intermediate_size)});
+    }
+  }
+
+  ~RandomModel() { std::fclose(file_); }
+
+  Weights weights;
+  std::deque<std::vector<std::byte>> packed;
+
+ private:
+  std::vector<float> values(int count, float size) {
+    std::vector<float> result(round_up(count, kWidth));
+    std::generate_n(result.begin(), count, [&] { return size * (random_() % 2001 / 1e3f - 1); });
+    return result;
+  }
+
+  Matrix matrix(int outputs, int inputs) {
+    const int padded = round_up(inputs, kGroup), panels = divide_up(outputs, kWidth);
+    const size_t bytes = panel_bytes(format_, padded);
+    std::vector<float> rows(panels * kWidth * padded);
+    for (int row = 0; row < outputs; ++row) {
+      std::copy_n(values(inputs, 0.2f).begin(), inputs, &rows[row * padded]);
+    }
+    std::byte* data = packed.emplace_back(panels * bytes).data();
+    for (int panel = 0; panel < panels; ++panel) {
+      kernels_.pack(format_, &rows[panel * kWidth * padded], padded, data + panel * bytes);
+    }
+    return {format_, padded, panels, data};
+  }
+
+  const Kernels& kernels_;
+  const Format format_;
+  std::mt19937 random_{1};
+  std::FILE* file_ = std::tmpfile();
+};
+
+// Every logprob after every token. A second sequence keeps the first one company.
+std::vector<float> logprobs(const Kernels& kernels, Format format, int threads, int chunk) {
+  const RandomModel model(kernels, format);
+  const bool half = format == Format::kInt8;
+  const size_t bytes = kBlocks * cache_block_bytes(2, kShape.kv_heads, kShape.head_dim, half);
+  std::vector<std::byte> cache(bytes, std::byte{0xff});  // NaN, should a stale slot be used
+  Decoder decoder(kShape, model.weights, {cache.data(), bytes, half}, kernels, threads);
+  std::vector<int> labels(kShape.vocab_size);
+  std::iota(labels.begin(), labels.end(), 0);
+  std::vector<float> result;
+  for (int start = 0, turn = 0; start < kTokens; start += chunk, ++turn) {
+    const int count = std::min(chunk, kTokens - start);
+    Step step;
+    step.rows = {{start, count, {19, 3, 5, 7, 9, 11, 13, 15, 17, 1}},
+                 {turn, 1, {0, 2, 4, 6, 8, 10, 12, 14, 16, 18}}};
+    for (int i = 0; i < count; ++i) {
+      step.tokens.push_back((start + i) * 37 % kShape.vocab_size);
+      Draw draw;
+      draw.temperature = 1, draw.top_p = 0.5f, draw.top_k = 20, draw.repetition_penalty = 1.1f;
+      draw.answer = step.tokens;
+      step.readouts.push_back({i, start + i + 1, draw, std::nullopt, 3, labels});
+    }
+    step.tokens.push_back(turn % kShape.vocab_size);
+    for (const Reading& reading : decoder.run(step)) {
+      result.insert(result.end(), reading.labels.begin(), reading.labels.end());
+    }
+  }
+  return result;
+}
+
+void check_format(const std::vector<const Kernels*>& all, Format format, float tolerance) {
+  const std::vector<float> portable = logprobs(kPortable, format, 1, kTokens);
+  const std::vector<float> fused = logprobs(*all[0], format, 1, kTokens);
+  for (const Kernels* kernels : all) {
+    const char* name = kernels->name;
+    const std::vector<float> whole = logprobs(*kernels, format, 1, kTokens);
+    expect(RandomModel(*kernels, format).packed == RandomModel(kPortable, format).packed, name,
+           "packs other bytes than the portable path");
+    expect(std::equal(whole.begin(), whole.end(), portable.begin(),
+                      [&](float a, float b) { return std::fabs(a - b) <= tolerance; }),
+           name, "strays from the portable path");
+    expect(kernels == &kPortable || whole == fused, name, "differs from the other vector paths");
+    expect(logprobs(*kernels, format, 3, 23) == whole, name, "depends on chunks or threads");
+    expect(logprobs(*kernels, format, 8, 1) == whole, name, "decodes unlike it prefills");
+  }
+}
+
+// Plain writes, so that ThreadSanitizer sees any task that overlaps another job.
+void check_pool() {
+  Pool pool(4);
+  std::vector<int> runs(40), expected(40);
+  for (int job = 0; job < 3000; ++job) {
+    const int tasks = job * 7 % 41;
+    pool.run(tasks, [&](int task, int) { ++runs[task]; });
+    for (int task = 0; task < tasks; ++task) ++expected[task];
+    if (job % 100 == 0)
+      std::this_thread::sleep_for(std::chrono::milliseconds(1));  // they sleep too
+  }
+  expect(runs == expected, "pool", "did not run each task exactly once");
+}
+
+}  // namespace
+
+int main() {
+  std::vector<const Kernels*> all;
+  for (auto* kernels = supported_kernels(); *kernels; ++kernels) all.push_back(*kernels);
+#ifdef PACELINE_SIMDE
+  for (const Kernels* emulated : {&kAvxVnni, &kAvx512Vnni}) {
+    if (!std::count(all.begin(), all.end(), emulated)) all.push_back(emulated);
+  }
+#endif
+  check_pool();
+  check_format(all, Format::kFloat32, 1e-4f);
+  check_format(all, Format::kBfloat16, 1e-4f);
+  check_format(all, Format::kInt8, 0.05f);  // a last bit can tip a rounding to 8 bits
+  for (const Kernels* kernels : all) std::printf("%s ", kernels->name);
+  std::puts(failures ? "FAILED" : "ok");
+  return failures != 0;
+}
