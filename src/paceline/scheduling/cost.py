@@ -1,0 +1,190 @@
+"""How long a step takes. One model serves both the deadline policy and the simulator."""
+
+import difflib
+import math
+from bisect import bisect_right
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, fields, replace
+from typing import Self
+
+from paceline.errors import PacelineError
+from paceline.records import Row, Step
+
+
+def is_decode(row: Row) -> bool:
+    """Whether a row extends an answer by one token. All else is prefill, recomputation included."""
+    return row.count == 1 and row.start >= row.prompt_tokens and row.readout is not None
+
+
+@dataclass(slots=True)
+class Work:
+    """The amounts in a step that its time depends on."""
+
+    prompt_tokens: int = 0
+    decode_tokens: int = 0
+    context_tokens: int = 0
+    attention_pairs: int = 0
+
+    @classmethod
+    def of(cls, rows: Iterable[Row]) -> "Work":
+        work, decodes, context_tokens = Work(), 0, 0
+        for row in rows:
+            if is_decode(row):
+                decodes += 1
+                context_tokens += row.start
+            else:
+                work = work.with_chunk(row.start, row.count)
+        return work.with_decodes(decodes, context_tokens)
+
+    def with_chunk(self, start: int, count: int) -> "Work":
+        """This, and `count` prompt tokens that follow `start` cached ones."""
+        return Work(
+            self.prompt_tokens + count,
+            self.decode_tokens,
+            self.context_tokens + start,
+            self.attention_pairs + count * start + count * (count + 1) // 2,
+        )
+
+    def with_decodes(self, count: int, context_tokens: int) -> "Work":
+        """This, and `count` streams that have `context_tokens` cached between them."""
+        return Work(
+            self.prompt_tokens,
+            self.decode_tokens + count,
+            self.context_tokens + context_tokens,
+            self.attention_pairs + context_tokens + count,
+        )
+
+
+@dataclass(slots=True)
+class StepCost:
+    """Seconds for each thing in a step."""
+
+    step: float = 0.0  # every step
+    prefill_step: float = 0.0  # a step with any prompt work
+    prompt_token: float = 0.0
+    decode_token: float = 0.0
+    context_token: float = 0.0  # each cached token read, once a sequence
+    attention_pair: float = 0.0  # each new token times each token that it attends to
+    # The least that a step's tokens cost together. The weights are read while they are multiplied,
+    # so the first few tokens hide behind the time that the reading takes.
+    weight_read: float = 0.0
+
+    @classmethod
+    def parse(cls, text: str) -> Self:
+        """Read terms such as `step=1,prefill_step=2`. Those left out cost nothing."""
+        terms: dict[str, object] = {}
+        for part in filter(str.strip, text.split(",")):
+            name, equals, value = (piece.strip() for piece in part.partition("="))
+            if not equals:
+                raise PacelineError(f"a step cost is terms such as step=0.005; got {part!r}")
+            if name in terms:
+                raise PacelineError(f"the step cost gives {name} twice")
+            terms[name] = value
+        return cls.from_terms(terms)
+
+    @classmethod
+    def from_terms(cls, terms: Mapping[str, object]) -> Self:
+        cost = cls(**{name: _checked_term(name, value) for name, value in terms.items()})
+        if not any(cost.terms().values()):
+            raise PacelineError("the step cost needs a term above zero, such as step=0.005")
+        return cost
+
+    def terms(self) -> dict[str, float]:
+        return {name: getattr(self, name) for name in TERMS}
+
+    def __str__(self) -> str:
+        return ",".join(f"{name}={value:.4g}" for name, value in self.terms().items() if value)
+
+    def of(self, step: Step) -> float:
+        return self.seconds(Work.of(step.rows))
+
+    def seconds(self, work: Work) -> float:
+        tokens = self.prompt_token * work.prompt_tokens + self.decode_token * work.decode_tokens
+        return (
+            self.step
+            + (self.prefill_step if work.prompt_tokens else 0.0)
+            + max(tokens, self.weight_read)
+            + self.context_token * work.context_tokens
+            + self.attention_pair * work.attention_pairs
+        )
+
+    def overhead(self, streams: Work) -> float:
+        """What a step takes besides its prompt tokens, once it has too many to hide any."""
+        return (
+            self.step
+            + self.prefill_step
+            + self.decode_token * streams.decode_tokens
+            + self.context_token * streams.context_tokens
+            + self.attention_pair * streams.attention_pairs
+        )
+
+    def chunk_seconds(self, start: int, count: int) -> float:
+        """What `count` prompt tokens add to that, after `start` cached ones."""
+        pairs = count * start + count * (count + 1) // 2
+        return self.prompt_token * count + self.context_token * start + self.attention_pair * pairs
+
+    def longest_chunk(self, work: Work, start: int, most: int, seconds: float) -> int:
+        """How many prompt tokens, up to `most`, can join `work` in a step of `seconds`."""
+
+        def with_chunk(count: int) -> float:
+            return self.seconds(work.with_chunk(start, count))
+
+        if with_chunk(most) <= seconds:
+            return most
+        return bisect_right(range(1, most), seconds, key=with_chunk)
+
+    def refined(self, work: Work, seconds: float) -> "StepCost":
+        """Move a little towards a step that did `work` in `seconds`.
+
+        Every term moves together, which follows a machine that speeds up or slows down, and each
+        moves further by its share of this step, which corrects their proportions. The error is
+        clipped, so that one stall teaches little.
+        """
+        predicted = self.seconds(work)
+        if predicted <= 0 or seconds <= 0:
+            return self
+        error = max(-_MOST_ERROR, min(_MOST_ERROR, math.log(seconds / predicted)))
+        together, apart = 1 + _RATE_TOGETHER * error, _RATE_APART * error / predicted
+        prompt = self.prompt_token * work.prompt_tokens
+        decode = self.decode_token * work.decode_tokens
+        read = self.weight_read if self.weight_read > prompt + decode else 0.0
+        if read:
+            prompt = decode = 0.0
+        prefill = self.prefill_step if work.prompt_tokens else 0.0
+        context = self.context_token * work.context_tokens
+        attention = self.attention_pair * work.attention_pairs
+        return StepCost(
+            self.step * (together + apart * self.step),
+            self.prefill_step * (together + apart * prefill),
+            self.prompt_token * (together + apart * prompt),
+            self.decode_token * (together + apart * decode),
+            self.context_token * (together + apart * context),
+            self.attention_pair * (together + apart * attention),
+            self.weight_read * (together + apart * read),
+        )
+
+    def scaled(self, factor: float) -> Self:
+        return replace(self, **{name: value * factor for name, value in self.terms().items()})
+
+
+TERMS = tuple(term.name for term in fields(StepCost))
+
+_MOST_ERROR = 0.4
+_RATE_TOGETHER = 0.03
+_RATE_APART = 0.1
+
+
+def _checked_term(name: str, value: object) -> float:
+    if name not in TERMS:
+        close = difflib.get_close_matches(name, TERMS, n=1)
+        hint = f"did you mean {close[0]}?" if close else f"there are {', '.join(TERMS)}"
+        raise PacelineError(f"the step cost has no term called {name!r}; {hint}")
+    try:
+        seconds = float(str(value))
+    except ValueError:
+        seconds = math.nan
+    if not 0 <= seconds <= 1e6:
+        raise PacelineError(
+            f"the step cost's {name} must be a number of seconds from 0 to 1000000; got {value!r}"
+        )
+    return seconds

@@ -1,0 +1,254 @@
+"""The scheduler. The engine, the simulator and the tests all drive this one class:
+
+step = scheduler.plan(now)
+result = runner.run(step)
+ended = scheduler.commit(step, result, now)
+"""
+
+import itertools
+import sys
+from dataclasses import dataclass
+from typing import Literal
+
+from paceline.errors import InvalidRequest, Overloaded
+from paceline.records import BLOCK_TOKENS, Limit, Row, StepResult
+from paceline.scheduling.batch import Batch, PlannedStep
+from paceline.scheduling.blocks import BlockPool
+from paceline.scheduling.cost import StepCost
+from paceline.scheduling.deadline import Deadline
+from paceline.scheduling.policies import Continuous, Policy, Static, WaitingRatio
+from paceline.scheduling.request import Request, Sequence
+from paceline.scheduling.seats import Seats
+from paceline.scheduling.targets import Targets
+from paceline.settings import Settings
+
+
+@dataclass(frozen=True, slots=True)
+class Load:
+    """The scheduler's state in counts. `running` and `waiting` count sequences."""
+
+    requests: int
+    running: int
+    waiting: int
+    kv_tokens: int  # room that running sequences hold
+    idle_cached_tokens: int  # room that is free, but still holds a prefix
+    kv_capacity_tokens: int | None
+
+
+class Scheduler:
+    """`commit`, `abort` and `fail` return the requests that ended; each is returned just once."""
+
+    def __init__(self, settings: Settings, cost: StepCost) -> None:
+        self.settings = settings = settings.resolved()
+        assert settings.max_num_seqs and settings.max_num_batched_tokens
+        self.cost = cost  # replaced after every step by a better estimate
+        self.targets = Targets.choose(settings, cost)
+        blocks = settings.kv_cache_tokens and settings.kv_cache_tokens // BLOCK_TOKENS
+        self._kv_capacity_tokens = blocks and blocks * BLOCK_TOKENS
+        limits = (settings.max_model_len, self._kv_capacity_tokens)
+        self.max_length = min(filter(None, limits), default=None)  # of a prompt plus its answer
+        self._token_budget = settings.max_num_batched_tokens
+        self._blocks = BlockPool(blocks)
+        self._seats = Seats(settings.max_num_seqs, self._blocks)
+        self._policy = _make_policy(settings, self.targets)
+        self._sequence_ids = itertools.count()
+        self._requests = 0
+        self._answered: list[Request] = []  # but not yet released
+        self._steps = 0
+        self._busy_seconds = 0.0
+        self._last_step_ended_at = float("-inf")
+
+    def check(self, request: Request) -> None:
+        """Refuse a request that could never run. This reads only settings, so any thread may."""
+        prompt_tokens = len(request.prompt)
+        if not prompt_tokens:
+            raise InvalidRequest("the prompt is empty", "prompt")
+        if not request.draws:
+            raise InvalidRequest("n must be at least 1", "n")
+        if request.max_tokens < 1:
+            raise InvalidRequest("max_tokens must be at least 1", "max_tokens")
+        if self.max_length is not None and prompt_tokens >= self.max_length:
+            cache_binds = self.max_length == self._kv_capacity_tokens
+            raise InvalidRequest(
+                f"the prompt has {prompt_tokens} tokens, and a prompt and its answer must fit in "
+                f"{self.max_length} ({'--kv-cache-tokens' if cache_binds else '--max-model-len'})",
+                "prompt",
+            )
+
+    def add(self, request: Request) -> None:
+        self.check(request)
+        most = self.settings.max_concurrent_requests
+        if most is not None and self._requests >= most:
+            raise Overloaded(
+                f"{most} requests are already running or queued (--max-concurrent-requests)"
+            )
+        self._requests += 1
+        if self.max_length is not None:
+            request.max_tokens = min(request.max_tokens, self.max_length - len(request.prompt))
+        self._make_sequences(request)
+        for sequence in request.sequences:
+            self._seats.wait(sequence)
+            self._policy.enqueue(sequence)
+
+    def plan(self, now: float) -> PlannedStep | None:
+        """The next step, or None if there is nothing to run. Its tokens now count as computed."""
+        if not self._requests:
+            return None
+        batch = Batch(self._seats, self._policy, self._token_budget, self.cost, now)
+        self._policy.fill(batch)
+        if not batch.step.rows:
+            return None
+        self._note_who_was_left_out(batch)
+        return batch.step
+
+    def commit(self, step: PlannedStep, result: StepResult, now: float) -> list[Request]:
+        """Take in what a step produced."""
+        started_at, seconds = self._close(step, now)
+        self.cost = self.cost.refined(step.work, seconds)
+        for sequence, row in zip(step.sequences, step.rows, strict=True):
+            if row.blocks is not sequence.blocks:
+                continue  # it ended, or was preempted, while the step ran
+            request = sequence.request
+            if not sequence.streaming:
+                self._commit_chunk(sequence, row, started_at, seconds)
+            else:
+                if request.last_step != self._steps:
+                    request.decode_seconds += seconds
+                if (row.start + 1) % BLOCK_TOKENS == 0:
+                    self._blocks.publish(sequence, row.start, row.start + 1)
+            request.last_step = self._steps
+            if row.readout is None:
+                continue
+            if request.first_token_at is None:
+                request.first_token_at = now
+            sequence.tokens.append(result.tokens[sequence.id])
+            if sequence.id in result.stopped:
+                self._finish(sequence, "stop")
+            elif len(sequence.tokens) - sequence.prompt_tokens >= request.max_tokens:
+                self._finish(sequence, "length")
+        return self._release_answered(now)
+
+    def abort(self, request: Request, now: float) -> list[Request]:
+        """End a request wherever it is. Under `static` that can release the rest of its batch."""
+        return self._withdraw([request], "aborted", now)
+
+    def fail(self, step: PlannedStep, now: float) -> list[Request]:
+        """End every request in a step that raised. Nothing that the step wrote is published."""
+        self._close(step, now)
+        return self._withdraw([sequence.request for sequence in step.sequences], "failed", now)
+
+    def load(self) -> Load:
+        return Load(
+            self._requests,
+            len(self._seats.running),
+            self._seats.waiting,
+            self._blocks.held_blocks * BLOCK_TOKENS,
+            self._blocks.idle_blocks * BLOCK_TOKENS,
+            self._kv_capacity_tokens,
+        )
+
+    def _make_sequences(self, request: Request) -> None:
+        prompt = request.prompt
+        # Each sibling computes the last token itself, to get logits of its own to draw from.
+        shared = len(prompt) - 1 if len(request.draws) > 1 else 0
+        request.sequences = [
+            Sequence(id, request, index, prompt, draw, request.background, shared, len(prompt))
+            for (index, draw), id in zip(enumerate(request.draws), self._sequence_ids, strict=False)
+        ]
+        cacheable, salt = request.cacheable_tokens, b""
+        if not self.settings.prefix_cache:  # siblings still share, under keys that are theirs alone
+            cacheable, salt = 0, (request.sequences[0].id + 1).to_bytes(16)
+        for sequence in request.sequences:
+            sequence.cacheable_tokens = sys.maxsize if cacheable is None else max(cacheable, shared)
+            sequence.salt = salt
+
+    def _note_who_was_left_out(self, batch: Batch) -> None:
+        step, seats = batch.step, self._seats
+        full: Limit = "policy" if batch.tokens_left else "step_budget"
+        if seats.waiting:
+            step.held_by = "seats" if len(seats.running) >= seats.capacity else step.held_by
+            step.held_by = step.held_by or "policy"
+            seats.hold_queue(step.held_by)
+        else:
+            step.held_by = None
+        if len(seats.running) > len(step.rows):
+            in_step = {sequence.request for sequence in step.sequences}
+            for request in {sequence.request for sequence in seats.running} - in_step:
+                request.missed_steps[full] += 1
+
+    def _close(self, step: PlannedStep, now: float) -> tuple[float, float]:
+        """When the step started and how long it took. One planned early started after the last."""
+        started_at = max(step.planned_at, self._last_step_ended_at)
+        self._last_step_ended_at = now
+        self._steps += 1
+        self._busy_seconds += now - started_at
+        return started_at, now - started_at
+
+    def _commit_chunk(
+        self, sequence: Sequence, row: Row, started_at: float, seconds: float
+    ) -> None:
+        request, end = sequence.request, row.start + row.count
+        if request.started_at is None:
+            request.started_at = started_at
+            request.busy_seconds_at_start = self._busy_seconds - seconds
+        if request.last_step != self._steps:
+            request.prefill_seconds += seconds
+        request.cached_tokens += max(0, min(row.start, row.prompt_tokens) - request.prompt_reached)
+        request.prompt_reached = max(request.prompt_reached, end)
+        self._blocks.publish(sequence, row.start, end)
+        if row.readout is not None:
+            sequence.streaming = True
+            self._policy.dequeue(sequence)
+
+    def _finish(self, sequence: Sequence, reason: Literal["stop", "length"]) -> None:
+        sequence.finish_reason = reason
+        self._seats.leave(sequence)
+        if all(sibling.finish_reason for sibling in sequence.request.sequences):
+            self._answered.append(sequence.request)
+
+    def _release_answered(self, now: float) -> list[Request]:
+        if not self._answered or (self._policy.ends_together and self._seats.running):
+            return []
+        answered, self._answered = self._answered, []
+        return [self._end(request, "finished", now) for request in answered]
+
+    def _withdraw(
+        self, requests: list[Request], outcome: Literal["aborted", "failed"], now: float
+    ) -> list[Request]:
+        ended = []
+        for request in requests:
+            if request.outcome or not request.sequences:
+                continue
+            for sequence in request.sequences:
+                if not sequence.finish_reason:
+                    self._policy.dequeue(sequence)
+                    self._seats.leave(sequence)
+            if request in self._answered:
+                self._answered.remove(request)
+            ended.append(self._end(request, outcome, now))
+        return ended + self._release_answered(now)
+
+    def _end(
+        self, request: Request, outcome: Literal["finished", "aborted", "failed"], now: float
+    ) -> Request:
+        self._requests -= 1
+        request.outcome, request.ended_at = outcome, now
+        if request.started_at is not None:
+            own_seconds = request.prefill_seconds + request.decode_seconds
+            since_start = self._busy_seconds - request.busy_seconds_at_start
+            request.paused_seconds = max(0.0, round(since_start - own_seconds, 7))
+        return request
+
+
+def _make_policy(settings: Settings, targets: Targets) -> Policy:
+    if settings.policy == "static":
+        return Static()
+    if settings.policy == "continuous":
+        return Continuous()
+    if settings.policy == "waiting-ratio":
+        assert settings.waiting_served_ratio is not None and settings.max_waiting_tokens is not None
+        return WaitingRatio(settings.waiting_served_ratio, settings.max_waiting_tokens)
+    offline = settings.preset == "offline"
+    return Deadline(
+        targets, keep_gap=not offline or settings.gap is not None, keep_steps_short=not offline
+    )
