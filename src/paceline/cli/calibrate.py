@@ -1,0 +1,92 @@
+"""`paceline calibrate`."""
+
+import contextlib
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from paceline.cli.options import with_settings
+from paceline.engine import DEFAULT_MODEL
+from paceline.errors import PacelineError
+from paceline.settings import Settings
+
+if TYPE_CHECKING:
+    from paceline.capacity.profile import Profile
+
+_NOISY_ERROR = 0.1
+
+_MEANINGS = {
+    "step": "every step",
+    "prefill_step": "a step with any prompt work",
+    "prompt_token": "each prompt token",
+    "decode_token": "each stream's next token",
+    "context_token": "each cached token that is read",
+    "attention_pair": "each new token times each that it attends to",
+    "weight_read": "the least that a step's tokens cost together",
+}
+
+
+@with_settings("device", "threads", "quantization", "kv_cache_tokens", "max_model_len")
+def calibrate(
+    model: Annotated[
+        str, typer.Argument(metavar="[MODEL]", help="A Hugging Face id, or a folder.")
+    ] = DEFAULT_MODEL,
+    output: Annotated[
+        Path | None,
+        typer.Option("--output", "-o", metavar="PROFILE", help="Also write the profile here."),
+    ] = None,
+    *,
+    settings: Settings,
+) -> None:
+    """Measure what a step costs on this machine, for `serve` and `simulate` to use."""
+    from rich.console import Console
+    from rich.progress import Progress
+
+    from paceline.capacity.profile import saved_path
+    from paceline.engine import calibration, sizing
+    from paceline.models import load_model
+    from paceline.runners import open_runner
+
+    if output and (output.is_dir() or not output.parent.is_dir()):
+        problem = "it is a folder" if output.is_dir() else f"there is no folder {output.parent}"
+        raise PacelineError(f"cannot write {output}: {problem}")
+    loaded = load_model(model)
+    settings = sizing.fit(settings, loaded.description)
+    console = Console(stderr=True)
+    with (
+        contextlib.closing(open_runner(loaded, settings)) as runner,
+        # Drawn only between steps, so that it takes no CPU from them.
+        Progress(
+            console=console, auto_refresh=False, transient=True, disable=not console.is_terminal
+        ) as bar,
+    ):
+        task = bar.add_task("Timing steps", total=1)
+        profile = calibration.calibrate(
+            loaded, settings, runner, lambda done: bar.update(task, completed=done, refresh=True)
+        )
+        saved = saved_path(calibration.profile_key(loaded, settings, runner))
+    _describe(profile)
+    if output:
+        profile.save(output)
+        print(f"Wrote {output}, for --cost.")
+    with contextlib.suppress(OSError):  # saving reports it
+        saved.parent.mkdir(parents=True, exist_ok=True)
+    profile.save(saved)
+    print(f"Saved as this machine's profile, which serve and simulate now start from: {saved}")
+
+
+def _describe(profile: "Profile") -> None:
+    on, error = profile.measured_on, profile.held_out_error
+    print(
+        f"Step cost of {on['model']} ({on['quantization']}, {on['instruction_set']}, "
+        f"threads: {on['threads']}), fitted to {on['steps']} steps:"
+    )
+    for name, seconds in profile.cost.terms().items():
+        print(f"  {name:<15}{1000 * seconds:>11.6f} ms  {_MEANINGS[name]}")
+    print(
+        f"Error on {error['steps']} steps that it was not fitted to: "
+        f"median {error['p50']:.1%}, p90 {error['p90']:.1%}."
+    )
+    if error["p50"] > _NOISY_ERROR:
+        print("That is high. If other programs were busy, calibrate again without them.")

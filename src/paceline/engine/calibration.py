@@ -1,0 +1,204 @@
+"""Measures what a step costs here: roughly at launch, and thoroughly for `paceline calibrate`.
+
+Both run made-up steps, whose answers mean nothing, so they must come before any real request.
+"""
+
+import hashlib
+import math
+import platform
+import random
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from paceline.capacity.profile import LIMITS, Profile, read_saved, saved_path
+from paceline.models import Model
+from paceline.records import BLOCK_TOKENS, Draw, Row, Step
+from paceline.runners import Runner, cache_bytes_per_token
+from paceline.scheduling import StepCost, Work
+from paceline.settings import Settings
+
+Sample = tuple[Work, float]  # a step, and the seconds that it took
+
+CALIBRATION_SECONDS = 30.0
+_FEWEST_STEPS, _MOST_STEPS = 80, 600
+_HELD_OUT_EVERY = 4
+_MOST_CACHE_BYTES = 512 * 2**20  # well beyond any CPU's caches
+
+_PROBE_TOKENS = 24
+_PROBE_SECONDS = 0.1
+# Attention multiplies floats in short runs, which is slower than the weights' long integer ones.
+_ATTENTION_SLOWDOWN = {"int8": 2.5, "none": 1.3}
+
+
+def starting_cost(model: Model, settings: Settings, runner: Runner) -> StepCost:
+    """This machine's saved profile for the model, or else an estimate from two kinds of step."""
+    saved = read_saved(saved_path(profile_key(model, settings, runner)))
+    return saved.cost if saved else _estimate(model, settings, runner)
+
+
+def profile_key(model: Model, settings: Settings, runner: Runner) -> str:
+    """Speed depends on a model's shape, not on its name or its weights."""
+    how = (settings.quantization, settings.threads, runner.device, runner.instruction_set)
+    return hashlib.sha256(repr((model.description, platform.node(), how)).encode()).hexdigest()[:16]
+
+
+def _estimate(model: Model, settings: Settings, runner: Runner) -> StepCost:
+    """One token shows how fast the weights are read, and a short chunk how fast they are
+    multiplied. The model's shape gives the other terms in proportion."""
+    assert settings.quantization
+    shape = model.description
+    _timed(runner, Step([_row(0, 1, [0], sample=True)]))  # brings the weights into memory
+    read_seconds = _fastest(runner, Step([_row(0, 1, [0], sample=True)]))
+    chunk_seconds = _fastest(runner, Step([_row(0, _PROBE_TOKENS, [0, 0], sample=False)]))
+    output_weights = shape.vocab_size * shape.hidden_size
+    layer_weights = shape.parameters - output_weights * (1 if shape.tied_output else 2)
+    step = read_seconds * output_weights / (layer_weights + output_weights)
+    seconds_per_weight = chunk_seconds / _PROBE_TOKENS / layer_weights
+    read_bytes = (layer_weights + output_weights) * (1 if settings.quantization == "int8" else 2)
+    token_bytes = cache_bytes_per_token(shape, settings.quantization)
+    slowdown = _ATTENTION_SLOWDOWN[settings.quantization]
+    pair_weights = 2 * shape.layers * shape.heads * shape.head_dim * slowdown
+    return StepCost(
+        step=step,
+        weight_read=read_seconds - step,
+        prompt_token=seconds_per_weight * layer_weights,
+        decode_token=seconds_per_weight * (layer_weights + output_weights),
+        context_token=read_seconds * token_bytes / read_bytes,
+        attention_pair=seconds_per_weight * pair_weights,
+    )
+
+
+def calibrate(
+    model: Model,
+    settings: Settings,
+    runner: Runner,
+    progress: Callable[[float], None] = lambda share_done: None,
+    seconds: float = CALIBRATION_SECONDS,
+) -> Profile:
+    """Time steps of every kind, fit the cost to most of them, and test it on the rest."""
+    samples: list[Sample] = []
+    began = time.perf_counter()
+    for step in _varied_steps(model, settings, runner):
+        samples.append((Work.of(step.rows), _timed(runner, step)))
+        by_time = min((time.perf_counter() - began) / seconds, len(samples) / _FEWEST_STEPS)
+        progress(done := min(1.0, max(by_time, len(samples) / _MOST_STEPS)))
+        if done == 1:
+            break
+    held_out = samples[::_HELD_OUT_EVERY]
+    del samples[::_HELD_OUT_EVERY]
+    cost = fit(samples)
+    errors = [abs(cost.seconds(work) / seconds - 1) for work, seconds in held_out]
+    measured_on: dict[str, Any] = {
+        "model": model.name,
+        "device": runner.device,
+        "instruction_set": runner.instruction_set,
+        "threads": settings.threads,
+        "quantization": settings.quantization,
+        "steps": len(samples),
+    }
+    p50, p90 = np.percentile(errors, [50, 90]).round(4).tolist()
+    limits = {name: getattr(settings, name) for name in LIMITS}
+    return Profile(cost, limits, measured_on, {"steps": len(errors), "p50": p50, "p90": p90})
+
+
+def fit(samples: list[Sample]) -> StepCost:
+    """The cost with the least mean relative error, a measure that a few stalls barely move.
+
+    The model is linear once it is known which steps are bound by reading the weights, so each
+    plausible boundary is tried in turn.
+    """
+    seconds = np.array([seconds for _, seconds in samples])
+
+    def fit_with(hidden_tokens: int) -> StepCost:
+        amounts = [_amounts(work, hidden_tokens) for work, _ in samples]
+        terms = _solve(np.array([list(row.values()) for row in amounts]) / seconds[:, None])
+        return StepCost(**dict(zip(amounts[0], terms.tolist(), strict=True)))
+
+    def error(cost: StepCost) -> float:
+        return sum(abs(cost.seconds(work) / seconds - 1) for work, seconds in samples)
+
+    return min(map(fit_with, (0, 1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64)), key=error)
+
+
+def _amounts(work: Work, hidden_tokens: int) -> dict[str, float]:
+    reading = work.prompt_tokens + work.decode_tokens <= hidden_tokens
+    return {
+        "step": 1,
+        "prefill_step": work.prompt_tokens > 0,
+        "prompt_token": 0 if reading else work.prompt_tokens,
+        "decode_token": 0 if reading else work.decode_tokens,
+        "context_token": work.context_tokens,
+        "attention_pair": work.attention_pairs,
+        "weight_read": reading,
+    }
+
+
+def _solve(amounts: NDArray[np.float64]) -> NDArray[np.float64]:
+    """Terms, none negative, that bring `amounts @ terms` closest to 1 in absolute error."""
+    scale = np.maximum(amounts.max(axis=0), 1e-12)
+    amounts, free = amounts / scale, np.ones(len(scale), dtype=bool)
+    while True:
+        terms, weights = np.zeros(len(scale)), np.ones(len(amounts))
+        for _ in range(15):  # least squares, reweighted until it minimises absolute error
+            terms[free] = np.linalg.lstsq(amounts[:, free] * weights[:, None], weights)[0]
+            weights = np.maximum(np.abs(amounts @ terms - 1), 0.01) ** -0.5
+        if terms.min() >= 0:
+            return np.asarray(terms / scale)
+        free[terms.argmin()] = False
+
+
+def _varied_steps(model: Model, settings: Settings, runner: Runner) -> Iterator[Step]:
+    """Streams alone, prompts alone and both together, small ones as often as large ones."""
+    assert settings.quantization and settings.kv_cache_tokens and settings.max_model_len
+    assert settings.max_num_seqs and settings.max_num_batched_tokens
+    chance = random.Random(0)
+    block_bytes = BLOCK_TOKENS * cache_bytes_per_token(model.description, settings.quantization)
+    blocks = max(1, min(settings.kv_cache_tokens // BLOCK_TOKENS, _MOST_CACHE_BYTES // block_bytes))
+    blocks = min(blocks, 4096)
+    longest = min(settings.max_model_len, 2048)
+    # Memory that was never written is all one page of zeros, and would read far too quickly.
+    runner.run(Step([_row(0, BLOCK_TOKENS, [0], sample=True)]))
+    runner.run(Step([_row(0, 1, [0], sample=False)], [(0, block) for block in range(1, blocks)]))
+
+    def between(least: int, most: int) -> int:
+        return int(math.exp(chance.uniform(math.log(min(least, most)), math.log(most + 1))))
+
+    def row(start: int, count: int, sample: bool) -> Row:
+        first = chance.randrange(blocks)
+        table = [(first + i) % blocks for i in range((start + count - 1) // BLOCK_TOKENS + 1)]
+        return _row(start, count, table, sample)
+
+    while True:
+        has_streams, has_prompts = chance.choice([(True, False), (True, True), (False, True)])
+        context = between(32, longest)
+        streams = between(1, settings.max_num_seqs) if has_streams else 0
+        rows = [row(chance.randint(context // 2, context), 1, True) for _ in range(streams)]
+        for _ in range(chance.choice([1, 1, 2]) if has_prompts else 0):
+            count = between(2, min(settings.max_num_batched_tokens, 256))
+            rows.append(row(chance.choice([0, between(16, longest)]), count, chance.random() < 0.5))
+        yield Step(rows)
+
+
+def _row(start: int, count: int, blocks: list[int], sample: bool) -> Row:
+    prompt_tokens = start if count == 1 else start + count
+    return Row(
+        0, [0] * (start + count), prompt_tokens, start, count, blocks, Draw() if sample else None
+    )
+
+
+def _fastest(runner: Runner, step: Step) -> float:
+    """The best of up to five tries: a busy machine only ever adds time."""
+    tries = [_timed(runner, step)]
+    while len(tries) < 5 and sum(tries) < _PROBE_SECONDS:
+        tries.append(_timed(runner, step))
+    return min(tries)
+
+
+def _timed(runner: Runner, step: Step) -> float:
+    began = time.perf_counter()
+    runner.run(step)
+    return time.perf_counter() - began
