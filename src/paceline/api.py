@@ -1,0 +1,155 @@
+"""The Python API: the server's own engine, with no HTTP."""
+
+import os
+import time
+import uuid
+import weakref
+from collections.abc import Callable, Generator, Mapping, Sequence
+from numbers import Integral
+from queue import SimpleQueue
+from typing import Any, Self, overload
+
+from paceline.engine import DEFAULT_MODEL, DEFAULT_QUEUE_LIMIT
+from paceline.engine.launch import launch
+from paceline.engine.outputs import Aborted, Completion, Delta, Report
+from paceline.engine.params import SamplingParams
+from paceline.engine.prompts import Message
+from paceline.engine.submission import Submission
+from paceline.errors import InvalidRequest, PacelineError
+from paceline.settings import Settings
+
+Params = SamplingParams | Sequence[SamplingParams] | None
+
+
+class LLM:
+    """A model in memory. Calls from any number of threads share its batches.
+
+    `settings` are the options of `paceline serve`, as in `LLM(model, max_num_seqs=8)`.
+    """
+
+    def __init__(self, model: str | os.PathLike[str] = DEFAULT_MODEL, **settings: Any) -> None:
+        self._engine = launch(model, Settings.from_env(**settings))
+        self._close = weakref.finalize(self, self._engine.close)
+
+    @overload
+    def generate(self, prompt: str | list[int], params: Params = None) -> Completion: ...
+    @overload
+    def generate(
+        self, prompt: list[str] | list[list[int]], params: Params = None
+    ) -> list[Completion]: ...
+
+    def generate(self, prompt: Any, params: Params = None) -> Completion | list[Completion]:
+        """Continue a text or a list of token ids. A list of prompts gives a list, in its order."""
+        encode = self._engine.prompts.from_text
+        if _is_list_without(Integral, prompt):
+            return self._complete_all(prompt, params, encode)
+        return self._complete([self._submission(encode(prompt), params)])[0]
+
+    @overload
+    def chat(self, messages: Sequence[Message], params: Params = None) -> Completion: ...
+    @overload
+    def chat(
+        self, messages: Sequence[Sequence[Message]], params: Params = None
+    ) -> list[Completion]: ...
+
+    def chat(self, messages: Any, params: Params = None) -> Completion | list[Completion]:
+        """Answer a conversation. A list of conversations gives a list, in its order."""
+        encode = self._engine.prompts.from_chat
+        if _is_list_without(Mapping | str, messages):
+            return self._complete_all(messages, params, encode)
+        return self._complete([self._submission(encode(messages), params)])[0]
+
+    def stream(
+        self, prompt: str | list[int] | Sequence[Message], params: SamplingParams | None = None
+    ) -> Generator[Delta, None, None]:
+        """The answer to one prompt or conversation, a token at a time.
+
+        A bad request raises at once. Work starts with the first `next`, and stops when the
+        generator is closed or dropped.
+        """
+        given: Any = prompt
+        prompts = self._engine.prompts
+        is_chat = isinstance(given, list | tuple) and given and isinstance(given[0], Mapping)
+        tokens = prompts.from_chat(given) if is_chat else prompts.from_text(given)
+        return self._deltas(self._submission(tokens, params, stream=True))
+
+    def close(self) -> None:
+        """Free the model. Calls that are under way raise `PacelineError`."""
+        self._close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _submission(self, prompt: list[int], params: object, **how: Any) -> Submission:
+        params = SamplingParams() if params is None else params
+        if not isinstance(params, SamplingParams):
+            rule = f"params must be a SamplingParams, not a {type(params).__name__}"
+            raise InvalidRequest(rule, "params")
+        submission = Submission(uuid.uuid4().hex, prompt, params, time.monotonic(), **how)
+        self._engine.check(submission)
+        return submission
+
+    def _complete_all(
+        self, prompts: Sequence[Any], params: Params, encode: Callable[[Any], list[int]]
+    ) -> list[Completion]:
+        """Every prompt is checked before any runs, so a bad one at the end wastes no work."""
+        each = params if isinstance(params, list | tuple) else [params] * len(prompts)
+        if len(each) != len(prompts):
+            raise InvalidRequest(
+                f"{len(each)} params were given for {len(prompts)} prompts", "params"
+            )
+        submissions = []
+        for at, (prompt, own) in enumerate(zip(prompts, each, strict=True)):
+            try:
+                submissions.append(self._submission(encode(prompt), own, background=True))
+            except InvalidRequest as error:
+                raise InvalidRequest(f"item {at} of the list: {error}", error.field) from None
+        return self._complete(submissions)
+
+    def _complete(self, submissions: list[Submission]) -> list[Completion]:
+        """Keep a window of requests open, so that a long list fills the batch but not the queue."""
+        window = self._engine.settings.max_concurrent_requests or DEFAULT_QUEUE_LIMIT
+        reports: SimpleQueue[Report] = SimpleQueue()
+        done: dict[str, Completion] = {}
+        sent = 0
+        try:
+            while len(done) < len(submissions):
+                for submission in submissions[sent : len(done) + window]:
+                    sent += 1
+                    self._submit(submission, reports)
+                for request_id, ending in reports.get():
+                    if isinstance(ending, PacelineError):
+                        raise ending
+                    assert isinstance(ending, Completion)
+                    done[request_id] = ending
+        finally:  # after an error or Ctrl-C, nobody is waiting for the rest
+            for submission in submissions[:sent]:
+                if submission.id not in done:
+                    self._engine.abort(submission.id, Aborted("the call was interrupted"))
+        return [done[submission.id] for submission in submissions]
+
+    def _deltas(self, submission: Submission) -> Generator[Delta, None, None]:
+        reports: SimpleQueue[Report] = SimpleQueue()
+        try:
+            self._submit(submission, reports)
+            while True:
+                for _, event in reports.get():
+                    if isinstance(event, PacelineError):
+                        raise event
+                    if isinstance(event, Completion):
+                        return
+                    yield event
+        finally:
+            self._engine.abort(submission.id, Aborted("the stream was closed"))
+
+    def _submit(self, submission: Submission, reports: SimpleQueue[Report]) -> None:
+        submission.received = time.monotonic()  # its timing starts now, not when it was checked
+        self._engine.submit(submission, reports.put)
+
+
+def _is_list_without(kind: Any, value: object) -> bool:
+    """Whether `value` is a list of prompts, as opposed to one prompt made of `kind`."""
+    return isinstance(value, list | tuple) and not (value and isinstance(value[0], kind))

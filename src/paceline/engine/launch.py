@@ -1,0 +1,51 @@
+"""Builds an engine for a model, and says what was chosen."""
+
+import os
+
+from paceline.engine.engine import Engine
+from paceline.engine.sizing import fit, size_text
+from paceline.models import load_model
+from paceline.runners import cache_bytes_per_token, open_runner
+from paceline.scheduling import Scheduler, StepCost, explain_policy
+from paceline.settings import Settings
+
+_TYPICAL_REQUEST_TOKENS = 512
+
+
+def launch(id_or_folder: str | os.PathLike[str], settings: Settings) -> Engine:
+    """Load a model, downloading it if need be, and start its engine."""
+    model = load_model(id_or_folder)
+    settings = fit(settings, model.description)
+    runner = open_runner(model, settings)
+    weights = model.description.parameters
+    cost = StepCost(
+        step=2e-4, prompt_token=weights * 7e-12, decode_token=weights * 7e-12,
+        attention_pair=3e-7, weight_read=weights * 4e-11,
+    )  # fmt: skip
+    return Engine(model, Scheduler(settings, cost), runner)
+
+
+def summary(engine: Engine) -> list[str]:
+    """The start-up lines: everything that was decided on the user's behalf, in plain words."""
+    settings, runner = engine.settings, engine.loop.runner
+    seats, cache_tokens = settings.max_num_seqs, settings.kv_cache_tokens
+    assert seats and cache_tokens and settings.quantization
+    token_bytes = cache_bytes_per_token(engine.model.description, settings.quantization)
+    weights = "int8 weights" if settings.quantization == "int8" else "float32 arithmetic"
+    typical = min(_TYPICAL_REQUEST_TOKENS, engine.max_model_len)
+    in_cache = cache_tokens // typical
+    bound = "the cache is the limit" if in_cache < seats else "seats are the limit"
+    return [
+        f"Serving {engine.model.name} on the {runner.device.upper()} ({runner.instruction_set}) "
+        f"with {_count(settings.threads, 'thread')} and {weights}.",
+        f"The batch has {_count(seats, 'seat')} and the cache holds {cache_tokens:,} tokens "
+        f"({size_text(cache_tokens * token_bytes)}, taken only as it is used).",
+        f"Requests of {typical} tokens that fit at once: {min(in_cache, seats)} ({bound}).",
+        f"A prompt and its answer may have {engine.max_model_len:,} tokens, and "
+        f"{_count(settings.max_concurrent_requests, 'request')} may be running or queued.",
+        *explain_policy(settings, engine.starting_cost),
+    ]
+
+
+def _count(number: int | None, noun: str) -> str:
+    return f"{number or 'any number of'} {noun}{'' if number == 1 else 's'}"

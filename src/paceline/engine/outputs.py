@@ -1,0 +1,76 @@
+"""What the engine reports. A request gets any number of deltas, then exactly one ending."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Literal
+
+from paceline.errors import PacelineError
+from paceline.records import Logprobs, Timing
+
+FinishReason = Literal["stop", "length"]
+
+
+@dataclass(slots=True)
+class Delta:
+    """One token of a streamed answer."""
+
+    index: int  # which of the request's `n` choices it extends
+    token: int
+    text: str  # empty while a character or a possible stop string is incomplete
+    logprobs: Logprobs | None
+    finish_reason: FinishReason | None = None  # on each choice's last delta
+    timing: Timing | None = None  # on the request's last delta
+
+
+@dataclass(frozen=True, slots=True)
+class Choice:
+    """One whole answer. `tokens` includes the end token or stop string that `text` leaves out."""
+
+    text: str
+    tokens: list[int]
+    logprobs: list[Logprobs] | None  # one for each token, if they were asked for
+    finish_reason: FinishReason
+
+
+@dataclass(frozen=True, slots=True)
+class Completion:
+    """A finished request: its `n` answers, what they cost and where the time went."""
+
+    choices: list[Choice]
+    prompt_tokens: int
+    cached_tokens: int  # how many of the prompt's tokens came from the prefix cache
+    timing: Timing
+
+    @property
+    def text(self) -> str:
+        """The first answer's text."""
+        return self.choices[0].text
+
+    @property
+    def output_tokens(self) -> int:
+        """Tokens generated, over all the choices."""
+        return sum(len(choice.tokens) for choice in self.choices)
+
+
+class Aborted(PacelineError):
+    """The request was withdrawn by whoever made it."""
+
+
+class StepFailed(PacelineError):
+    """A step that the request was part of raised an error."""
+
+
+class Unavailable(PacelineError):
+    """The engine is shutting down, or has stopped making progress."""
+
+
+Ending = Completion | PacelineError
+Event = Delta | Ending
+Report = list[tuple[str, Event]]
+"""All that one step produced, by request id, in order."""
+
+Listener = Callable[[Report], object]
+"""Called on the engine's thread, at most once a step, with the events of all its requests.
+
+It must pass them on at once, and never raise.
+"""

@@ -1,0 +1,45 @@
+"""An open request, as the engine's thread sees it."""
+
+from paceline.engine.answer import Answer
+from paceline.engine.outputs import Completion, Delta, Ending, Listener, Report
+from paceline.engine.submission import Submission
+from paceline.models import Model
+from paceline.scheduling import Request
+
+
+class Progress:
+    """Ties the scheduler's request to its answers, and to whoever is waiting for them."""
+
+    def __init__(
+        self, submission: Submission, request: Request, listener: Listener, model: Model
+    ) -> None:
+        self.request = request
+        self.received = submission.received
+        self.listener = listener
+        self.stream = submission.stream
+        params = submission.params
+        self.answers = [Answer(index, params, model) for index in range(params.n)]
+        self._unfinished = params.n
+        self._last: Delta | None = None
+
+    def finish_answer(self, delta: Delta) -> Delta | None:
+        """End one answer. The request's last delta is kept back, until its timing is known."""
+        self.answers[delta.index].finish(delta)
+        self._unfinished -= 1
+        if self._unfinished:
+            return delta
+        self._last = delta
+        return None
+
+    def completion(self, now: float) -> Completion:
+        request = self.request
+        choices = [answer.choice() for answer in self.answers]
+        timing = request.timing(now, self.received)
+        return Completion(choices, len(request.prompt), request.cached_tokens, timing)
+
+    def last_words(self, ending: Ending) -> Report:
+        if not (self.stream and self._last):
+            return [(self.request.id, ending)]
+        if isinstance(ending, Completion):
+            self._last.timing = ending.timing
+        return [(self.request.id, self._last), (self.request.id, ending)]

@@ -1,0 +1,1 @@
+"""Wire formats and their translation to engine calls. Nothing here knows about HTTP."""

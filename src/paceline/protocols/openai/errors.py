@@ -1,0 +1,35 @@
+"""Errors in OpenAI's shape."""
+
+from paceline.engine.outputs import Aborted, Unavailable
+from paceline.errors import InvalidRequest, Overloaded, PacelineError
+from paceline.protocols.openai.shapes import ErrorReply
+
+
+class UnknownModel(InvalidRequest):
+    """The request names a model that this server does not answer to."""
+
+
+# The first match counts.
+_KINDS: tuple[tuple[type[PacelineError], int, str | None], ...] = (
+    (UnknownModel, 404, "model_not_found"),
+    (InvalidRequest, 400, None),
+    (Overloaded, 429, "queue_full"),
+    (Aborted, 499, "aborted"),
+    (Unavailable, 503, "unavailable"),
+    (PacelineError, 500, None),
+)
+
+
+def describe(error: PacelineError) -> tuple[int, ErrorReply]:
+    """The status and the body that tell a client of `error`."""
+    status, code = next((status, code) for kind, status, code in _KINDS if isinstance(error, kind))
+    field = error.field if isinstance(error, InvalidRequest) else None
+    return status, error_reply(status, str(error), field, code)
+
+
+def error_reply(
+    status: int, message: str, field: str | None = None, code: str | None = None
+) -> ErrorReply:
+    kind = "server_error" if status >= 500 else "invalid_request_error"
+    kind = {401: "authentication_error", 429: "rate_limit_error"}.get(status, kind)
+    return {"error": {"message": message, "type": kind, "param": field, "code": code}}

@@ -1,0 +1,149 @@
+"""The shapes of replies, as `replies` builds them and the API reference shows them."""
+
+from typing import Literal, NotRequired
+
+from typing_extensions import TypedDict  # pydantic cannot read the standard one before Python 3.12
+
+from paceline.engine.outputs import FinishReason
+from paceline.records import Limit
+
+
+class RequestTiming(TypedDict):
+    """Where the request's time went. The first five fields add up to `total_ms`."""
+
+    queue_ms: float
+    prefill_ms: float
+    decode_ms: float
+    paused_ms: float
+    other_ms: float
+    total_ms: float
+    ttft_ms: float | None
+    preemptions: int
+    waited_for: Limit | None
+
+
+class PromptTokensDetails(TypedDict):
+    cached_tokens: int
+
+
+class Usage(TypedDict):
+    prompt_tokens: int
+    completion_tokens: int
+    total_tokens: int
+    prompt_tokens_details: PromptTokensDetails
+
+
+class TokenLogprob(TypedDict):
+    token: str
+    logprob: float
+    bytes: list[int]
+
+
+class ChosenLogprob(TokenLogprob):
+    top_logprobs: list[TokenLogprob]
+
+
+class ChatLogprobs(TypedDict):
+    content: list[ChosenLogprob]
+
+
+class TextLogprobs(TypedDict):
+    tokens: list[str]
+    token_logprobs: list[float]
+    top_logprobs: list[dict[str, float]]
+    text_offset: list[int]
+
+
+class AssistantMessage(TypedDict):
+    role: Literal["assistant"]
+    content: str
+
+
+class MessageDelta(TypedDict):
+    role: NotRequired[Literal["assistant"]]
+    content: str
+
+
+class ChatChoice(TypedDict):
+    index: int
+    message: AssistantMessage
+    logprobs: ChatLogprobs | None
+    finish_reason: FinishReason
+
+
+class ChatChunkChoice(TypedDict):
+    index: int
+    delta: MessageDelta
+    logprobs: ChatLogprobs | None
+    finish_reason: FinishReason | None
+
+
+class TextChoice(TypedDict):
+    index: int
+    text: str
+    logprobs: TextLogprobs | None
+    finish_reason: FinishReason | None
+
+
+class _Head(TypedDict):
+    id: str
+    created: int
+    model: str
+    service_tier: Literal["default", "flex"]
+
+
+class ChatCompletion(_Head):
+    object: Literal["chat.completion"]
+    choices: list[ChatChoice]
+    usage: Usage
+    timing: RequestTiming
+
+
+class ChatCompletionChunk(_Head):
+    """One event of a stream. The last has `timing`, and `usage` if that was asked for."""
+
+    object: Literal["chat.completion.chunk"]
+    choices: list[ChatChunkChoice]
+    usage: NotRequired[Usage | None]
+    timing: NotRequired[RequestTiming]
+
+
+class TextCompletion(_Head):
+    object: Literal["text_completion"]
+    choices: list[TextChoice]
+    usage: Usage
+    timing: RequestTiming
+
+
+class TextCompletionChunk(_Head):
+    """One event of a stream. The last has `timing`, and `usage` if that was asked for."""
+
+    object: Literal["text_completion"]
+    choices: list[TextChoice]
+    usage: NotRequired[Usage | None]
+    timing: NotRequired[RequestTiming]
+
+
+class ModelCard(TypedDict):
+    id: str
+    object: Literal["model"]
+    created: int
+    owned_by: str
+    root: str
+    max_model_len: int
+
+
+class ModelList(TypedDict):
+    object: Literal["list"]
+    data: list[ModelCard]
+
+
+class ErrorDetail(TypedDict):
+    message: str
+    type: str
+    param: str | None
+    code: str | None
+
+
+class ErrorReply(TypedDict):
+    error: ErrorDetail

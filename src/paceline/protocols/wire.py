@@ -1,0 +1,53 @@
+"""What the protocols share: JSON in and out, and the keys that a schema does not have."""
+
+import json
+import logging
+import reprlib
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from pydantic_core import from_json
+
+from paceline.errors import InvalidRequest
+
+_MAX_LOGGED_KEYS = 256  # clients choose the keys, so the memory and the log need a bound
+
+_log = logging.getLogger(__name__)
+_logged: set[str] = set()
+
+
+def to_json(document: object) -> str:
+    """Compact, and all ASCII: some clients would take a raw U+2028 for the end of a line."""
+    return json.dumps(document, separators=(",", ":"))
+
+
+def read_object(body: bytes) -> dict[str, Any]:
+    """The body's keys, less those that are null, which means the same as absent.
+
+    This parser refuses lone surrogates and nesting beyond 200 levels; the standard one does not.
+    """
+    try:
+        document = from_json(body.removeprefix(b"\xef\xbb\xbf"), cache_strings="keys")
+    except ValueError as error:
+        raise InvalidRequest(f"the body is not valid JSON: {error}") from None
+    if not isinstance(document, dict):
+        raise InvalidRequest("the body must be a JSON object")
+    return {key: value for key, value in document.items() if value is not None}
+
+
+def refuse_unsupported(given: Mapping[str, Any], harmless: Mapping[str, tuple[Any, ...]]) -> None:
+    """Refuse each key of `harmless` unless its value is one of those, which ask for nothing."""
+    for key, value in given.items():
+        if key in harmless and value not in harmless[key]:
+            raise InvalidRequest(f"{key} is not supported; leave it out", key)
+
+
+def log_unknown(keys: Iterable[str]) -> None:
+    """Tell the operator of each key that is being ignored, the first time that it is seen."""
+    for key in keys:
+        if len(_logged) >= _MAX_LOGGED_KEYS:
+            return
+        shown = reprlib.repr(key)  # short, and with no control characters to forge a log line
+        if shown not in _logged:
+            _logged.add(shown)
+            _log.warning("Ignoring the unknown request key %s.", shown)

@@ -1,0 +1,94 @@
+"""Serves an engine on a socket until it is told to stop, and then finishes what it began."""
+
+import asyncio
+import contextlib
+import gc
+import logging
+import signal
+import socket
+import sys
+from collections.abc import Iterator
+
+import uvicorn
+
+from paceline.engine.engine import Engine
+from paceline.engine.outputs import Unavailable
+from paceline.server.app import create_app
+from paceline.server.relay import Relay
+from paceline.server.sockets import BACKLOG, url_of
+
+DRAIN_SECONDS = 25.0  # inside the 30 s that Kubernetes allows before it kills
+_LAST_WORDS_SECONDS = 2.0  # for clients to read their endings
+_KEEP_ALIVE_SECONDS = 75  # longer than clients and proxies keep theirs, so that they close first
+
+_log = logging.getLogger(__name__)
+
+
+def serve_forever(engine: Engine, listener: socket.socket) -> None:
+    """Serve from a process that does nothing else."""
+    server = Server(engine)
+    gc.freeze()  # a full collection would otherwise walk every module, in the middle of a step
+    sys.setswitchinterval(0.001)  # the longest that HTTP work keeps the next step from the GIL
+    server.run([listener])
+
+
+class Server(uvicorn.Server):
+    """Uvicorn, with a drain, and without the tick that would wake an idle process."""
+
+    def __init__(self, engine: Engine, drain_seconds: float = DRAIN_SECONDS) -> None:
+        self._engine = engine
+        self._relay = Relay(engine)
+        self._drain_seconds = drain_seconds
+        self._stopping = asyncio.Event()
+        config = uvicorn.Config(
+            create_app(engine, self._relay),
+            loop="uvloop",
+            http="httptools",
+            ws="none",
+            lifespan="off",
+            log_config=None,
+            log_level="warning",
+            access_log=False,
+            proxy_headers=False,
+            backlog=BACKLOG,
+            timeout_keep_alive=_KEEP_ALIVE_SECONDS,
+        )
+        super().__init__(config)
+
+    def stop(self) -> None:
+        """The first call begins the drain, and a second ends it. Call it on the event loop."""
+        if self._stopping.is_set():
+            self._end_the_rest()
+        self._stopping.set()
+
+    @contextlib.contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        """Uvicorn's own would raise the signal again at the end, and the exit would not be 0."""
+        with contextlib.suppress(ValueError, RuntimeError):  # only the main thread gets signals
+            for number in (signal.SIGINT, signal.SIGTERM):
+                asyncio.get_running_loop().add_signal_handler(number, self.stop)
+        yield
+
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        await super().startup(sockets)
+        for url in map(url_of, sockets or []):
+            _log.info("Ready at %s/v1, with the API reference at %s/docs", url, url)
+
+    async def main_loop(self) -> None:
+        await self._stopping.wait()
+        # The socket stays open meanwhile, so a newcomer is told 503 and why.
+        self._engine.refuse_more("the server is shutting down")
+        if count := self._engine.open_requests:
+            notice = "Stopping: %d open requests have %g s to finish. Signal again to end them now."
+            _log.info(notice, count, self._drain_seconds)
+        await self._relay.wait_until_empty(self._drain_seconds)
+        self._end_the_rest()
+        asyncio.get_running_loop().call_later(_LAST_WORDS_SECONDS, self._hang_up)
+
+    def _end_the_rest(self) -> None:
+        self._relay.end_all(Unavailable("the server shut down before the answer was complete"))
+
+    def _hang_up(self) -> None:
+        """A client that neither reads nor finishes its request must not keep the process alive."""
+        for connection in list(self.server_state.connections):
+            connection.transport.abort()

@@ -1,0 +1,88 @@
+"""Sends a request's events to its client, whole or as a stream, and notices if the client goes."""
+
+import asyncio
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+
+from starlette.datastructures import Headers
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+from paceline.engine.outputs import Aborted, Delta, Ending, Event
+from paceline.protocols.wire import to_json
+from paceline.records import Timing
+from paceline.server.relay import Inbox, Relay
+
+_STREAM_HEADERS = {
+    "Content-Type": "text/event-stream; charset=utf-8",
+    "Cache-Control": "no-cache",
+    "X-Accel-Buffering": "no",  # or nginx holds tokens back
+}
+
+
+def json_response(
+    document: object, status: int = 200, headers: Mapping[str, str] | None = None
+) -> Response:
+    return Response(to_json(document), status, headers, "application/json")
+
+
+def server_timing(timing: Timing) -> dict[str, str]:
+    """The header. Its total less its inference is the time not spent in a step."""
+    inference_ms = timing.prefill_ms + timing.decode_ms
+    parts = {"queue": timing.queue_ms, "inference": inference_ms, "total": timing.total_ms}
+    return {"Server-Timing": ", ".join(f"{name};dur={ms:.3f}" for name, ms in parts.items())}
+
+
+async def wait_for_ending(relay: Relay, inbox: Inbox, receive: Receive) -> Ending:
+    """The one event of a request that is not streamed."""
+    with _while_connected(relay, inbox, receive):
+        (ending,) = await inbox.take()
+    assert not isinstance(ending, Delta)
+    return ending
+
+
+class EventStream(Response):
+    """Server-sent events, each written by the protocol's `render`."""
+
+    def __init__(
+        self, relay: Relay, inbox: Inbox, render: Callable[[Event], str], headers: Mapping[str, str]
+    ) -> None:
+        self._relay = relay
+        self._inbox = inbox
+        self._render = render
+        self.background = None
+        self.status_code = 200
+        self.raw_headers = Headers({**_STREAM_HEADERS, **headers}).raw
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        with _while_connected(self._relay, self._inbox, receive):
+            await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
+            more = True
+            while more:
+                events = await self._inbox.take()
+                more = isinstance(events[-1], Delta)
+                body = "".join(map(self._render, events)).encode()
+                await send({"type": "http.response.body", "body": body, "more_body": more})
+
+
+@contextmanager
+def _while_connected(relay: Relay, inbox: Inbox, receive: Receive) -> Iterator[None]:
+    """End the request when its client leaves, or when the code that serves it does.
+
+    A failed write would be too late to tell: a queued request writes nothing for a long time.
+    """
+
+    def leave() -> None:
+        relay.end(inbox.request_id, Aborted("the client closed the connection"))
+
+    async def watch() -> None:
+        while (await receive())["type"] != "http.disconnect":
+            pass
+        leave()
+
+    watcher = asyncio.create_task(watch())
+    try:
+        yield
+    finally:
+        watcher.cancel()
+        leave()
