@@ -105,7 +105,8 @@ def _tune_openvino(
     peer: install.Peer, model: Model, threads: int, workloads: Sequence[Workload], path: Path
 ) -> dict[str, Mapping[str, Any]]:
     """Each workload's fastest setting. Trials are saved at `path`, and only new ones are run."""
-    speeds = json.loads(path.read_text()) if path.exists() else {}
+    saved = json.loads(path.read_text()) if path.exists() else {}
+    speeds = dict(saved)
 
     def key(workload: Workload, choice: Mapping[str, Any]) -> str:
         load = f"{workload.requests} x {workload.prompt_tokens} + {workload.output_tokens}"
@@ -126,8 +127,10 @@ def _tune_openvino(
             engine.check(model)
             for w in untried:
                 runs = [_run(engine, w, _batch(w, prompts)) for _ in range(w.repeats)]
-                speeds[key(w, choice)] = statistics.median(r["tokens_per_second"] for r in runs)
-                path.write_text(json.dumps(speeds, indent=1))
+                speeds[key(w, choice)] = max(run["tokens_per_second"] for run in runs)
+                if all(map(speed_report.was_quiet, runs)):  # or noise could weaken it for good
+                    saved[key(w, choice)] = speeds[key(w, choice)]
+                    path.write_text(json.dumps(saved, indent=1))
     return {w.name: max(choices(w), key=lambda c, w=w: speeds[key(w, c)]) for w in workloads}
 
 

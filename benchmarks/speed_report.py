@@ -42,6 +42,10 @@ def ratio(result: Result, workload: Mapping[str, Any]) -> tuple[float, str]:
     return ours / others[best], best
 
 
+def was_quiet(run: Mapping[str, Any]) -> bool:
+    return run["others_cpus"] <= _QUIET_CPUS
+
+
 def describe(result: Result) -> str:
     ceilings = result["ceilings"]
     heading = (
@@ -98,7 +102,7 @@ def _process_rows(result: Result) -> Iterator[dict[str, str]]:
 
 def _warnings(result: Result) -> Iterator[str]:
     runs = [run for run in result["runs"] if run["workload"] != "neighbour"]
-    if noisy := [run["others_cpus"] for run in runs if run["others_cpus"] > _QUIET_CPUS]:
+    if noisy := [run["others_cpus"] for run in runs if not was_quiet(run)]:
         yield (
             f"The machine was not quiet: in {len(noisy)} of {len(runs)} runs, other processes "
             f"used up to {max(noisy):.1f} CPUs."
