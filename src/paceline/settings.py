@@ -53,10 +53,19 @@ def _ratio(value: object) -> float:
 
 
 def positive_number(value: object) -> float:
-    """A finite number above zero."""
+    """A rate or a factor, within bounds that keep its products with times and lengths sane."""
     number = _float_or_nan(value)
-    if not 0 < number < math.inf:
-        raise ValueError("must be a number above 0")
+    if not 1e-6 <= number <= 1e6:
+        raise ValueError("must be a number from 0.000001 to 1000000")
+    return number
+
+
+def share(value: object) -> float:
+    """A part of a whole, from a fraction such as 0.15 or from text such as `15%`."""
+    text = str(value).strip()
+    number = _float_or_nan(text.removesuffix("%")) / (100 if text.endswith("%") else 1)
+    if not 0 <= number < 1:
+        raise ValueError("must be at least 0 and under 1, as in 0.15 or 15%")
     return number
 
 

@@ -42,7 +42,7 @@ def test_the_seed_decides_the_draw():
     [
         ({}, "needs --rate or --clients"),
         ({"rate": 1, "clients": 1}, "not both"),
-        ({"rate": 0}, "--rate must be a number above 0"),
+        ({"rate": 0}, "--rate must be a number from 0.000001"),
         ({"rate": 1, "think_time": "2s"}, "--think-time needs --clients"),
         ({"clients": 1, "prompt_tokens": "9-3"}, "--prompt-tokens must be a length such as"),
         ({"clients": 1, "output_tokens": 0}, "--output-tokens must be a length such as"),

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from paceline.capacity import tables
-from paceline.capacity.run import _write_whole
+from paceline.capacity.run import write_whole
 from paceline.errors import PacelineError
 from paceline.machine import cache_dir
 from paceline.scheduling import StepCost
@@ -43,10 +43,7 @@ class Profile:
             "limits": self.limits,
             "held_out_error": self.held_out_error,
         }
-        try:
-            _write_whole(path, iter([json.dumps(document, indent=2), "\n"]))
-        except OSError as error:
-            raise PacelineError(f"cannot write {path}: {error.strerror}") from None
+        write_whole(path, [json.dumps(document, indent=2), "\n"])
 
     @classmethod
     def load(cls, path: Path) -> "Profile":

@@ -6,7 +6,7 @@ field may be added, with a default for older files, but never renamed or given a
 
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
@@ -34,6 +34,7 @@ class RequestRecord:
     wait: float | None = None
     ttft: float | None = None
     latency: float | None = None
+    paused: float | None = None  # left out of steps after its first, preemption included
     mean_gap: float | None = None
     max_gap: float | None = None
     failure: str | None = None  # "too_long" or "queue_full"
@@ -137,10 +138,7 @@ class Run:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the run file. Whatever stops the write, an earlier file at `path` stays whole."""
-        try:
-            _write_whole(Path(path), self._lines())
-        except OSError as error:
-            raise PacelineError(f"cannot write {path}: {error.strerror}") from None
+        write_whole(Path(path), self._lines())
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "Run":
@@ -205,12 +203,19 @@ def _check_requests(requests: list[RequestRecord], source: str) -> None:
         ids.add(request.id)
 
 
-def _write_whole(path: Path, lines: Iterator[str]) -> None:
-    if path.exists() and not path.is_file():  # a pipe or a device must not be replaced
-        with path.open("w") as stream:
-            stream.writelines(lines)
-        return
-    target = path.resolve()
+def write_whole(path: Path, lines: Iterable[str]) -> None:
+    """Write all of a file, or leave what was there."""
+    try:
+        if path.exists() and not path.is_file():  # a pipe or a device must not be replaced
+            with path.open("w") as stream:
+                stream.writelines(lines)
+        else:
+            _replace(path.resolve(), lines)
+    except OSError as error:
+        raise PacelineError(f"cannot write {path}: {error.strerror}") from None
+
+
+def _replace(target: Path, lines: Iterable[str]) -> None:
     partial = target.with_name(f".{target.name}.{os.getpid()}.partial")
     try:
         with partial.open("w") as file:

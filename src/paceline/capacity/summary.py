@@ -9,6 +9,7 @@ from itertools import accumulate
 
 from paceline.capacity.run import LittlesLaw, RequestRecord, Service, ServiceTier, Stats, Summary
 from paceline.records import Limit
+from paceline.scheduling import Load, Targets
 
 _FEWEST_REQUESTS_FOR_A_TREND = 10
 
@@ -31,19 +32,31 @@ class Tally:
     peak_waiting: int = 0
     peak_kv_tokens: int = 0
 
+    def add_step(self, seconds: float, batch_size: int, load: Load) -> None:
+        self.busy_seconds += seconds
+        self.batch_sizes[batch_size] += 1
+        self.peak_running = max(self.peak_running, load.running)
+        self.peak_waiting = max(self.peak_waiting, load.waiting)
+        self.peak_kv_tokens = max(self.peak_kv_tokens, load.kv_tokens)
 
-@dataclass(frozen=True, slots=True)
-class Targets:
-    ttft: float
-    gap: float
 
+def summarize(
+    requests: Sequence[RequestRecord], tally: Tally, targets: Targets, open_loop: bool
+) -> Summary:
+    """Summarize `requests`, which are in arrival order, as a whole and for each tier.
 
-def summarize(requests: Sequence[RequestRecord], tally: Tally, targets: Targets) -> Summary:
-    """Summarize `requests`, which are in arrival order, as a whole and for each tier."""
+    Only an open loop can overload a server: clients who wait for replies slow down with it.
+    """
     tiers: defaultdict[ServiceTier, list[RequestRecord]] = defaultdict(list)
     for request in requests:
         tiers[request.service_tier].append(request)
-    whole = _service(requests, sum(tally.gaps.values(), Counter()), targets)
+    by_tier = {
+        tier: _service(tiers[tier], tally.gaps[tier], targets, open_loop) for tier in sorted(tiers)
+    }
+    if len(by_tier) == 1:
+        [whole] = by_tier.values()
+    else:
+        whole = _service(requests, sum(tally.gaps.values(), Counter()), targets, open_loop)
     return Summary(
         **vars(whole),
         peak_running=tally.peak_running,
@@ -54,18 +67,20 @@ def summarize(requests: Sequence[RequestRecord], tally: Tally, targets: Targets)
         busy_share=_ratio(tally.busy_seconds, whole.finished_at - requests[0].arrival),
         ttft_target=targets.ttft,
         gap_target=targets.gap,
-        tiers={tier: _service(tiers[tier], tally.gaps[tier], targets) for tier in sorted(tiers)},
+        tiers=by_tier,
     )
 
 
-def _service(requests: Sequence[RequestRecord], gaps: Counter[float], targets: Targets) -> Service:
+def _service(
+    requests: Sequence[RequestRecord], gaps: Counter[float], targets: Targets, open_loop: bool
+) -> Service:
     served = [request for request in requests if request.failure is None]
     finished_at = to_nanosecond(max(r.arrival + (r.latency or 0) for r in requests))
     seconds = finished_at - requests[0].arrival
     prompt_tokens = sum(request.prompt_tokens for request in served)
     inside_ttft = {r.id for r in served if (r.ttft or 0) <= targets.ttft}
     inside_gap = {r.id for r in served if (r.max_gap or 0) <= targets.gap}
-    overloaded = _is_overloaded(requests)
+    overloaded = open_loop and _is_overloaded(requests)
     return Service(
         requests=len(requests),
         failed=len(requests) - len(served),
@@ -114,7 +129,7 @@ def _binding_limit(served: Sequence[RequestRecord]) -> Limit | None:
     seconds: defaultdict[Limit, float] = defaultdict(float)
     for request in served:
         if request.waited_for:
-            seconds[request.waited_for] += request.wait or 0
+            seconds[request.waited_for] += (request.wait or 0) + (request.paused or 0)
     return max(seconds, key=seconds.__getitem__, default=None)
 
 
@@ -126,16 +141,20 @@ def _arrival_rate(requests: Sequence[RequestRecord]) -> float | None:
 
 
 def _littles_law(served: Sequence[RequestRecord]) -> LittlesLaw | None:
+    """The direct count starts one mean stay late, when the system has had time to fill."""
     rate = _arrival_rate(served)
     if rate is None or len(served) < _FEWEST_REQUESTS_FOR_A_TREND:
         return None
     stays = [(request.arrival, request.latency or 0) for request in served]
     mean_latency = math.fsum(seconds for _, seconds in stays) / len(stays)
+    start, end = served[0].arrival + mean_latency, served[-1].arrival
+    if end - start < mean_latency:  # a burst, which was over before anything could settle
+        return None
     return LittlesLaw(
         arrival_rate=rate,
         mean_latency=to_nanosecond(mean_latency),
         in_system=to_nanosecond(rate * mean_latency),
-        counted_in_system=_mean_present(stays, served[0].arrival, served[-1].arrival),
+        counted_in_system=_mean_present(stays, start, end),
     )
 
 

@@ -62,10 +62,11 @@ def generate(traffic: Traffic, seed: int) -> Workload:
     pauses = [_PAUSES[traffic.arrivals](times, mean_pause) for _ in range(traffic.requests)]
     if traffic.rate:
         arrivals = list(accumulate(pauses[1:], initial=0.0))
-        name = f"{traffic.arrivals} arrivals at {traffic.rate:g} a second"
+        name = f"{traffic.arrivals} arrivals, {traffic.rate:g} a second"
     else:
         arrivals = pauses
-        name = f"{traffic.clients} clients who think for {mean_pause:g} s"
+        name = f"closed loop, clients {traffic.clients}, think time {mean_pause:g}s"
+    name += f", {traffic.prompt_tokens} tokens in, {traffic.output_tokens} out"
     calls = [
         Call(
             id=str(number),

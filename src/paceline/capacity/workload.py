@@ -20,6 +20,10 @@ class Call:
     service_tier: ServiceTier = "default"
     user: str | None = None
 
+    @property
+    def prefix_tokens(self) -> int:
+        return sum(tokens for _, tokens in self.prefix)
+
 
 @dataclass(frozen=True, slots=True)
 class Workload:
@@ -34,11 +38,15 @@ class Workload:
     clients: int | None = None
     notes: tuple[str, ...] = ()  # what was assumed or left out in reading it
 
-    def scaled(self, time_scale: float, length_scale: float) -> "Workload":
+    def scaled(self, time_scale: float | str, length_scale: float | str) -> "Workload":
         """Multiply every time by `time_scale`, and every length by `length_scale`."""
-        time_scale = checked("--time-scale", positive_number, time_scale)
-        length_scale = checked("--length-scale", positive_number, length_scale)
-        return replace(self, calls=[_scaled(call, time_scale, length_scale) for call in self.calls])
+        times = checked("--time-scale", positive_number, time_scale)
+        lengths = checked("--length-scale", positive_number, length_scale)
+        if times == lengths == 1:
+            return self
+        scales = (("times", times), ("lengths", lengths))
+        name = self.name + "".join(f", {what} x {by:g}" for what, by in scales if by != 1)
+        return replace(self, name=name, calls=[_scaled(c, times, lengths) for c in self.calls])
 
 
 def _scaled(call: Call, time_scale: float, length_scale: float) -> Call:

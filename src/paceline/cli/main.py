@@ -3,6 +3,7 @@
 Launch time counts, so each command's module imports its heavy parts inside its function.
 """
 
+import io
 import sys
 from importlib import import_module
 from importlib.util import find_spec
@@ -44,6 +45,8 @@ def _root(
 
 def main() -> None:
     """Run the command line. An error that the user can act on is one line and exit status 1."""
+    if isinstance(sys.stdout, io.TextIOWrapper):  # an id may not fit the terminal's encoding
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         app(prog_name="paceline")
     except PacelineError as error:

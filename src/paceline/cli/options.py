@@ -11,26 +11,27 @@ import typer
 from paceline.settings import OPTIONS, Option, Settings
 
 Command = Callable[..., None]
+Typed = Mapping[str, Sequence[str] | bool | None]
 
 
 def with_settings(*names: str) -> Callable[[Command], Command]:
     """Replace a command's `settings` parameter with the named options, or with all of them.
 
     The command receives one `Settings`, not yet resolved, with PACELINE_* variables applied.
-    A command whose parameter is called `alternatives` lets each option take several values, and
-    receives a `Settings` for every combination.
+    A command whose parameter is called `typed` lets each option take several values, and receives
+    them unparsed, for `combinations`.
     """
     options = [OPTIONS[name] for name in names or OPTIONS]
 
     def decorate(command: Command) -> Command:
         own = inspect.signature(command, eval_str=True).parameters
-        several = "alternatives" in own
-        replaced = "alternatives" if several else "settings"
+        several = "typed" in own
+        replaced = "typed" if several else "settings"
 
         @functools.wraps(command)
         def run(**arguments: Any) -> None:
             given = {option.name: _value(option, arguments.pop(option.name)) for option in options}
-            arguments[replaced] = _combinations(given) if several else Settings.from_env(**given)
+            arguments[replaced] = given if several else Settings.from_env(**given)
             command(**arguments)
 
         parameters = [parameter for name, parameter in own.items() if name != replaced]
@@ -63,10 +64,13 @@ def _value(option: Option, typed: Any) -> Any:
     return False if typed else None
 
 
-def _combinations(given: Mapping[str, Sequence[str] | bool | None]) -> list[Settings]:
-    choices = [
-        ",".join(typed).split(",") if isinstance(typed, Sequence) and typed else [typed]
-        for typed in given.values()
-    ]
-    every = (dict(zip(given, values, strict=True)) for values in itertools.product(*choices))
-    return list(dict.fromkeys(Settings.from_env(**values) for values in every))
+def combinations(typed: Typed) -> list[dict[str, Any]]:
+    """Every way to take one value of each option that was given, repeated or with commas."""
+    choices = {
+        name: dict.fromkeys(value.strip() for value in ",".join(values).split(","))
+        if isinstance(values, Sequence)
+        else [values]
+        for name, values in typed.items()
+        if values not in (None, [])
+    }
+    return [dict(zip(choices, each, strict=True)) for each in itertools.product(*choices.values())]

@@ -1,0 +1,129 @@
+"""One simulation from end to end: its checked inputs, and the run that comes out."""
+
+import os
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from random import Random
+from typing import Any, Self
+
+from paceline.capacity.profile import Profile, choose_cost
+from paceline.capacity.run import Run
+from paceline.capacity.simulator import Simulator
+from paceline.capacity.summary import summarize
+from paceline.capacity.traffic import Traffic, generate
+from paceline.capacity.workload import Workload
+from paceline.capacity.workload_files import read_workload, workload_of_rows, workload_of_run
+from paceline.errors import PacelineError
+from paceline.scheduling import Scheduler, Work
+from paceline.settings import SCHEDULING_OPTIONS, Settings, checked, share, whole_number
+
+_MOST_TOKENS = 10_000_000  # in one request
+
+FilePath = str | os.PathLike[str]
+
+
+def simulate(
+    workload: FilePath | Traffic | Run | Iterable[Mapping[str, Any]],
+    *,
+    cost: FilePath | None = None,
+    noise: float = 0.0,
+    seed: int = 0,
+    time_scale: float = 1.0,
+    length_scale: float = 1.0,
+    steps: bool = False,
+    **settings: Any,
+) -> Run:
+    """Run the server's scheduler on a virtual clock, with no model.
+
+    `workload` is a file, synthetic traffic, an earlier run, or mappings with a workload file's
+    columns. `cost` is a profile's path or terms such as "step=1,prefill_step=2". Each step takes
+    its cost times a random factor within `noise` of 1. `steps` keeps a record of every step.
+    The other keywords are the server's settings, such as `policy` and `max_num_seqs`.
+    """
+    source: Workload | Traffic
+    if isinstance(workload, str | os.PathLike):
+        source = read_workload(Path(workload))
+    elif isinstance(workload, Run):
+        source = workload_of_run(workload, "an earlier run")
+    else:
+        source = workload if isinstance(workload, Traffic) else workload_of_rows(workload)
+    settings.update(noise=noise, seed=seed, time_scale=time_scale, length_scale=length_scale)
+    return Experiment.of(source, choose_cost(cost), **settings).run(steps)
+
+
+@dataclass(frozen=True)
+class Experiment:
+    """Everything that decides a run. Making one finds any mistake before time is spent on it."""
+
+    workload: Workload
+    settings: Settings
+    profile: Profile
+    noise: float
+    seed: int
+
+    @classmethod
+    def of(
+        cls,
+        source: Workload | Traffic,
+        profile: Profile,
+        *,
+        noise: float | str = 0.0,
+        seed: int | str = 0,
+        time_scale: float | str = 1.0,
+        length_scale: float | str = 1.0,
+        **given: Any,
+    ) -> Self:
+        settings = Settings.from_env(**given)
+        unset: dict[str, Any] = {
+            name: limit for name, limit in profile.limits.items() if getattr(settings, name) is None
+        }
+        number = checked("--seed", whole_number(0, 2**64 - 1), seed)
+        workload = generate(source, number) if isinstance(source, Traffic) else source
+        return cls(
+            workload.scaled(time_scale, length_scale),
+            replace(settings, **unset).resolved(),
+            profile,
+            checked("--noise", share, noise),
+            number,
+        )
+
+    def run(self, keep_steps: bool, progress: Callable[[int], object] = lambda _: None) -> Run:
+        cost = self.profile.cost
+        scheduler = Scheduler(self.settings, cost)
+        _check_size(self.workload, scheduler.max_length)
+        random = Random(f"{self.seed} noise")
+
+        def noisy_seconds(work: Work) -> float:
+            return cost.seconds(work) * random.uniform(1 - self.noise, 1 + self.noise)
+
+        step_seconds = noisy_seconds if self.noise else cost.seconds
+        simulator = Simulator(self.workload, scheduler, step_seconds, keep_steps)
+        requests = simulator.run(progress)
+        open_loop = self.workload.clients is None
+        return Run(
+            source="simulated",
+            settings={name: getattr(self.settings, name) for name in SCHEDULING_OPTIONS},
+            simulation={
+                "workload": self.workload.name,
+                "notes": list(self.workload.notes),
+                "cost": {term: value for term, value in cost.terms().items() if value},
+                "cost_source": self.profile.origin,
+                "noise": self.noise,
+                "seed": self.seed,
+            },
+            summary=summarize(requests, simulator.tally, scheduler.targets, open_loop),
+            requests=requests,
+            steps=simulator.steps,
+        )
+
+
+def _check_size(workload: Workload, max_length: int | None) -> None:
+    """With no context to refuse it, a slip of the keyboard would use up this machine's memory."""
+    for call in workload.calls:
+        tokens = call.prompt_tokens + min(call.output_tokens, call.max_tokens)
+        if min(tokens, max_length or tokens) > _MOST_TOKENS:
+            raise PacelineError(
+                f"request {call.id!r} has {tokens:,} tokens, and at most {_MOST_TOKENS:,} can be "
+                "simulated; give --max-model-len to refuse it, or --length-scale to shorten it"
+            )

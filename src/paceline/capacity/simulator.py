@@ -1,0 +1,204 @@
+"""Drives the server's scheduler on a virtual clock. Here a step is only the time that it takes."""
+
+import heapq
+from array import array
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from itertools import islice
+from typing import Any
+
+from paceline.capacity.run import RequestRecord, StepRecord
+from paceline.capacity.summary import Tally, to_nanosecond
+from paceline.capacity.workload import Call, Workload
+from paceline.errors import InvalidRequest, Overloaded
+from paceline.records import Draw, StepResult
+from paceline.scheduling import Load, PlannedStep, Request, Scheduler, Work, is_decode
+
+_GREEDY = Draw()
+_RETRY_AFTER_SECONDS = 1.0  # what the server tells a client that found the queue full
+
+
+@dataclass(slots=True)
+class _Flight:
+    """What only the simulator knows about a request that is in the system."""
+
+    call: Call
+    number: int  # in order of arrival, from 0
+    tokens_left: int
+    gaps: Counter[float]  # its tier's
+    last_token_at: float | None = None
+    max_gap: float = 0.0
+
+
+class Simulator:
+    """Plays the clients and the model. `step_seconds` is the truth, which no policy sees."""
+
+    def __init__(
+        self,
+        workload: Workload,
+        scheduler: Scheduler,
+        step_seconds: Callable[[Work], float],
+        keep_steps: bool,
+    ) -> None:
+        self.tally = Tally()
+        self.steps: list[StepRecord] | None = [] if keep_steps else None
+        self._scheduler = scheduler
+        self._step_seconds = step_seconds
+        self._flights: dict[Request, _Flight] = {}
+        self._records: dict[int, RequestRecord] = {}
+        # An open loop sends everything on schedule; a closed one keeps the rest for later.
+        self._unsent = enumerate(workload.calls)
+        self._due = [
+            (to_nanosecond(call.arrival), index, call)
+            for index, call in islice(self._unsent, workload.clients)
+        ]
+        heapq.heapify(self._due)
+        # Unshared blocks matter only if they can push others out of the cache, or if their owner
+        # can be preempted and come back for them. Otherwise keeping them would only cost memory.
+        kinds = {(call.service_tier, call.user) for call in workload.calls}
+        self._cache_everything = scheduler.settings.kv_cache_tokens is not None or len(kinds) > 1
+
+    def run(self, progress: Callable[[int], object]) -> list[RequestRecord]:
+        """Play the workload to its end. `progress` is told how many requests have ended."""
+        now, ended = 0.0, 0
+        while self._due or self._flights:
+            while self._due and self._due[0][0] <= now:
+                arrival, _, call = heapq.heappop(self._due)
+                self._arrive(call, arrival)
+            if step := self._scheduler.plan(now):
+                now = self._run_step(step, now)
+            else:
+                assert not self._flights, "the scheduler has requests, but planned no step"
+                now = self._due[0][0] if self._due else now
+            if len(self._records) > ended:
+                progress(ended := len(self._records))
+        return [self._records[number] for number in range(ended)]
+
+    def _arrive(self, call: Call, arrival: float) -> None:
+        number = len(self._records) + len(self._flights)
+        request = Request(
+            call.id,
+            _prompt(call, number),
+            [_GREEDY],
+            call.max_tokens,
+            arrival,
+            background=call.service_tier == "flex",
+            user=call.user,
+            cacheable_tokens=None if self._cache_everything else call.prefix_tokens,
+        )
+        try:
+            self._scheduler.add(request)
+        except InvalidRequest:
+            self._records[number] = _record(call, arrival, output_tokens=0, failure="too_long")
+            self._free_client(arrival)
+        except Overloaded:
+            self._records[number] = _record(call, arrival, output_tokens=0, failure="queue_full")
+            self._free_client(arrival + _RETRY_AFTER_SECONDS)
+        else:
+            gaps = self.tally.gaps[call.service_tier]
+            self._flights[request] = _Flight(call, number, call.output_tokens, gaps)
+
+    def _free_client(self, now: float) -> None:
+        """In a closed loop, a client who has had its reply thinks, and sends the next call."""
+        for index, call in islice(self._unsent, 1):
+            heapq.heappush(self._due, (to_nanosecond(now + call.arrival), index, call))
+
+    def _run_step(self, step: PlannedStep, start: float) -> float:
+        end = to_nanosecond(start + self._step_seconds(step.work))
+        load = self._scheduler.load()
+        self.tally.add_step(end - start, len(step.rows), load)
+        ended = self._scheduler.commit(step, self._make_tokens(step, start, end), end)
+        if self.steps is not None:
+            self.steps.append(_step_record(step, start, end, ended, load))
+        for request in ended:
+            flight = self._flights.pop(request)
+            self._records[flight.number] = _served(flight, request)
+            self._free_client(end)
+        return end
+
+    def _make_tokens(self, step: PlannedStep, start: float, end: float) -> StepResult:
+        """Stand in for the runner. Gaps are kept to the microsecond, so that few are distinct."""
+        result, flights, usual_gap = StepResult({}), self._flights, round(end - start, 6)
+        for sequence, row in zip(step.sequences, step.rows, strict=True):
+            if row.readout is None:
+                continue
+            flight = flights[sequence.request]
+            result.tokens[sequence.id] = ~flight.number
+            flight.tokens_left -= 1
+            if not flight.tokens_left:
+                result.stopped.add(sequence.id)
+            last, flight.last_token_at = flight.last_token_at, end
+            if last is not None:
+                gap = usual_gap if last == start else round(end - last, 6)
+                flight.gaps[gap] += 1
+                if gap > flight.max_gap:
+                    flight.max_gap = gap
+        return result
+
+
+def _prompt(call: Call, number: int) -> Sequence[int]:
+    """Tokens that match another prompt's just as far as the two share parts of a prefix.
+
+    Parts have positive numbers, so a request's own tokens start from a negative one. A long queue
+    holds many prompts, so they are kept in the smallest form that will do.
+    """
+    if not call.prefix:
+        return range(~number, ~number - call.prompt_tokens, -1)
+    tokens = array("i")
+    for token, count in (*call.prefix, (~number, call.prompt_tokens - call.prefix_tokens)):
+        tokens += array("i", [token]) * count
+    return tokens
+
+
+def _record(call: Call, arrival: float, **outcome: Any) -> RequestRecord:
+    return RequestRecord(
+        id=call.id,
+        arrival=arrival,
+        prompt_tokens=call.prompt_tokens,
+        service_tier=call.service_tier,
+        user=call.user,
+        max_tokens=call.max_tokens,
+        wanted_tokens=call.output_tokens,
+        prefix=call.prefix,
+        **outcome,
+    )
+
+
+def _served(flight: _Flight, request: Request) -> RequestRecord:
+    def since_arrival(moment: float | None) -> float:
+        assert moment is not None
+        return to_nanosecond(moment - request.arrival)
+
+    output_tokens = flight.call.output_tokens - flight.tokens_left
+    ttft, gaps = since_arrival(request.first_token_at), output_tokens - 1
+    return _record(
+        flight.call,
+        request.arrival,
+        output_tokens=output_tokens,
+        wait=since_arrival(request.started_at),
+        ttft=ttft,
+        latency=since_arrival(request.ended_at),
+        paused=request.paused_seconds,
+        mean_gap=round((since_arrival(flight.last_token_at) - ttft) / gaps, 6) if gaps else None,
+        max_gap=flight.max_gap if gaps else None,
+        waited_for=request.waited_for,
+        preemptions=request.preemptions,
+        cached_tokens=request.cached_tokens,
+    )
+
+
+def _step_record(
+    step: PlannedStep, start: float, end: float, ended: list[Request], load: Load
+) -> StepRecord:
+    rows = [(s.request.id, row) for s, row in zip(step.sequences, step.rows, strict=True)]
+    return StepRecord(
+        start=start,
+        end=end,
+        prefill={id: row.count for id, row in rows if not is_decode(row)},
+        decode=[id for id, row in rows if is_decode(row)],
+        preempted=[sequence.request.id for sequence in step.preempted],
+        finished=[request.id for request in ended],
+        kv_tokens=load.kv_tokens,
+        waiting=load.waiting,
+    )

@@ -1,0 +1,336 @@
+"""Runs as plain text for an 80-column terminal: one in full, or several side by side."""
+
+import math
+import textwrap
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from itertools import groupby
+from typing import Any, get_args
+
+from paceline.capacity.run import RequestRecord, Run, Service, StepRecord, Summary
+from paceline.records import Limit
+from paceline.settings import DEFAULT_GAP_SECONDS, DEFAULT_TTFT_SECONDS
+
+WIDTH = 80
+MOST_REQUESTS_LISTED = 16
+MOST_STEP_LINES = 40
+_MOST_IDS_NAMED = 3
+
+Cells = Sequence[str]
+_BLANK: Cells = ()
+_TIMES = {"wait": "Wait", "ttft": "First token", "gap": "Gap", "latency": "Latency"}
+_COMPARED_TIMES = {
+    "wait": ("mean",),
+    "ttft": ("p50", "p90", "max"),
+    "gap": ("p50", "p99", "max"),
+    "latency": ("mean", "p99"),
+}
+_FAILURES = {"too_long": "Refused as too long", "queue_full": "Refused, queue full"}
+
+
+def report(runs: Sequence[Run], varied: Mapping[str, Cells]) -> str:
+    """`varied` gives each option that had several values, with its value in each of the runs."""
+    headings = [[flag, *values] for flag, values in varied.items()]
+    titles = [
+        " ".join(f"{flag} {values[index]}" for flag, values in varied.items())
+        for index in range(len(runs))
+    ]
+    parts = [_preamble(runs)]
+    parts += _compared(runs, headings) if len(runs) > 1 else _alone(runs[0].summary)
+    for run, title in zip(runs, titles, strict=True):
+        parts += [_paragraph(text, title) for text in _findings(run, alone=len(runs) == 1)]
+    for run, title in zip(runs, titles, strict=True):
+        details = (
+            [_request_table(run.requests)] if len(run.requests) <= MOST_REQUESTS_LISTED else []
+        )
+        details += [_step_table(run.steps)] if run.steps else []
+        parts += [f"With {title}:", *details] if title and details else details
+    return "\n\n".join(parts)
+
+
+def seconds(value: float | None) -> str:
+    if value is None:
+        return "-"
+    return f"{_figure(value * 1000)} ms" if 0 < value < 0.9995 else f"{_figure(value)} s"
+
+
+def _figure(value: float) -> str:
+    """Three significant figures, without exponents."""
+    return f"{value:,.{0 if value >= 99.95 or value == 0 else 1 if value >= 9.995 else 2}f}"
+
+
+def _count(value: int | None) -> str:
+    return "-" if value is None else f"{value:,}"
+
+
+def _percent(share: float | None) -> str:
+    """Rounded down, so that 100% means all of them and 90% means at least that."""
+    return "-" if share is None else f"{int(share * 1000 + 1e-6) / 10:g}%"
+
+
+def _limit(name: str | None) -> str:
+    return (name or "-").replace("_", " ")
+
+
+def _printable(text: str) -> str:
+    """Names come from files, and must not be able to drive the terminal."""
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+
+
+def _table(rows: Sequence[Cells], left: Sequence[int] = (0,)) -> str:
+    """Align cells, to the right except in the `left` columns."""
+    widths = [
+        max(len(row[column]) for row in rows if column < len(row))
+        for column in range(max(map(len, rows)))
+    ]
+    return "\n".join(
+        "   ".join(
+            cell.ljust(width) if column in left else cell.rjust(width)
+            for column, (cell, width) in enumerate(zip(row, widths, strict=False))
+        ).rstrip()
+        for row in rows
+    )
+
+
+def _paragraph(text: str, title: str = "", indent: int = 0) -> str:
+    return textwrap.fill(
+        _printable(f"With {title}: {text}" if title else text),
+        WIDTH,
+        subsequent_indent=" " * indent,
+        break_on_hyphens=False,
+        break_long_words=False,
+    )
+
+
+def _labelled(label: str, text: str) -> str:
+    return _paragraph(f"{label:<11}{text}", indent=11)
+
+
+def _preamble(runs: Sequence[Run]) -> str:
+    """What the runs have in common."""
+
+    def shared(describe: Callable[[Run], list[str]]) -> list[str]:
+        return [text for text in describe(runs[0]) if all(text in describe(run) for run in runs)]
+
+    simulation = runs[0].simulation or {}
+    lines = [
+        _labelled("Simulated", ", ".join(shared(_workload_phrases)) or "synthetic traffic"),
+        _labelled("Settings", ", ".join(shared(_setting_phrases))),
+        _labelled("Step cost", ", ".join(shared(_cost_phrases))),
+    ]
+    if simulation["cost_source"] != "as given":
+        lines.append(_labelled("", f"from {simulation['cost_source']}"))
+    return "\n".join(lines + [_labelled("Note", note) for note in simulation["notes"]])
+
+
+def _workload_phrases(run: Run) -> list[str]:
+    return str((run.simulation or {})["workload"]).split(", ")
+
+
+def _cost_phrases(run: Run) -> list[str]:
+    simulation = run.simulation or {}
+    terms = [f"{term}={value:.4g}" for term, value in simulation["cost"].items()]
+    return terms + [f"noise {_percent(simulation['noise'])}"] * bool(simulation["noise"])
+
+
+def _setting_phrases(run: Run) -> list[str]:
+    given, summary = run.settings, run.summary
+    by_ratio = given["policy"] == "waiting-ratio"
+    phrases: dict[str, Any] = {
+        "{}": given["policy"],
+        "preset {}": given["preset"],
+        "ratio {:g}": given["waiting_served_ratio"] if by_ratio else None,
+        "waiting tokens {}": given["max_waiting_tokens"] if by_ratio else None,
+        "seats {:,}": given["max_num_seqs"],
+        "step budget {:,}": given["max_num_batched_tokens"],
+        "cache {:,}": given["kv_cache_tokens"],
+        "context {:,}": given["max_model_len"],
+        "queue limit {:,}": given["max_concurrent_requests"],
+        "no prefix cache": None if given["prefix_cache"] else "",
+        "ttft {}": _target(summary.ttft_target, given["ttft"], DEFAULT_TTFT_SECONDS),
+        "gap {}": _target(summary.gap_target, given["gap"], DEFAULT_GAP_SECONDS),
+    }
+    return [form.format(value) for form, value in phrases.items() if value is not None]
+
+
+def _target(target: float | None, given: float | None, default: float) -> str:
+    assert target is not None
+    text = f"{target:g}s" if target >= 1 else f"{target * 1000:g}ms"
+    return f"{text} (relaxed)" if given is None and target != default else text
+
+
+def _alone(summary: Summary) -> list[str]:
+    tiers = _tiers([summary])
+    statistics = ("mean", "p50", "p90", "p99", "max")
+    times: list[Cells] = []
+    for tier, [service] in tiers.items():
+        times += [_BLANK, [_tier_title(tier), *statistics]]
+        times += [
+            [label, *(_time(service, name, statistic) for statistic in statistics)]
+            for name, label in _TIMES.items()
+        ]
+    services = [summary] + [service for tier, [service] in tiers.items() if tier]
+    heading = [["Tier", "all", *tiers]] if len(services) > 1 else []
+    figures = [*heading, *_service_rows(services), _BLANK, *_server_rows([summary])]
+    return [_table(times[1:]), _table(figures)]
+
+
+def _compared(runs: Sequence[Run], headings: Sequence[Cells]) -> list[str]:
+    """A column for each run, in as many tables as it takes to stay within the width."""
+    summaries, rows = [run.summary for run in runs], list(headings)
+    for tier, services in _tiers(summaries).items():
+        rows += [_BLANK, [_tier_title(tier)]] if tier else [_BLANK]
+        rows += [
+            [f"{_TIMES[name]}, {statistic}", *(_time(s, name, statistic) for s in services)]
+            for name, statistics in _COMPARED_TIMES.items()
+            for statistic in statistics
+        ]
+        rows += [_BLANK, *_service_rows(services)]
+    rows += [_BLANK, *_server_rows(summaries)]
+
+    def tables(count: int) -> list[str]:
+        size = math.ceil(len(runs) / count)
+        starts = range(1, len(runs) + 1, size)
+        return [_table([[*row[:1], *row[at : at + size]] for row in rows]) for at in starts]
+
+    attempts = (tables(count) for count in range(1, len(runs)))
+    fitting = (each for each in attempts if max(map(len, "\n".join(each).splitlines())) <= WIDTH)
+    return next(fitting, None) or tables(len(runs))
+
+
+def _tiers(summaries: Sequence[Summary]) -> dict[str, list[Service]]:
+    """Each tier's service in each run. A lone tier goes unnamed."""
+    if len(summaries[0].tiers) < 2:
+        return {"": list(summaries)}
+    return {tier: [summary.tiers[tier] for summary in summaries] for tier in summaries[0].tiers}
+
+
+def _tier_title(tier: str) -> str:
+    return tier and f"Tier {tier}"
+
+
+def _time(service: Service, name: str, statistic: str) -> str:
+    """While a queue grows, only the maximum means anything: the rest depend on the run's length."""
+    if service.overloaded and name != "gap" and statistic != "max":
+        return "grows"
+    return seconds(getattr(getattr(service, name), statistic))
+
+
+def _service_rows(services: Sequence[Service]) -> list[Cells]:
+    def row(label: str, cell: Callable[[Any], str]) -> Cells:
+        return [label, *map(cell, services)]
+
+    def counts(field: str, labels: Mapping[str, str]) -> list[Cells]:
+        found = {
+            label: [getattr(s, field).get(key, 0) for s in services]
+            for key, label in labels.items()
+        }
+        return [[label, *map(_count, each)] for label, each in found.items() if any(each)]
+
+    cached = [row("  share found in cache", lambda s: _percent(s.cached_share))]
+    return [
+        row("Requests served", lambda s: _count(s.requests - s.failed)),
+        *counts("failures", _FAILURES),
+        row("Inside both targets", lambda s: _percent(s.inside_targets)),
+        row("  first token", lambda s: _percent(s.inside_ttft)),
+        row("  every gap", lambda s: _percent(s.inside_gap)),
+        row("Finished at", lambda s: seconds(s.finished_at)),
+        row("Requests a second", lambda s: _figure(s.requests_per_second)),
+        row("Output tokens a second", lambda s: _figure(s.output_tokens_per_second)),
+        row("Prompt tokens a second", lambda s: _figure(s.prompt_tokens_per_second)),
+        *(cached if any(service.cached_share for service in services) else []),
+        row("Bound by", lambda s: _limit(s.bound_by)),
+        *counts("waited_for", {name: f"  waited for {_limit(name)}" for name in get_args(Limit)}),
+        row("Preemptions", lambda s: _count(s.preemptions)),
+    ]
+
+
+def _server_rows(summaries: Sequence[Summary]) -> list[Cells]:
+    cells: dict[str, Callable[[Summary], str]] = {
+        "Peak running": lambda s: _count(s.peak_running),
+        "Peak waiting": lambda s: _count(s.peak_waiting),
+        "Peak cache tokens": lambda s: _count(s.peak_kv_tokens),
+        "Mean batch size": lambda s: _figure(s.batch_size.mean or 0),
+        "Steps": lambda s: _count(s.steps),
+        "Busy": lambda s: _percent(s.busy_share),
+    }
+    if len(summaries) > 1 and any(summary.littles_law for summary in summaries):
+        cells["In system (Little's law)"] = lambda s: (
+            _figure(s.littles_law.in_system) if s.littles_law else "-"
+        )
+    return [[label, *map(cell, summaries)] for label, cell in cells.items()]
+
+
+def _findings(run: Run, alone: bool) -> Iterator[str]:
+    summary = run.summary
+    for tier, [service] in _tiers([summary]).items():
+        if service.overloaded:
+            yield (
+                f"{f'Tier {tier} is overloaded' if tier else 'Overloaded'}: "
+                f"{_figure(service.arrival_rate or 0)} requests arrive a second and "
+                f"{_figure(service.requests_per_second)} finish. "
+                + (
+                    "The queue limit turns the rest away."
+                    if "queue_full" in service.failures
+                    else "The queue grows without limit, so there is no steady latency."
+                )
+            )
+    if alone and (law := summary.littles_law):
+        yield (
+            f"Little's law: {_figure(law.arrival_rate)} arrivals a second x "
+            f"{seconds(law.mean_latency)} each = {_figure(law.in_system)} in the system. "
+            f"Counting them over time gives {_figure(law.counted_in_system)}."
+        )
+    cut = sum(
+        not r.failure and r.output_tokens < min(r.wanted_tokens or 0, r.max_tokens or 0)
+        for r in run.requests
+    )
+    if cut:
+        yield f"Answers cut short by the context or the cache: {cut:,}."
+
+
+def _request_table(requests: Sequence[RequestRecord]) -> str:
+    rows: list[Cells] = [["Id", "Arrival", "In", "Out", "Wait", "TTFT", "Latency", "Held by"]]
+    rows += [
+        [
+            _short(request.id),
+            seconds(request.arrival),
+            _count(request.prompt_tokens),
+            _count(request.output_tokens),
+            *map(seconds, (request.wait, request.ttft, request.latency)),
+            _limit(request.failure or request.waited_for),
+        ]
+        for request in requests
+    ]
+    return _table(rows, left=(0, 7))
+
+
+def _step_table(steps: Sequence[StepRecord]) -> str:
+    """Steps that follow each other with the same batch, and no event, share a line."""
+    rows: list[Cells] = [["Step", "Start", "End", "Batch", "Finished"]]
+    alike = groupby(enumerate(steps, 1), key=lambda each: _batch_and_finished(each[1]))
+    for (batch, finished), group in alike:
+        numbered = list(group)
+        (first, start), (last, end) = numbered[0], numbered[-1]
+        if len(rows) > MOST_STEP_LINES:
+            return f"{_table(rows, left=(3, 4))}\nSteps from {first:,} on are in the run file (-o)."
+        number = f"{first}-{last}" if last > first else str(first)
+        rows.append([number, seconds(start.start), seconds(end.end), batch, finished])
+    return _table(rows, left=(3, 4))
+
+
+def _batch_and_finished(step: StepRecord) -> tuple[str, str]:
+    kinds = {"decode": step.decode, "prefill": step.prefill, "preempted": step.preempted}
+    named = [f"{_short(id)} {kind}" for kind, ids in kinds.items() for id in ids]
+    counted = [
+        f"{kind} x{len(ids)}" if len(ids) > 1 else f"{_short(*ids)} {kind}"
+        for kind, ids in kinds.items()
+        if ids
+    ]
+    batch = ", ".join(named if len(named) <= _MOST_IDS_NAMED else counted)
+    finished = " ".join(map(_short, step.finished))
+    return batch, finished if len(finished) <= 12 else f"x{len(step.finished)}"
+
+
+def _short(id: str) -> str:
+    text = _printable(id)
+    return text if len(text) <= 10 else ".." + text[-8:]
