@@ -2,11 +2,13 @@
 
 import os
 
+from paceline.engine.calibration import starting_cost
+from paceline.engine.calibration import starting_cost
 from paceline.engine.engine import Engine
 from paceline.engine.sizing import fit, size_text
 from paceline.models import load_model
 from paceline.runners import cache_bytes_per_token, open_runner
-from paceline.scheduling import Scheduler, StepCost, explain_policy
+from paceline.scheduling import Scheduler, explain_policy
 from paceline.settings import Settings
 
 _TYPICAL_REQUEST_TOKENS = 512
@@ -17,11 +19,7 @@ def launch(id_or_folder: str | os.PathLike[str], settings: Settings) -> Engine:
     model = load_model(id_or_folder)
     settings = fit(settings, model.description)
     runner = open_runner(model, settings)
-    weights = model.description.parameters
-    cost = StepCost(
-        step=2e-4, prompt_token=weights * 7e-12, decode_token=weights * 7e-12,
-        attention_pair=3e-7, weight_read=weights * 4e-11,
-    )  # fmt: skip
+    cost = starting_cost(model, settings, runner)
     return Engine(model, Scheduler(settings, cost), runner)
 
 
