@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Protocol
 
 from paceline.records import BLOCK_TOKENS, Limit, Row, Step
-from paceline.scheduling.cost import StepCost, Work
+from paceline.scheduling.cost import StepCost, Work, is_decode
 from paceline.scheduling.request import Sequence
 from paceline.scheduling.seats import Seats
 
@@ -144,7 +144,10 @@ class Batch:
         row = self.chunks[s] = Row(s.id, s.tokens, s.prompt_tokens, start, count, s.blocks, readout)
         step.rows.append(row)
         step.sequences.append(sequence)
-        step.work = step.work.with_chunk(start, count)
+        if is_decode(row):  # a preempted stream that found all the rest still cached
+            step.work = step.work.with_decodes(1, start)
+        else:
+            step.work = step.work.with_chunk(start, count)
         sequence.computed += count
         self.tokens_left -= count
 
