@@ -14,7 +14,9 @@ struct Int8 {
   };
 
   static PACELINE_INLINE Weights load(const std::byte* from) { return load_signed(from); }
-  static PACELINE_INLINE Sums begin(const QuantizedGroup&, int) { return {}; }
+  static PACELINE_INLINE Sums begin(const QuantizedGroup&, int) {
+    return {int16x8_t{}, int16x8_t{}};
+  }
 
   static PACELINE_INLINE Sums add(Sums sums, Weights weights, IntVector quad) {
     return {opaque(vmlal_s8(sums.low, vget_low_s8(weights), vget_low_s8(int8x16_t(quad)))),
