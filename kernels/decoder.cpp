@@ -12,7 +12,7 @@ constexpr int kReadoutsAtOnce = 64;  // bounds the memory for logits
 constexpr int kTasksPerThread = 8;   // so that a thread that falls behind can be helped
 constexpr int kTaskBytes = 64 << 10;
 constexpr int kLeastTaskRows = 24;  // fewer rows do not pay for reading a panel again
-constexpr int kOperandCacheBytes = 256 << 10;
+constexpr int kOperandCacheBytes = 192 << 10;
 
 int panels_for(int outputs) { return divide_up(outputs, kWidth); }
 
@@ -190,13 +190,13 @@ const float* Decoder::normalized(const float* hidden, const std::vector<float>& 
   return scratch_[thread];
 }
 
-// Tasks are runs of panels. Rows are cut too when they would not stay in the cache between one
-// panel and the next, or when there are too few panels to go round.
+// Tasks are runs of panels, in pairs so that a gate stays with its up. Rows are cut too when they
+// would not stay in the cache between one panel and the next, or when there are too few panels to
+// go round.
 void Decoder::multiply(const Matrix& matrix, int rows, Finish finish, const Rows<float>& outputs) {
   const int wanted = kTasksPerThread * pool_.threads();
   const int fitting = kTaskBytes / panel_bytes(matrix.format, matrix.inputs);
-  const int panels = round_up(std::max(1, std::min(fitting, matrix.panels / wanted)),
-                              finish == Finish::kGate ? 2 : 1);
+  const int panels = round_up(std::max(1, std::min(fitting, matrix.panels / wanted)), 2);
   const int runs = divide_up(matrix.panels, panels);
   const int cuts =
       std::max<int>(divide_up(wanted, runs), rows * operands_.stride() / kOperandCacheBytes + 1);

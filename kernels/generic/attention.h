@@ -78,9 +78,9 @@ __attribute__((noinline)) void score(const CacheHead& cache, const int* blocks, 
     const Stored* keys[columns.value];
     for (int c = 0; c < columns.value; ++c) keys[c] = keys_in<Stored>(cache, blocks[first + c]);
     Tile<kRows, columns.value> tile;
-    tile.add(
-        queries, cache.width, [&](int c) { return keys[c]; }, kWidth, cache.head_dim,
-        cache.width * kWidth * sizeof(Stored));
+    const auto column = [&](int c) { return keys[c]; };
+    const auto values = [&](int c) { return address_of(keys[c] + cache.width * kWidth); };
+    tile.add(queries, cache.width, column, kWidth, cache.head_dim, values);
     tile.store_to(scores + first * kWidth, kSegment);
   });
 }
@@ -95,9 +95,12 @@ __attribute__((noinline)) void weigh(const CacheHead& cache, const int* blocks, 
     Tile<kRows, columns.value> tile;
     for (int b = 0; b * kWidth < positions; ++b) {
       const Stored* values = values_in<Stored>(cache, blocks[b]);
-      tile.add(
-          weights + b * kWidth, kSegment, [&](int c) { return values + (first + c) * kWidth; },
-          cache.width, lesser(kWidth, positions - b * kWidth), upcoming[b] - address_of(values));
+      const auto column = [&](int c) { return values + (first + c) * kWidth; };
+      const auto keys = [&](int c) {
+        return upcoming[b] + (first + c) * sizeof(Stored[kWidth][kWidth]);
+      };
+      tile.add(weights + b * kWidth, kSegment, column, cache.width,
+               lesser(kWidth, positions - b * kWidth), keys);
     }
     tile.store_to(partials + first * kWidth, partial_floats(cache.width));
   });

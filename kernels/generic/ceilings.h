@@ -1,16 +1,16 @@
 // Loops that do one thing as fast as the CPU can, to judge the real kernels against.
 #pragma once
 
-#include "matmul.h"
+#include "vector.h"
 
 namespace paceline {
 namespace {
 
+// Two streams, as the fastest product reads.
 int only_read(const std::byte* data, size_t bytes) {
   IntVector seen{};
-  for (size_t i = 0; i + kCacheLine <= bytes; i += kCacheLine) {
-    prefetch(address_of(data) + i + kPrefetchBytes);
-    seen ^= read<IntVector>(data + i);
+  for (size_t i = 0, half = bytes / 2; i + kCacheLine <= half; i += kCacheLine) {
+    seen ^= read<IntVector>(data + i) ^ read<IntVector>(data + half + i);
   }
   return seen[0];
 }

@@ -9,7 +9,15 @@
 namespace paceline {
 namespace {
 
-constexpr int kPrefetchBytes = 2048;
+constexpr int kPrefetchBytes = 512;  // for each row; further ahead, the CPU's own guesses do better
+
+PACELINE_INLINE const std::byte* panel_in(const Matrix& matrix, int panel) {
+  return matrix.data + panel * panel_bytes(matrix.format, matrix.inputs);
+}
+
+PACELINE_INLINE const std::byte* quads_in(const std::byte* panel, int inputs, int group) {
+  return panel + scale_bytes(inputs) + group * kGroup * kWidth;
+}
 
 PACELINE_INLINE Floats silu(Floats x) {
   const Floats one = repeat(1.0f), small = exponential(Floats{} - magnitude(x));
@@ -80,46 +88,66 @@ PACELINE_INLINE void multiply_group(const std::byte* quads, const QuantizedGroup
   }
 }
 
+// Adds one group of a panel, scaled, to kRows rows of `sums`.
 template <int kRows>
-__attribute__((noinline)) void multiply_int8_tile(const std::byte* panel, int inputs,
-                                                  const QuantizedGroup* rows, Lookahead lookahead,
-                                                  float* sums) {
+PACELINE_INLINE void add_group(const std::byte* panel, int inputs, int group,
+                               const QuantizedGroup* rows, Lookahead& lookahead, float* sums) {
   const int groups = inputs / kGroup;
-  const auto* scales = reinterpret_cast<const Bfloat*>(panel);
-  const std::byte* quads = panel + scale_bytes(inputs);
+  IntVector totals[kRows][kParts] = {};
+  multiply_group<kRows>(quads_in(panel, inputs, group), rows + group, groups, lookahead, totals);
+  const Floats weight_scales = load(reinterpret_cast<const Bfloat*>(panel) + group * kWidth);
   PACELINE_UNROLL
-  for (int r = 0; r < kRows; ++r) store(sums + r * kWidth, Floats{});
-  for (int g = 0; g < groups; ++g, quads += kGroup * kWidth) {
-    IntVector totals[kRows][kParts] = {};
-    multiply_group<kRows>(quads, rows + g, groups, lookahead, totals);
-    const Floats weight_scales = load(scales + g * kWidth);
-    PACELINE_UNROLL
-    for (int r = 0; r < kRows; ++r) {
-      const Floats total = PACELINE_EACH(__builtin_convertvector(totals[r][p], Vector));
-      const Floats scale = weight_scales * repeat(rows[r * groups + g].scale);
-      store(sums + r * kWidth, multiply_add(total, scale, load(sums + r * kWidth)));
-    }
+  for (int r = 0; r < kRows; ++r) {
+    const Floats total = PACELINE_EACH(__builtin_convertvector(totals[r][p], Vector));
+    const Floats scale = weight_scales * repeat(rows[r * groups + group].scale);
+    store(sums + r * kWidth, multiply_add(total, scale, load(sums + r * kWidth)));
   }
 }
 
-void multiply_int8(const Product& product) {
+template <int kRows>
+__attribute__((noinline)) void multiply_tile(const Product& product, int panel, int first_row,
+                                             Lookahead lookahead) {
   const int inputs = product.matrix.inputs, groups = inputs / kGroup;
-  const size_t bytes = panel_bytes(Format::kInt8, inputs);
-  const auto* rows = reinterpret_cast<const QuantizedGroup*>(product.operands);
-  const int tiles = divide_up(product.rows, Int8::kRows);
+  const std::byte* data = panel_in(product.matrix, panel);
+  const auto* rows =
+      reinterpret_cast<const QuantizedGroup*>(product.operands) + size_t{1} * first_row * groups;
+  alignas(kCacheLine) float sums[kRows * kWidth];
+  PACELINE_UNROLL
+  for (int r = 0; r < kRows; ++r) store(sums + r * kWidth, Floats{});
+  for (int g = 0; g < groups; ++g) add_group<kRows>(data, inputs, g, rows, lookahead, sums);
+  finish(product, panel, first_row, kRows, sums);
+}
+
+// A lone tile fetches just ahead of itself. Several share the fetching of the next panel.
+void multiply_rows(const Product& product) {
+  const int inputs = product.matrix.inputs, tiles = divide_up(product.rows, Int8::kRows);
+  const size_t ahead = tiles == 1 ? scale_bytes(inputs) + product.rows * kPrefetchBytes
+                                  : panel_bytes(Format::kInt8, inputs);
   for (int panel = product.first_panel; panel < product.end_panel; ++panel) {
-    const std::byte* data = product.matrix.data + panel * bytes;
-    // A lone tile fetches just ahead of itself. Several share the fetching of the next panel.
-    Lookahead lookahead{
-        address_of(data) + (tiles == 1 ? scale_bytes(inputs) + kPrefetchBytes : bytes),
-        tiles == 1 ? kQuadBytes : kQuadBytes / tiles + 1};
-    in_tiles<Int8::kRows>(0, product.rows, [&](auto size, int first) PACELINE_LAMBDA {
-      alignas(kCacheLine) float sums[size.value * kWidth];
-      multiply_int8_tile<size.value>(data, inputs, rows + size_t{1} * first * groups, lookahead,
-                                     sums);
+    Lookahead lookahead{address_of(panel_in(product.matrix, panel)) + ahead,
+                        tiles == 1 ? kQuadBytes : kQuadBytes / tiles + 1};
+    in_tiles<Int8::kRows>(0, product.rows, [&](auto rows, int first) PACELINE_LAMBDA {
+      multiply_tile<rows.value>(product, panel, first, lookahead);
       lookahead.address += lookahead.step * (inputs / kQuad);
-      finish(product, panel, first, size.value, sums);
     });
+  }
+}
+
+// One row waits only for memory, which serves two streams of reads faster than one.
+void multiply_row(const Product& product) {
+  const int inputs = product.matrix.inputs;
+  const auto* row = reinterpret_cast<const QuantizedGroup*>(product.operands);
+  for (int first = product.first_panel; first < product.end_panel; first += 2) {
+    const int panels = lesser(2, product.end_panel - first);
+    alignas(kCacheLine) float sums[2][kWidth] = {};
+    for (int g = 0; g < inputs / kGroup; ++g) {
+      for (int i = 0; i < panels; ++i) {
+        const std::byte* data = panel_in(product.matrix, first + i);
+        Lookahead lookahead{address_of(quads_in(data, inputs, g)) + kPrefetchBytes, kQuadBytes};
+        add_group<1>(data, inputs, g, row, lookahead, sums[i]);
+      }
+    }
+    for (int i = 0; i < panels; ++i) finish(product, first + i, 0, 1, sums[i]);
   }
 }
 
@@ -128,13 +156,12 @@ void multiply_floats(const Product& product) {
   const int inputs = product.matrix.inputs;
   const auto* rows = reinterpret_cast<const float*>(product.operands);
   for (int panel = product.first_panel; panel < product.end_panel; ++panel) {
-    const auto* weights =
-        reinterpret_cast<const Weight*>(product.matrix.data) + size_t{kWidth} * inputs * panel;
+    const auto* weights = reinterpret_cast<const Weight*>(panel_in(product.matrix, panel));
     in_tiles<kTileRows>(0, product.rows, [&](auto size, int first) {
       Tile<size.value, 1> tile;
-      tile.add(
-          rows + size_t{1} * first * inputs, inputs, [&](int) { return weights; }, kWidth, inputs,
-          kPrefetchBytes);
+      const auto column = [&](int) { return weights; };
+      const auto ahead = [&](int) { return address_of(weights) + size.value * kPrefetchBytes; };
+      tile.add(rows + size_t{1} * first * inputs, inputs, column, kWidth, inputs, ahead);
       float sums[size.value * kWidth];
       tile.store_to(sums, kWidth);
       finish(product, panel, first, size.value, sums);
@@ -145,7 +172,7 @@ void multiply_floats(const Product& product) {
 void multiply(const Product& product) {
   switch (product.matrix.format) {
     case Format::kInt8:
-      return multiply_int8(product);
+      return product.rows == 1 ? multiply_row(product) : multiply_rows(product);
     case Format::kBfloat16:
       return multiply_floats<Bfloat>(product);
     case Format::kFloat32:

@@ -36,16 +36,16 @@ struct Tile {
     each([](Floats& sum, int, int) PACELINE_LAMBDA { sum = Floats{}; });
   }
 
-  // sums[r][c] += left[r][k] * column(c)[k], for each k in order. Meanwhile it fetches what lies
-  // `ahead` bytes past each value that it reads.
-  template <class Column>
+  // sums[r][c] += left[r][k] * column(c)[k], for each k in order. For each vector that it reads
+  // from a column, it fetches one that will be needed later, counting up from upcoming(c).
+  template <class Column, class Upcoming>
   PACELINE_INLINE void add(const float* left, size_t left_stride, Column column,
-                           size_t column_stride, int depth, uintptr_t ahead) {
+                           size_t column_stride, int depth, Upcoming upcoming) {
     for (int k = 0; k < depth; ++k) {
       PACELINE_UNROLL
       for (int c = 0; c < kColumns; ++c) {
         const auto* from = column(c) + k * column_stride;
-        prefetch(address_of(from) + ahead);
+        prefetch(upcoming(c) + k * kWidth * sizeof *from);
         const Floats right = load(from);
         PACELINE_UNROLL
         for (int r = 0; r < kRows; ++r) {
