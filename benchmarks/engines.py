@@ -8,12 +8,13 @@ import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import psutil
 
-from benchmarks import client, server
+from benchmarks import client, server, step_time
 from benchmarks.client import Reply
 from benchmarks.peers.install import CHECKOUT, NO_TELEMETRY, Peer
 from benchmarks.workloads import Workload
@@ -35,6 +36,7 @@ class Engine:
     process: psutil.Process
     launch_seconds: float  # from starting the process to its first token
     generate: Generate
+    seconds_so_far: Callable[[], dict[str, float]] = dict  # by kind of work, where it can say
 
     def run(self, workload: Workload, prompts: Sequence[list[int]]) -> list[Reply]:
         """The replies, once it is sure that the engine did all the work that was asked of it."""
@@ -79,7 +81,8 @@ def start_paceline(model: Model) -> Iterator[Engine]:
             ]
             return client.run(served.port, [client.Call(b) for b in bodies], workload.clients)
 
-        yield Engine(PACELINE, {}, psutil.Process(served.pid), served.launch_seconds, generate)
+        process, spent = psutil.Process(served.pid), partial(step_time.seconds_so_far, served)
+        yield Engine(PACELINE, {}, process, served.launch_seconds, generate, spent)
 
 
 @contextmanager

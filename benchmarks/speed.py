@@ -149,6 +149,7 @@ def _run(engine: Engine, workload: Workload, batch: Sequence[list[int]]) -> dict
         busy = machine.user + machine.nice + machine.system + getattr(machine, "steal", 0)
         return busy - engine.cpu_seconds() - time.process_time()
 
+    spent_before = engine.seconds_so_far()
     with _busy_neighbour() if workload.neighbour else nullcontext():
         time.sleep(_SETTLE_SECONDS)
         began, others_before = time.perf_counter(), others_cpu_seconds()
@@ -164,6 +165,7 @@ def _run(engine: Engine, workload: Workload, batch: Sequence[list[int]]) -> dict
         "largest_gap": max((gap for reply in replies for gap in reply.gaps), default=None),
         "peak_mib": engine.peak_mib(),
         "others_cpus": max(others_cpus, 0),
+        "seconds": {kind: s - spent_before[kind] for kind, s in engine.seconds_so_far().items()},
     }
 
 

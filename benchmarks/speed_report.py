@@ -54,7 +54,7 @@ def describe(result: Result) -> str:
         f"Ceilings: {ceilings['bytes_per_second'] / 1e9:.1f} GB/s read, "
         f"{ceilings['multiply_adds_per_second'] / 1e9:.0f} G multiply-adds/s"
     )
-    tables = [_table(list(rows(result))) for rows in (_speed_rows, _process_rows)]
+    tables = [_table(list(rows(result))) for rows in (_speed_rows, _step_rows, _process_rows)]
     return "\n\n".join([heading, *tables, *_warnings(result)])
 
 
@@ -82,6 +82,15 @@ def _speed_rows(result: Result) -> Iterator[dict[str, str]]:
                 "TTFT ms": f"{median(run['ttft'] for run in runs) * 1000:.0f}",
                 "largest gap ms": f"{max(gaps) * 1000:.0f}" if gaps else "",
             }
+
+
+def _step_rows(result: Result) -> Iterator[dict[str, str]]:
+    for workload in result["workloads"]:
+        runs = _runs_by_engine(result, workload["name"])[PACELINE]
+        seconds = {kind: sum(run["seconds"][kind] for run in runs) for kind in runs[0]["seconds"]}
+        in_steps = sum(seconds.values()) - seconds["HTTP"]
+        shares = {kind: f"{spent / in_steps:.1%}" for kind, spent in seconds.items()}
+        yield {"share of step time": workload["name"], **shares}
 
 
 def _process_rows(result: Result) -> Iterator[dict[str, str]]:

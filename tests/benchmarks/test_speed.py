@@ -57,6 +57,7 @@ def result():
         ("neighbour", "Paceline"): [80],
     }
     rest = {"ttft": 0.1, "largest_gap": 0.02, "others_cpus": 0}
+    rest["seconds"] = {"matmul": 3, "attention": 1, "HTTP": 0.2}
     process = {"settings": {}, "launch_seconds": 1, "peak_mib": 300, "idle_cpus": 0}
     return {
         "model": "a/b",
@@ -87,3 +88,8 @@ def test_bars_are_in_proportion(result):
     bars = ElementTree.fromstring(speed_chart.draw([result])).findall("{*}rect")
     widths = [int(bar.get("width")) for bar in bars]
     assert [160 * width / widths[0] for width in widths] == pytest.approx([160, 100, 75], abs=0.5)
+
+
+def test_http_is_a_share_of_step_time_but_no_part_of_it(result):
+    rows = [line.replace("|", " ").split() for line in speed_report.describe(result).splitlines()]
+    assert ["solo", "75.0%", "25.0%", "5.0%"] in rows
