@@ -3,7 +3,7 @@ BIN := .venv/bin
 NATIVE := CMakeLists.txt $(shell find kernels -type f)
 CXX_FILES := $(shell find kernels tests -name '*.h' -o -name '*.cpp')
 
-.PHONY: serve test lint format test-emulated test-sanitized clean
+.PHONY: serve test lint format test-emulated test-sanitized test-install clean
 
 # For example: make serve ARGS="HuggingFaceTB/SmolLM2-135M-Instruct --port 8080"
 serve: .venv/installed
@@ -60,6 +60,9 @@ test-sanitized: .venv/installed-dev
 	build/address/check
 	$(call check,thread,-DCMAKE_CXX_FLAGS='-O1 -fsanitize=thread')
 	setarch -R build/thread/check
+
+test-install: .venv/installed-dev
+	tests/install.sh
 
 clean:
 	rm -rf .venv build dist
