@@ -15,7 +15,7 @@ from paceline.settings import Settings
 @with_settings()
 def serve(
     model: Annotated[
-        str, typer.Argument(metavar="[MODEL]", help="A Hugging Face id, or a folder.")
+        str, typer.Argument(metavar="MODEL", help="A Hugging Face id, or a folder.")
     ] = DEFAULT_MODEL,
     *,
     settings: Settings,

@@ -3,7 +3,6 @@
 import os
 
 from paceline.engine.calibration import starting_cost
-from paceline.engine.calibration import starting_cost
 from paceline.engine.engine import Engine
 from paceline.engine.sizing import fit, size_text
 from paceline.models import load_model

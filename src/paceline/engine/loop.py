@@ -71,6 +71,7 @@ class StepLoop:
         # Tokens become text before the commit, because a stop string can end a sequence.
         deltas = self._read_tokens(step, result, now)
         self.stats.add_step(step, now)
+        self.stats.kernel_seconds = self.runner.seconds()
         self.stats.lap("deliver")
         ended = self._scheduler.commit(step, result, now)
         self.stats.lap("plan")

@@ -1,7 +1,7 @@
 """Turns text, token ids or a conversation into a prompt. This runs on the caller's thread."""
 
 import reprlib
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence, Set
 from numbers import Integral
 from typing import Any
 
@@ -27,7 +27,9 @@ class Prompts:
         if isinstance(prompt, str):
             self._check_text(prompt, "prompt")
             tokens = self._tokenizer.encode(prompt)
-        elif isinstance(prompt, Iterable) and not isinstance(prompt, bytes | Mapping):
+        elif isinstance(prompt, Collection) and not isinstance(prompt, bytes | Mapping | Set):
+            if len(prompt) > 2 * self._max_model_len:
+                raise self._far_too_long(len(prompt), "prompt")
             tokens = self.token_ids(prompt, "prompt")
         else:
             raise InvalidRequest("prompt must be a string or a list of token ids", "prompt")

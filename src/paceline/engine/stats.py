@@ -40,6 +40,7 @@ class Stats:
         self.requests = dict.fromkeys(("completed", "aborted", "failed"), 0)
         self.phase_seconds = dict.fromkeys(get_args(Phase), 0.0)
         self._lap_began = time.monotonic()
+        self.kernel_seconds: dict[str, float] = {}  # the part of "run" that the runner accounts for
         self.prefill_tokens = 0  # as computed: less cache hits, plus recomputation
         self.output_tokens = 0
         self.cached_tokens = 0

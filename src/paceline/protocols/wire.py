@@ -10,6 +10,7 @@ from pydantic_core import from_json
 
 from paceline.errors import InvalidRequest
 
+MAX_BRACKETS = 200_000
 _MAX_LOGGED_KEYS = 256  # clients choose the keys, so the memory and the log need a bound
 
 _log = logging.getLogger(__name__)
@@ -26,6 +27,9 @@ def read_object(body: bytes) -> dict[str, Any]:
 
     This parser refuses lone surrogates and nesting beyond 200 levels; the standard one does not.
     """
+    # Parsing holds the GIL, and two bytes of brackets become a list forty times their size.
+    if body.count(b"[") + body.count(b"{") > MAX_BRACKETS:
+        raise InvalidRequest(f"the body's JSON has more than {MAX_BRACKETS} opening brackets")
     try:
         document = from_json(body.removeprefix(b"\xef\xbb\xbf"), cache_strings="keys")
     except ValueError as error:

@@ -36,6 +36,7 @@ def create_app(engine: Engine, relay: Relay) -> FastAPI:
     measures = Metrics(engine)
     _handle_errors(app, measures)
 
+    @app.head("/health", include_in_schema=False)
     @app.get("/health", **documented(Health))
     async def health() -> Response:
         """200 if requests are being served, however busy the server is; otherwise 503."""

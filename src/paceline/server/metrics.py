@@ -56,6 +56,7 @@ class Metrics(Collector):
         yield _split("requests", "outcome", stats.requests, "Accepted requests that have ended.")
         yield _split("refusals", "status", self._refusals, "Requests that were not accepted.")
         yield _split("engine_seconds", "phase", stats.phase_seconds, "The engine's busy time.")
+        yield _split("kernel_seconds", "kind", stats.kernel_seconds, "Time inside the kernels.")
         for name, value, meaning in (
             ("prefill_tokens", stats.prefill_tokens, "Prompt tokens computed, or computed again."),
             ("output_tokens", stats.output_tokens, "Tokens generated."),

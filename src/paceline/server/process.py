@@ -14,6 +14,7 @@ import uvicorn
 from paceline.engine.engine import Engine
 from paceline.engine.outputs import Unavailable
 from paceline.server.app import create_app
+from paceline.server.connection import Connection
 from paceline.server.relay import Relay
 from paceline.server.sockets import BACKLOG, url_of
 
@@ -43,7 +44,7 @@ class Server(uvicorn.Server):
         config = uvicorn.Config(
             create_app(engine, self._relay),
             loop="uvloop",
-            http="httptools",
+            http=Connection,
             ws="none",
             lifespan="off",
             log_config=None,

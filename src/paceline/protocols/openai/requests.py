@@ -59,6 +59,11 @@ _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "web_search_options": (),
 }
 
+_ROUTE_OF_KEY = {
+    "prompt": "/v1/completions",
+    **dict.fromkeys(("messages", "max_completion_tokens", "top_logprobs"), "/v1/chat/completions"),
+}
+
 # Labels and hints: no value of these asks for a different answer.
 _WITHOUT_EFFECT = frozenset(
     {
@@ -127,6 +132,8 @@ class GenerationRequest(BaseModel, ABC):
         """Read a request's JSON, or raise `InvalidRequest`."""
         given = read_object(body)
         refuse_unsupported(given, _UNSUPPORTED)
+        for key in given.keys() & _ROUTE_OF_KEY.keys() - cls.model_fields.keys():
+            raise InvalidRequest(f"{key} is supported only by {_ROUTE_OF_KEY[key]}", key)
         if isinstance(options := given.get("stream_options"), dict):
             refuse_unsupported(options, {"continuous_usage_stats": (False, None)})
         try:
