@@ -1,0 +1,142 @@
+import gc
+import re
+import threading
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from itertools import product
+from pathlib import Path
+
+import pytest
+
+import paceline
+from paceline import LLM, InvalidRequest, PacelineError, SamplingParams
+from tests.serving import wait_until
+
+GREEDY = SamplingParams(temperature=0, max_tokens=4)
+ENDLESS = SamplingParams(ignore_eos=True, n=8)
+COUNTING = "one, two, three, four,"
+
+
+def capital_of(country):
+    return [{"role": "user", "content": f"What is the capital of {country}?"}]
+
+
+@pytest.fixture(scope="module")
+def llm(smol):
+    with LLM(smol.name) as llm:
+        yield llm
+
+
+def test_generate_takes_text_ids_or_a_list_of_either(llm, smol):
+    ids = smol.tokenizer.encode(COUNTING)
+    one = llm.generate(COUNTING, GREEDY)
+    assert (one.text, one.prompt_tokens, one.output_tokens) == (" five, six,", len(ids), 4)
+    assert llm.generate(ids, GREEDY).choices == one.choices
+    shorter = SamplingParams(temperature=0, max_tokens=1)
+    assert [c.text for c in llm.generate([COUNTING, ids], [GREEDY, shorter])] == [one.text, " five"]
+    assert llm.generate([]) == []
+
+
+def test_chat_keeps_the_order_and_agrees_with_the_server(llm, server):
+    params = SamplingParams(temperature=0.3, seed=3, max_tokens=12, logprobs=0)
+    france, japan = llm.chat([capital_of("France"), capital_of("Japan")], params)
+    assert "Paris" in france.text
+    assert "Tokyo" in japan.text
+    assert llm.chat(capital_of("Japan"), params).choices == japan.choices
+    (served,) = server.openai.chat.completions.create(
+        model="lab",
+        messages=capital_of("Japan"),
+        temperature=0.3,
+        seed=3,
+        max_tokens=12,
+        logprobs=True,
+    ).choices
+    assert [e.logprob for e in served.logprobs.content] == [
+        e.chosen for e in japan.choices[0].logprobs
+    ]
+
+
+def test_a_stream_joins_to_the_whole_and_ends_with_its_timing(llm):
+    for prompt, whole in [(COUNTING, llm.generate), (capital_of("Peru"), llm.chat)]:
+        deltas = list(llm.stream(prompt, GREEDY))
+        assert "".join(delta.text for delta in deltas) == whole(prompt, GREEDY).text
+        assert [delta.finish_reason for delta in deltas] == [None, None, None, "length"]
+        assert [delta.timing is not None for delta in deltas] == [False, False, False, True]
+
+
+def test_a_static_batch_streams_to_one_ending_too(tiny_model):
+    with LLM(tiny_model(), policy="static") as llm:
+        deltas = list(llm.stream("hi", SamplingParams(max_tokens=2, n=2, ignore_eos=True)))
+    assert Counter((delta.index, delta.finish_reason) for delta in deltas) == dict.fromkeys(
+        product((0, 1), (None, "length")), 1
+    )
+    assert deltas[-1].timing.total_ms > 0
+
+
+def test_threads_share_one_model(llm):
+    with ThreadPoolExecutor(4) as pool:
+        texts = set(pool.map(lambda _: llm.generate(COUNTING, GREEDY).text, range(4)))
+    assert texts == {" five, six,"}
+
+
+def test_a_list_longer_than_the_queue_is_served_in_order(tiny_model):
+    with LLM(tiny_model(), max_concurrent_requests=3) as llm:
+        completions = llm.generate([[5] * length for length in range(1, 41)], GREEDY)
+    assert [completion.prompt_tokens for completion in completions] == list(range(1, 41))
+
+
+def test_dropping_a_stream_frees_its_seat(llm):
+    stream = llm.stream("hi", ENDLESS)
+    next(stream)
+    del stream
+    wait_until(lambda: llm._engine.open_requests == 0)
+    assert llm._engine.stats.requests["aborted"] == 1
+
+
+def test_mistakes_are_named_before_any_work(llm, tiny_model):
+    before = llm._engine.stats.output_tokens
+    for call, words in [
+        (lambda: llm.generate(["fine", ""]), "item 1 of the list: prompt is empty"),
+        (lambda: llm.generate(["a", "b"], [GREEDY]), "1 params were given for 2 prompts"),
+        (lambda: llm.generate("a", {"max_tokens": 1}), "must be a SamplingParams"),
+        (lambda: llm.generate("a", SamplingParams(top_p=7)), "top_p must be"),
+        (lambda: llm.generate("\ud800"), "surrogate"),
+        (lambda: llm.generate(None), "prompt must be"),
+        (lambda: llm.chat("hi"), "messages must be a list"),
+        (lambda: llm.stream([1] * 9000), "9000 tokens"),
+    ]:
+        with pytest.raises(InvalidRequest, match=words):
+            call()
+    assert llm._engine.stats.output_tokens == before
+    with pytest.raises(PacelineError, match="did you mean max_num_seqs"):
+        LLM(tiny_model(), max_seqs=2)
+
+
+def test_closing_ends_calls_under_way_and_refuses_more(tiny_model):
+    with LLM(tiny_model()) as llm:
+        stream = llm.stream("hi", ENDLESS)
+        next(stream)
+    with pytest.raises(PacelineError, match="closed"):
+        list(stream)
+    with pytest.raises(PacelineError, match="closed"):
+        llm.generate("hi")
+    llm.close()
+
+
+def test_a_forgotten_model_stops_its_thread(tiny_model):
+    before = set(threading.enumerate())
+    llm = LLM(tiny_model())
+    (thread,) = set(threading.enumerate()) - before
+    del llm
+    gc.collect()
+    assert not thread.is_alive()
+
+
+def test_every_export_exists():
+    assert [getattr(paceline, name).__name__ for name in paceline.__all__] == paceline.__all__
+
+
+def test_the_examples_in_the_docs_run(smol, capsys):
+    page = (Path(__file__).parents[1] / "docs/python.md").read_text()
+    exec("\n".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL)), {})
+    assert "Paris" in capsys.readouterr().out
