@@ -50,11 +50,15 @@ class Batch:
         self._policy = policy
         self._keys_in_progress: set[bytes] = set()
         self._admitting = True
+        self._full_for_seconds = -1.0  # the longest time limit that prompt work has used up
 
     @property
     def seconds(self) -> float:
         """How long the step is expected to take as it stands."""
         return self.cost.seconds(self.step.work)
+
+    def is_full(self, seconds: float) -> bool:
+        return seconds <= self._full_for_seconds
 
     def streams(self) -> list[Sequence]:
         return [sequence for sequence in self.seats.running if sequence.streaming]
@@ -85,9 +89,10 @@ class Batch:
         self, prompts: Iterable[Sequence], seconds: float = math.inf, yielder: Yielder | None = None
     ) -> None:
         """Add chunks of `prompts` in order, admitting as needed, until one is left out."""
-        for sequence in prompts:
-            if not self.add_prompt(sequence, seconds, yielder):
-                return
+        if not self.is_full(seconds):
+            for sequence in prompts:
+                if not self.add_prompt(sequence, seconds, yielder) or self.is_full(seconds):
+                    return
 
     def add_prompt(
         self, sequence: Sequence, seconds: float = math.inf, yielder: Yielder | None = None
@@ -100,7 +105,7 @@ class Batch:
         if not sequence.blocks and not self._can_seat(sequence, yielder if has_room else None):
             return False
         if not has_room:
-            self.hold("policy" if self.tokens_left else "step_budget")
+            self._note_full(seconds)
             return False
         if not sequence.blocks:
             self.seats.admit(sequence)
@@ -129,14 +134,9 @@ class Batch:
         return self._admitting
 
     def _add_chunk(self, sequence: Sequence, seconds: float) -> None:
-        blocks, step = self.seats.blocks, self.step
-        blocks.catch_up(sequence)
-        if copy := blocks.copy_shared_tail(sequence):
-            step.copies.append(copy)
-        elif key := blocks.next_key(sequence):
-            if key in self._keys_in_progress:
-                return  # another row is computing these very tokens: take them from it next time
-            self._keys_in_progress.add(key)
+        step = self.step
+        if sequence.computed < sequence.cacheable_tokens and not self._share(sequence):
+            return
         start, left = sequence.computed, sequence.length - sequence.computed
         count = max(1, self._longest_chunk(start, left, seconds))
         readout = sequence.draw if count == left else None
@@ -150,6 +150,26 @@ class Batch:
             step.work = step.work.with_chunk(start, count)
         sequence.computed += count
         self.tokens_left -= count
+        if count < left:
+            self._note_full(seconds)
+
+    def _share(self, sequence: Sequence) -> bool:
+        """Skip what others have computed. False if another row of this step is computing the
+        very tokens that come next, which will be there for the taking in the step after."""
+        blocks = self.seats.blocks
+        blocks.catch_up(sequence)
+        if copy := blocks.copy_shared_tail(sequence):
+            self.step.copies.append(copy)
+        elif key := blocks.next_key(sequence):
+            if key in self._keys_in_progress:
+                return False
+            self._keys_in_progress.add(key)
+        return True
+
+    def _note_full(self, seconds: float) -> None:
+        self.hold("policy" if self.tokens_left else "step_budget")
+        if self.tokens_left:
+            self._full_for_seconds = max(self._full_for_seconds, seconds)
 
     def _longest_chunk(self, start: int, most: int, seconds: float) -> int:
         most = min(most, self.tokens_left)

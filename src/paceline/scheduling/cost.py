@@ -2,9 +2,8 @@
 
 import difflib
 import math
-from bisect import bisect_right
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, fields
 from typing import Self
 
 from paceline.errors import PacelineError
@@ -125,13 +124,21 @@ class StepCost:
 
     def longest_chunk(self, work: Work, start: int, most: int, seconds: float) -> int:
         """How many prompt tokens, up to `most`, can join `work` in a step of `seconds`."""
-
-        def with_chunk(count: int) -> float:
-            return self.seconds(work.with_chunk(start, count))
-
-        if with_chunk(most) <= seconds:
-            return most
-        return bisect_right(range(1, most), seconds, key=with_chunk)
+        spare = seconds - (
+            self.step
+            + self.prefill_step
+            + self.context_token * (work.context_tokens + start)
+            + self.attention_pair * work.attention_pairs
+        )
+        tokens = self.prompt_token * work.prompt_tokens + self.decode_token * work.decode_tokens
+        # The attention of n more tokens takes `attention * n + attention_pair * n**2 / 2`.
+        attention = self.attention_pair * (start + 0.5)
+        count = _largest_root(self.attention_pair, attention + self.prompt_token, spare - tokens)
+        if self.weight_read > tokens:
+            count = min(
+                count, _largest_root(self.attention_pair, attention, spare - self.weight_read)
+            )
+        return most if count >= most else int(count)
 
     def refined(self, work: Work, seconds: float) -> "StepCost":
         """Move a little towards a step that did `work` in `seconds`.
@@ -163,15 +170,20 @@ class StepCost:
             self.weight_read * (together + apart * read),
         )
 
-    def scaled(self, factor: float) -> Self:
-        return replace(self, **{name: value * factor for name, value in self.terms().items()})
-
 
 TERMS = tuple(term.name for term in fields(StepCost))
 
 _MOST_ERROR = 0.4
 _RATE_TOGETHER = 0.03
 _RATE_APART = 0.1
+
+
+def _largest_root(a: float, b: float, limit: float) -> float:
+    """The largest n, or else 0, for which `a * n**2 / 2 + b * n` is within `limit`."""
+    if limit < 0:
+        return 0
+    divisor = b + math.sqrt(b * b + 2 * a * limit)
+    return 2 * limit / divisor if divisor else math.inf
 
 
 def _checked_term(name: str, value: object) -> float:

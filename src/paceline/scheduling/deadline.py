@@ -19,6 +19,7 @@ LATE_TURN = 8
 BACKGROUND_PATIENCE = 30
 """In first-token targets: how long interactive work may keep a background request unfinished."""
 
+_GUEST_SHARE = 0.25  # of a step, for a user whom another's streams would leave no room
 _SMALLEST_MIXED_STEP = Work().with_decodes(1, 1).with_chunk(0, 1)
 
 
@@ -38,11 +39,14 @@ class Deadline(Policy):
         self._late = FairQueue()
         self._triage = Triage(targets.ttft, give_up=self._late.add)
         self._background = FairQueue()
-        self._steps_since_late_turn = 0
+        self._late_passed_over = 0  # steps in a row
+        self._users: set[str | None] = set()  # the first two: with one, fairness has nothing to do
         self._watched: Sequence | None = None  # the background sequence that is next to be promoted
         self._watched_since = 0.0
 
     def enqueue(self, sequence: Sequence) -> None:
+        if len(self._users) < 2:
+            self._users.add(sequence.request.user)
         if sequence.background:
             self._background.add(sequence)
         elif sequence.output_tokens:
@@ -61,16 +65,12 @@ class Deadline(Policy):
         return max(running, key=lambda sequence: (sequence.background, sequence.id))
 
     def fill(self, batch: Batch) -> None:
-        has_prompts = bool(self._triage or self._late)
-        guest = self._seat_crowded_out(batch) if has_prompts else None
-        batch.add_streams([s for s in batch.seats.running if s.streaming and not s.background])
-        has_streams = bool(batch.step.rows)
-        if has_prompts or self._late:
-            seconds = self._beside_streams(batch.cost) if has_streams else self._quiet_seconds
-            if guest and guest.blocks and batch.seconds > 0.75 * seconds:
-                batch.add_prompt(guest, batch.seconds + 0.25 * seconds)
-            self._add_interactive_prompts(batch, seconds)
-        if self._background or len(batch.seats.running) > len(batch.step.rows):
+        running = batch.seats.running
+        guest = self._seat_crowded_out(batch) if len(self._users) > 1 else None
+        batch.add_streams([s for s in running if s.streaming and not s.background])
+        if self._triage or self._late:
+            self._add_interactive_prompts(batch, guest)
+        if self._background or len(running) > len(batch.step.rows):
             self._add_background(batch, alone=not batch.step.rows)
 
     def _beside_streams(self, cost: StepCost) -> float:
@@ -83,35 +83,41 @@ class Deadline(Policy):
             return cost.seconds(SMALL_MIXED_STEP) / PLANNED_SHARE
         return self._gap_seconds
 
-    def _add_interactive_prompts(self, batch: Batch, seconds: float) -> None:
+    def _add_interactive_prompts(self, batch: Batch, guest: Sequence | None) -> None:
         def yielder() -> Sequence | None:
             return _newest(s for s in batch.seats.running if s.background)
 
-        on_time = self._triage.order(batch, seconds)
-        first_late = next(iter(self._late), None)
-        short_seconds = min(seconds, self._beside_streams(batch.cost))
-        if first_late and (
-            first_late.output_tokens or self._steps_since_late_turn >= LATE_TURN - 1
-        ):
-            batch.add_prompts(self._late, short_seconds if on_time else seconds, yielder)
+        short_seconds = self._beside_streams(batch.cost)
+        seconds = short_seconds if batch.step.rows else self._quiet_seconds
+        if guest and guest.blocks and batch.seconds > (1 - _GUEST_SHARE) * seconds:
+            batch.add_prompt(guest, batch.seconds + _GUEST_SHARE * seconds)
+        on_time = self._triage.order(batch, seconds) if self._triage else []
+        # Work that is late already must not hold up, for long, a prompt that is on time.
+        late_seconds = min(seconds, short_seconds) if on_time else seconds
+        first_late = self._late.first()
+        if first_late and (first_late.output_tokens or self._late_passed_over >= LATE_TURN - 1):
+            batch.add_prompts(self._late, late_seconds, yielder)
         for sequence in on_time:
+            if batch.is_full(seconds):
+                break
             batch.add_prompt(sequence, seconds, yielder)
             if sequence in batch.chunks and batch.chunks[sequence].readout:
                 # Its first token comes when the step ends, so what joins it must not make it late.
                 seconds = min(seconds, PLANNED_SHARE * self._triage.seconds_left(sequence, batch))
-        if on_time:
-            seconds = min(seconds, short_seconds)
-        batch.add_prompts(self._late, seconds, yielder)
-        # Those who hold seats go on even if the queue is stuck, since that is how seats come free.
-        batch.add_prompts([s for s in batch.seated_prompts() if not s.background], seconds)
+        if self._late and not batch.is_full(late_seconds := min(seconds, late_seconds)):
+            # Those that hold seats come first, since that is how seats come free.
+            batch.add_prompts([s for s in batch.seated_prompts() if not s.background], late_seconds)
+            batch.add_prompts(self._late, late_seconds, yielder)
         if first_late is None or first_late in batch.chunks:
-            self._steps_since_late_turn = 0
+            self._late_passed_over = 0
         elif batch.chunks:
-            self._steps_since_late_turn += 1
+            self._late_passed_over += 1
 
     def _add_background(self, batch: Batch, alone: bool) -> None:
-        seconds = self._quiet_seconds if alone else self._beside_streams(batch.cost)
         seated = [sequence for sequence in batch.seats.running if sequence.background]
+        if not seated and not self._background:
+            return
+        seconds = self._quiet_seconds if alone else self._beside_streams(batch.cost)
         batch.add_streams([sequence for sequence in seated if sequence.streaming], seconds)
         batch.add_prompts([s for s in seated if s.blocks and not s.streaming], seconds)
         if batch.step.held_by is None:
@@ -136,10 +142,9 @@ class Deadline(Policy):
         """If one user holds most of the seats in use, find another user's prompt, and seat it at
         the first one's expense if need be."""
         prompts = [*self._triage, *islice(self._late, 2)]
-        running = batch.seats.running
-        some_user = prompts[0].request.user
-        if all(sequence.request.user == some_user for sequence in chain(prompts, running)):
+        if not prompts:
             return None
+        running = batch.seats.running
         seats = Counter(sequence.request.user for sequence in running if not sequence.background)
         if not seats:
             return None

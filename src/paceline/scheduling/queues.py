@@ -49,6 +49,9 @@ class FairQueue:
                 rests.append(rest)
                 yield sequence
 
+    def first(self) -> Sequence | None:
+        return next(iter(next(iter(self._lanes.values())))) if self._lanes else None
+
     def add(self, sequence: Sequence) -> None:
         self._lanes.setdefault(sequence.request.user, Queue()).add(sequence)
 

@@ -7,8 +7,7 @@ ended = scheduler.commit(step, result, now)
 
 import itertools
 import sys
-from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from paceline.errors import InvalidRequest, Overloaded
 from paceline.records import BLOCK_TOKENS, Limit, Row, StepResult
@@ -23,8 +22,7 @@ from paceline.scheduling.targets import Targets
 from paceline.settings import Settings
 
 
-@dataclass(frozen=True, slots=True)
-class Load:
+class Load(NamedTuple):
     """The scheduler's state in counts. `running` and `waiting` count sequences."""
 
     requests: int
@@ -164,17 +162,17 @@ class Scheduler:
 
     def _note_who_was_left_out(self, batch: Batch) -> None:
         step, seats = batch.step, self._seats
-        full: Limit = "policy" if batch.tokens_left else "step_budget"
         if seats.waiting:
-            step.held_by = "seats" if len(seats.running) >= seats.capacity else step.held_by
-            step.held_by = step.held_by or "policy"
+            no_seat = len(seats.running) >= seats.capacity
+            step.held_by = "seats" if no_seat else step.held_by or "policy"
             seats.hold_queue(step.held_by)
         else:
             step.held_by = None
         if len(seats.running) > len(step.rows):
-            in_step = {sequence.request for sequence in step.sequences}
-            for request in {sequence.request for sequence in seats.running} - in_step:
-                request.missed_steps[full] += 1
+            limit: Limit = "policy" if batch.tokens_left else "step_budget"
+            left_out = {sequence.request for sequence in seats.running}
+            for request in left_out.difference([sequence.request for sequence in step.sequences]):
+                request.missed_steps[limit] += 1
 
     def _close(self, step: PlannedStep, now: float) -> tuple[float, float]:
         """When the step started and how long it took. One planned early started after the last."""

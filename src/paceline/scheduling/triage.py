@@ -40,6 +40,8 @@ class Triage:
         `batch` holds the streams, which take their part of every step of `step_seconds`.
         """
         needs = self._keep_feasible(batch, step_seconds)
+        if len(needs) < 2:
+            return list(needs)
         # Built from the back: the longest prompt that is still on time there goes last. So short
         # prompts pass long ones, unless that would make the long one late.
         order, finish = [], sum(needs.values())
