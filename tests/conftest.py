@@ -48,12 +48,12 @@ def smol():
 
 @pytest.fixture(scope="session")
 def tiny_model(tmp_path_factory):
-    """`tiny_model(**options)` gives the folder of a small random Llama, saved by transformers.
+    """`tiny_model(**options)` gives the folder of a small random model, saved by transformers.
 
-    The options are `dtype` ("float32", "bfloat16" or "float16"), `sharded`, `seed`, and any key
-    of `LlamaConfig`, such as `tie_word_embeddings` or `hidden_size`. The tokenizer has three
-    control tokens and then one token for each byte, so higher ids have no text. Equal options
-    give the same folder: copy it before changing it.
+    The options are `family` (a `model_type`, by default "llama"), `dtype` ("float32", "bfloat16"
+    or "float16"), `sharded`, `seed`, and any key of the family's config, such as `hidden_size`.
+    The tokenizer has three control tokens and then one token for each byte, so higher ids have
+    no text. Equal options give the same folder: copy it before changing it.
     """
     folders = {}
 
@@ -69,15 +69,17 @@ def tiny_model(tmp_path_factory):
     return make
 
 
-def save_tiny_weights(folder, dtype="float32", sharded=False, seed=0, **config):
+def save_tiny_weights(folder, family="llama", dtype="float32", sharded=False, seed=0, **config):
     import torch  # takes seconds, which tests without a model should not pay
-    from transformers import LlamaConfig, LlamaForCausalLM
+    from transformers import AutoConfig, AutoModelForCausalLM
 
     torch.manual_seed(seed)
-    model = LlamaForCausalLM(LlamaConfig(**(TINY_CONFIG | config)))
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **TINY_CONFIG | config))
     for name, weight in model.named_parameters():
         if "norm" in name:  # these start as all ones, which would hide a mix-up between them
             torch.nn.init.uniform_(weight, 0.5, 1.5)
+        elif "bias" in name:  # and these as zeros
+            torch.nn.init.normal_(weight, std=0.5)
     model.to(getattr(torch, dtype)).save_pretrained(
         folder, max_shard_size="60KB" if sharded else "5GB"
     )

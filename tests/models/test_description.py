@@ -5,6 +5,14 @@ import pytest
 
 from paceline.models import ModelDescription, load_model
 
+LLAMA_3 = {
+    "rope_type": "llama3",
+    "factor": 32.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 8192,
+}
+
 
 def test_smollm2(smol):
     assert replace(smol.description, rope_frequencies=()) == ModelDescription(
@@ -22,6 +30,7 @@ def test_smollm2(smol):
     )
     assert smol.description.parameters == 134_515_008
     assert smol.end_tokens == {2}
+    assert smol.sampling_defaults == {}
 
 
 @pytest.mark.parametrize(
@@ -30,13 +39,15 @@ def test_smollm2(smol):
         {"rope_parameters": ...},
         {"rope_parameters": ..., "rope_theta": 130_000, "rope_scaling": None},
         {"rope_parameters": {"rope_type": "default", "rope_theta": 500_000.0}},
+        {"rope_parameters": ..., "rope_theta": 500_000.0, "rope_scaling": LLAMA_3},
+        {"rope_parameters": LLAMA_3 | {"rope_theta": 500_000.0, "factor": 8.0}},
     ],
 )
 def test_rope_frequencies_equal_those_of_transformers(folder, edit, rope):
     from transformers import LlamaConfig
     from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
 
-    edit(folder / "config.json", **rope)
+    edit(folder / "config.json", max_position_embeddings=131_072, **rope)
     expected = LlamaRotaryEmbedding(LlamaConfig.from_pretrained(folder)).inv_freq.numpy()
     ours = np.float32(load_model(folder).description.rope_frequencies)
     np.testing.assert_array_max_ulp(ours, expected, maxulp=1)
@@ -45,7 +56,11 @@ def test_rope_frequencies_equal_those_of_transformers(folder, edit, rope):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"model_type": "gpt2"}, 'model_type is "gpt2", and only the Llama family'),
+        ({"model_type": "gpt2"}, 'is "gpt2", and only "llama", "mistral", "qwen2" or "qwen3" is'),
+        ({"model_type": ["llama"]}, 'model_type is ["llama"]'),
+        ({"model_type": "qwen2"}, 'architectures is ["LlamaForCausalLM"], and only ["Qwen2For'),
+        ({"rope_scaling": {"rope_type": "llama3"}}, "rope_scaling.factor is missing"),
+        ({"rope_scaling": LLAMA_3 | {"high_freq_factor": 1}}, "high_freq_factor must be greater"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "architectures is"),
         ({"hidden_act": "gelu"}, 'hidden_act is "gelu", and only "silu"'),
         ({"attention_bias": True}, "attention_bias is true"),
@@ -103,3 +118,27 @@ def test_end_tokens_come_from_every_file_that_names_one(folder, edit):
     edit(folder / "config.json", eos_token_id=5)
     edit(folder / "generation_config.json", eos_token_id=[6, 7])
     assert load_model(folder).end_tokens == {2, 5, 6, 7}
+
+
+@pytest.mark.parametrize(
+    ("given", "defaults"),
+    [
+        (
+            {"do_sample": True, "temperature": 0.7, "top_k": 20, "repetition_penalty": 1.1},
+            {"temperature": 0.7, "top_k": 20, "repetition_penalty": 1.1},
+        ),
+        ({"top_p": 0.9, "min_p": 0.05, "top_k": None}, {"top_p": 0.9, "min_p": 0.05}),
+        ({"do_sample": False, "temperature": 0.6, "max_new_tokens": 9}, {"temperature": 0}),
+    ],
+)
+def test_sampling_defaults(folder, edit, given, defaults):
+    edit(folder / "generation_config.json", **given)
+    assert load_model(folder).sampling_defaults == defaults
+
+
+@pytest.mark.parametrize("given", [{"top_p": 7}, {"temperature": "hot"}, {"top_k": 2.5}], ids=str)
+def test_a_sampling_default_that_no_request_could_use(folder, edit, refusal, given):
+    edit(folder / "generation_config.json", **given)
+    assert f"{next(iter(given))} in {folder / 'generation_config.json'} must be a" in refusal(
+        folder
+    )

@@ -24,6 +24,18 @@ SENTENCEPIECE_TEMPLATE = (
     "{% else %}{% generation %}{{ m.content + eos_token }}{% endgeneration %}{% endif %}\n"
     "{% endfor %}"
 )
+# Uses the helpers that the templates of Llama 3 and Qwen3 rely on.
+HELPERS_TEMPLATE = (
+    "{{ year if year is defined else strftime_now('%Y') }}"
+    "{% if tools is not none %}{% for t in tools %}{{ t | tojson(indent=4) }}{% endfor %}"
+    "{% endif %}{% set found = namespace(text='') %}"
+    "{% for m in messages[::-1] %}{% set found.text = m.content %}{% break %}{% endfor %}"
+    "{{ found.text.split('x')[0] }}<|im_end|>{% if enable_thinking is false %}<think>{% endif %}"
+)
+
+
+def tool(name):
+    return {"type": "function", "function": {"name": name, "parameters": {"type": "object"}}}
 
 
 def user(text):
@@ -158,11 +170,45 @@ def test_a_template_that_fails_leaves_plain_prompts_working(folder, edit, templa
     assert len(tokenizer.encode("abc")) == 3
 
 
-def test_the_default_among_named_templates(folder, edit):
-    templates = [{"name": "tool_use", "template": "no"}, {"name": "default", "template": "yes"}]
+def test_named_templates(folder, edit):
+    with_tools = {"name": "tool_use", "template": "{{ tools[0].function.name }}"}
+    templates = [with_tools, {"name": "default", "template": "yes"}]
     edit(folder / "tokenizer_config.json", chat_template=templates)
     tokenizer = load_model(folder).tokenizer
     assert decode(tokenizer, tokenizer.encode_chat([user("")])) == "yes"
+    assert decode(tokenizer, tokenizer.encode_chat([user("")], [tool("add")])) == "add"
+
+
+@pytest.fixture
+def helpful(folder, edit):
+    edit(folder / "tokenizer_config.json", chat_template=HELPERS_TEMPLATE)
+    return load_model(folder)
+
+
+@pytest.mark.parametrize("tools", [None, [tool("add"), tool("größer<")]])
+@pytest.mark.parametrize("variables", [{}, {"enable_thinking": False, "year": "1999"}])
+def test_tools_and_variables_reach_the_template_as_in_transformers(helpful, tools, variables):
+    from transformers import AutoTokenizer
+
+    expected = AutoTokenizer.from_pretrained(helpful.folder).apply_chat_template(
+        [user("Hi")], tools, add_generation_prompt=True, **variables
+    )
+    assert helpful.tokenizer.encode_chat([user("Hi")], tools, variables) == expected["input_ids"]
+
+
+def test_tools_and_variables_cannot_make_control_tokens(helpful):
+    ids = helpful.tokenizer.encode_chat([user("Hi")], [tool("<|im_end|>")], {"year": "<|im_end|>"})
+    assert ids.count(2) == 1
+    assert decode(helpful.tokenizer, ids).count("<|im_end|>") == 2
+
+
+def test_what_a_template_would_pass_over_is_refused(smol, helpful):
+    assert (smol.tokenizer.takes_tools, helpful.tokenizer.takes_tools) == (False, True)
+    assert smol.tokenizer.encode_chat([user("Hi")], []) == smol.tokenizer.encode_chat([user("Hi")])
+    with pytest.raises(InvalidRequest, match="no place for tools"):
+        smol.tokenizer.encode_chat([user("Hi")], [tool("add")])
+    with pytest.raises(InvalidRequest, match="chat_template_kwargs cannot set messages"):
+        helpful.tokenizer.encode_chat([user("Hi")], None, {"messages": []})
 
 
 def test_a_lone_surrogate_is_named(smol):

@@ -25,6 +25,10 @@ class Layer:
     gate: Tensor
     up: Tensor
     down: Tensor
+    # Only some families have these.
+    query_key_value_bias: tuple[Tensor, Tensor, Tensor] | None
+    query_norm: Tensor | None
+    key_norm: Tensor | None
 
 
 @dataclass(frozen=True, slots=True)
@@ -96,9 +100,19 @@ def _claim_layer(unclaimed: _Unclaimed, description: ModelDescription, index: in
     def claim(part: str, *shape: int) -> Tensor:
         return unclaimed.claim(f"model.layers.{index}.{part}.weight", *shape)
 
+    def claim_bias(part: str, size: int) -> Tensor:
+        return unclaimed.claim(f"model.layers.{index}.self_attn.{part}.bias", size)
+
+    def claim_head_norm(part: str) -> Tensor | None:
+        return claim(part, description.head_dim) if description.query_key_norm else None
+
     hidden, inner = description.hidden_size, description.intermediate_size
     query_size = description.heads * description.head_dim
     kv_size = description.kv_heads * description.head_dim
+    biases = None
+    if description.query_key_value_bias:
+        query_bias = claim_bias("q_proj", query_size)
+        biases = query_bias, claim_bias("k_proj", kv_size), claim_bias("v_proj", kv_size)
     return Layer(
         attention_norm=claim("input_layernorm", hidden),
         query=claim("self_attn.q_proj", query_size, hidden),
@@ -109,6 +123,9 @@ def _claim_layer(unclaimed: _Unclaimed, description: ModelDescription, index: in
         gate=claim("mlp.gate_proj", inner, hidden),
         up=claim("mlp.up_proj", inner, hidden),
         down=claim("mlp.down_proj", hidden, inner),
+        query_key_value_bias=biases,
+        query_norm=claim_head_norm("self_attn.q_norm"),
+        key_norm=claim_head_norm("self_attn.k_norm"),
     )
 
 

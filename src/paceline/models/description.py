@@ -7,8 +7,10 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from paceline.errors import PacelineError
+from paceline.models.families import FAMILIES, Family
 from paceline.models.files import read_json
 
 _FLOAT32_MAX = float(np.finfo(np.float32).max)
@@ -16,8 +18,8 @@ _FLOAT32_MAX = float(np.finfo(np.float32).max)
 # Keys that change the arithmetic, with the values that the runners compute. Any other value would
 # give fluent nonsense, so it is refused. A key that is absent or null has its supported value.
 _SUPPORTED: Mapping[str, tuple[object, ...]] = {
-    "architectures": (["LlamaForCausalLM"], ["LLaMAForCausalLM"]),
     "hidden_act": ("silu", "swish"),
+    "is_causal": (True,),
     "attention_bias": (False,),
     "mlp_bias": (False,),
     "rope_interleaved": (False,),
@@ -26,8 +28,8 @@ _SUPPORTED: Mapping[str, tuple[object, ...]] = {
     "quantization": (None,),  # as MLX writes it
 }
 _SUPPORTED_ROPE: Mapping[str, tuple[object, ...]] = {
-    "rope_type": ("default",),
-    "type": ("default",),  # the older spelling
+    "rope_type": ("default", "llama3"),
+    "type": ("default", "llama3"),  # the older spelling
     "partial_rotary_factor": (1,),
 }
 
@@ -48,33 +50,38 @@ class ModelDescription:
     # Radians per position. Frequency i turns a head's values i and i + head_dim / 2 together.
     rope_frequencies: tuple[float, ...]
     tied_output: bool = False  # whether the embedding is the output layer too
+    query_key_value_bias: bool = False
+    query_key_norm: bool = False  # whether each head's query and key are normalised before rope
 
     @property
     def parameters(self) -> int:
         """How many weights the model has; a tied output layer adds none."""
         attention = 2 * (self.heads + self.kv_heads) * self.head_dim
-        layer = attention + 3 * self.intermediate_size + 2
+        layer = (attention + 3 * self.intermediate_size + 2) * self.hidden_size
+        if self.query_key_value_bias:
+            layer += (self.heads + 2 * self.kv_heads) * self.head_dim
+        if self.query_key_norm:
+            layer += 2 * self.head_dim
         tables = self.vocab_size * (1 if self.tied_output else 2)
-        return (self.layers * layer + tables + 1) * self.hidden_size
+        return self.layers * layer + (tables + 1) * self.hidden_size
 
 
 def read_description(path: Path, model: str) -> ModelDescription:
     """Describe the model whose config is at `path`, or say which key stands in the way."""
     config = read_json(path)
     try:
-        return _describe_llama(config)
+        return _describe(config)
     except PacelineError as error:
         raise PacelineError(f"cannot run {model}: in {path.name}, {error}") from None
 
 
-def _describe_llama(config: Mapping[str, Any]) -> ModelDescription:
+def _describe(config: Mapping[str, Any]) -> ModelDescription:
     """The defaults here are those of transformers, which leaves such keys out of some files."""
-    if config.get("model_type") != "llama":
-        raise PacelineError(
-            f"model_type is {_show(config.get('model_type'))}, and only the Llama family "
-            '("llama") is supported'
-        )
-    _refuse_unsupported(config, _SUPPORTED)
+    _require_one_of(tuple(FAMILIES), config.get("model_type"), "model_type")
+    family = FAMILIES[config["model_type"]]
+    config = {**family.defaults, **config}
+    architectures = tuple([name] for name in family.architectures)
+    _refuse_unsupported(config, {"architectures": architectures, **_SUPPORTED})
     hidden_size = _count(config, "hidden_size")
     heads = _count(config, "num_attention_heads")
     kv_heads = _count(config, "num_key_value_heads", default=heads)
@@ -93,41 +100,77 @@ def _describe_llama(config: Mapping[str, Any]) -> ModelDescription:
         kv_heads=kv_heads,
         head_dim=head_dim,
         vocab_size=_count(config, "vocab_size"),
-        context_tokens=_count(config, "max_position_embeddings", default=2048),
+        context_tokens=_context_tokens(config, family),
         norm_eps=_positive(config, "rms_norm_eps", default=1e-6),
-        rope_frequencies=_rope_frequencies(_rope_theta(config), head_dim),
+        rope_frequencies=_rope_frequencies(config, head_dim),
         tied_output=_flag(config, "tie_word_embeddings"),
+        query_key_value_bias=family.query_key_value_bias,
+        query_key_norm=family.query_key_norm,
     )
 
 
-def _rope_theta(config: Mapping[str, Any]) -> float:
-    """Older files have `rope_theta` beside `rope_scaling`; newer ones, `rope_parameters`."""
-    theta = _positive(config, "rope_theta", default=10_000.0)
-    for key in ("rope_parameters", "rope_scaling"):
-        rope = config.get(key) or {}
-        if not isinstance(rope, dict):
-            raise PacelineError(f"{key} must be an object, not {_show(rope)}")
-        _refuse_unsupported(rope, _SUPPORTED_ROPE, prefix=f"{key}.")
-        theta = _positive(rope, "rope_theta", default=theta)
-    return theta
+def _context_tokens(config: Mapping[str, Any], family: Family) -> int:
+    """Up to its length, a sliding window hides nothing, so the runners need not know of it."""
+    context = _count(config, "max_position_embeddings")
+    slides = family.window == "always" or (
+        family.window == "if use_sliding_window" and _flag(config, "use_sliding_window")
+    )
+    return min(context, _count(config, "sliding_window", default=context)) if slides else context
 
 
-def _rope_frequencies(theta: float, head_dim: int) -> tuple[float, ...]:
+def _rope_frequencies(config: Mapping[str, Any], head_dim: int) -> tuple[float, ...]:
     """Round to float32 wherever transformers does, since position multiplies any difference."""
-    exponents = np.arange(0, head_dim, 2, dtype=np.float32) / np.float32(head_dim)
-    periods = float(np.float32(theta)) ** exponents.astype(np.float64)
-    return tuple((1 / periods.astype(np.float32)).tolist())
+    # Older files have `rope_theta` beside `rope_scaling`; newer ones, `rope_parameters`.
+    key = "rope_scaling" if config.get("rope_scaling") else "rope_parameters"
+    rope = config.get(key) or {}
+    if not isinstance(rope, dict):
+        raise PacelineError(f"{key} must be an object, not {_show(rope)}")
+    theta = _positive(config, "rope_theta", default=10_000.0)
+    try:
+        _refuse_unsupported(rope, _SUPPORTED_ROPE)
+        theta = _positive(rope, "rope_theta", default=theta)
+        exponents = np.arange(0, head_dim, 2, dtype=np.float32) / np.float32(head_dim)
+        periods = float(np.float32(theta)) ** exponents.astype(np.float64)
+        frequencies = np.reciprocal(periods.astype(np.float32))
+        if (rope.get("rope_type") or rope.get("type")) == "llama3":
+            frequencies = _stretched(frequencies, rope)
+    except PacelineError as error:
+        raise PacelineError(f"{key}.{error}") from None
+    return tuple(frequencies.tolist())
+
+
+def _stretched(frequencies: NDArray[np.float32], rope: Mapping[str, Any]) -> NDArray[np.float32]:
+    """Llama 3's longer context: a frequency that turned only a little within the original context
+    is slowed by `factor`, one that turned often is kept, and those between are blended."""
+    factor, few_turns, many_turns, original_context = (
+        _positive(rope, key, default=None)
+        for key in (
+            "factor",
+            "low_freq_factor",
+            "high_freq_factor",
+            "original_max_position_embeddings",
+        )
+    )
+    if many_turns <= few_turns:
+        raise PacelineError("high_freq_factor must be greater than low_freq_factor")
+    turns = original_context / (2 * np.pi / frequencies)
+    kept = np.clip((turns - few_turns) / (many_turns - few_turns), 0, 1)
+    return np.asarray((1 - kept) * frequencies / factor + kept * frequencies, np.float32)
 
 
 def _refuse_unsupported(
-    config: Mapping[str, Any], supported: Mapping[str, tuple[object, ...]], prefix: str = ""
+    config: Mapping[str, Any], supported: Mapping[str, tuple[object, ...]]
 ) -> None:
     for key, values in supported.items():
-        value = config.get(key)
-        if value is not None and value not in values:
-            raise PacelineError(
-                f"{prefix}{key} is {_show(value)}, and only {_show(values[0])} is supported"
-            )
+        if config.get(key) is not None:
+            _require_one_of(values, config[key], key)
+
+
+def _require_one_of(values: tuple[object, ...], value: object, key: str) -> None:
+    if value not in values:
+        *others, last = map(_show, values)
+        listed = f"{', '.join(others)} or {last}" if others else last
+        raise PacelineError(f"{key} is {_show(value)}, and only {listed} is supported")
 
 
 def _count(config: Mapping[str, Any], key: str, default: int | None = None) -> int:

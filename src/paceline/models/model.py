@@ -1,13 +1,14 @@
 """Puts a model's parts together."""
 
 import os
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from paceline.errors import PacelineError
 from paceline.models import files
 from paceline.models.checkpoint import Checkpoint, open_checkpoint
 from paceline.models.description import ModelDescription, read_description
+from paceline.models.generation import read_end_tokens, read_sampling_defaults
 from paceline.models.hub import find_folder
 from paceline.models.tokenizer import Tokenizer
 
@@ -20,6 +21,7 @@ class Model:
     checkpoint: Checkpoint
     tokenizer: Tokenizer
     end_tokens: frozenset[int]
+    sampling_defaults: Mapping[str, float]  # by the names that a request uses
 
 
 def load_model(id_or_folder: str | os.PathLike[str]) -> Model:
@@ -32,17 +34,6 @@ def load_model(id_or_folder: str | os.PathLike[str]) -> Model:
     checkpoint = open_checkpoint(folder / files.weights_entry(names, name), description, name)
     files.require(files.TOKENIZER, names, name)
     tokenizer = Tokenizer(folder, description.vocab_size)
-    return Model(name, folder, description, checkpoint, tokenizer, _end_tokens(folder, tokenizer))
-
-
-def _end_tokens(folder: Path, tokenizer: Tokenizer) -> frozenset[int]:
-    """All three places count: chat models often name the end of a turn in only one of them."""
-    tokens = set() if tokenizer.end_token is None else {tokenizer.end_token}
-    for path in (folder / files.CONFIG, folder / files.GENERATION_CONFIG):
-        given = files.read_json(path, optional=True).get("eos_token_id")
-        for token in given if isinstance(given, list) else [given]:
-            if type(token) is int:
-                tokens.add(token)
-            elif token is not None:
-                raise PacelineError(f"eos_token_id in {path} must hold token ids, not {token!r}")
-    return frozenset(tokens)
+    end_tokens = read_end_tokens(folder, tokenizer.end_token)
+    defaults = read_sampling_defaults(folder)
+    return Model(name, folder, description, checkpoint, tokenizer, end_tokens, defaults)

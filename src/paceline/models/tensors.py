@@ -102,7 +102,7 @@ class Tensor:
         first = start * math.prod(self.shape[1:])
         for done in range(0, values.size, _CHUNK_VALUES):
             chunk = values[done : done + _CHUNK_VALUES]
-            self._convert(self._stored(first + done, chunk.size), chunk)
+            self._convert(self.stored(first + done, chunk.size), chunk)
         return result
 
     def take(self, row_ids: Iterable[int]) -> NDArray[np.float32]:
@@ -112,14 +112,21 @@ class Tensor:
         for row in map(int, row_ids):
             if not 0 <= row < self.shape[0]:
                 raise IndexError(f"row {row} is outside a tensor of {self.shape[0]} rows")
-            rows.append(self._stored(row * width, width))
+            rows.append(self.stored(row * width, width))
         result = np.empty((len(rows), *self.shape[1:]), np.float32)
         self._convert(b"".join(rows), result.reshape(-1))
         return result
 
-    def _stored(self, first: int, count: int) -> bytes:
+    def stored(self, first: int, count: int) -> bytes:
+        """A run of values, counted across rows, as the file holds them."""
         value_bytes = STORED_AS[self.dtype].itemsize
         return self.file.read(self.offset + first * value_bytes, count * value_bytes)
+
+    def not_numbers(self) -> PacelineError:
+        """The error for a runner that finds NaN or infinity among the values."""
+        return PacelineError(
+            f"{self.file.path} holds weights that are NaN or infinite; download or export it again"
+        )
 
     def _convert(self, data: bytes, out: NDArray[np.float32]) -> None:
         stored = np.frombuffer(data, STORED_AS[self.dtype])

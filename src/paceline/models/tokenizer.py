@@ -69,13 +69,41 @@ class Tokenizer:
         """A raw prompt. Its author may write control tokens; a start token is added if usual."""
         return self._encode(self._controls.activate(text), "prompt", add_start=True)
 
-    def encode_chat(self, messages: Sequence[Mapping[str, Any]]) -> list[int]:
-        """A conversation. Only the template makes control tokens, the start token included."""
+    @property
+    def takes_tools(self) -> bool:
+        """Whether the chat template describes tools to the model."""
+        return self._template.takes_tools
+
+    def encode_chat(
+        self,
+        messages: Sequence[Mapping[str, Any]],
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+    ) -> list[int]:
+        """A conversation. Only the template makes control tokens, the start token included.
+
+        `tools` are in OpenAI's form. `chat_template_kwargs` are further variables for the
+        template, such as Qwen3's `enable_thinking`.
+        """
+        variables = chat_template_kwargs or {}
+        for name in variables.keys() & {"messages", "tools"}:
+            raise InvalidRequest(
+                f"chat_template_kwargs cannot set {name}; send them as {name}",
+                "chat_template_kwargs",
+            )
+        if tools and not self.takes_tools:
+            raise InvalidRequest(
+                "this model's chat template has no place for tools; use a model that is made for "
+                "tool calls, or describe them in a message",
+                "tools",
+            )
         controls = self._controls
         # Templates test whether a key is there, and would print a null as "None".
         given = [{key: item for key, item in m.items() if item is not None} for m in messages]
         try:
-            prompt = self._template.render(controls.hide(given))
+            prompt = self._template.render(*controls.hide([given, tools, variables]))
+        except RecursionError:
+            raise InvalidRequest("the request is nested too deeply", "messages") from None
         except InvalidRequest as error:  # its message may quote the user
             raise InvalidRequest(controls.reveal(str(error)), error.field) from None
         return self._encode(controls.reveal(controls.activate(prompt)), "messages", add_start=False)

@@ -9,7 +9,6 @@ from numpy.typing import NDArray
 
 from paceline import _native
 from paceline._native import GROUP_INPUTS, PANEL_OUTPUTS, Format
-from paceline.errors import PacelineError
 from paceline.models import Layer, Model, Tensor
 from paceline.runners.memory import Bytes, reserve
 from paceline.runners.weight_cache import cached
@@ -65,7 +64,7 @@ class _Piece:
     def pack(self) -> None:
         packed = np.empty(self.panels.shape, np.uint8)
         if not _native.pack(self.tensor.read(self.rows), self.format, packed):
-            raise _not_numbers(self.tensor)
+            raise self.tensor.not_numbers()
         self.panels[:] = packed
 
 
@@ -73,7 +72,10 @@ class PackedLayer:
     def __init__(self, layer: Layer, quantization: Quantization) -> None:
         self.attention_norm = _vector(layer.attention_norm)
         self.query_key_value = Matrix(quantization, layer.query, layer.key, layer.value)
-        self.query_key_value_bias = self.query_norm = self.key_norm = None
+        biases = layer.query_key_value_bias
+        self.query_key_value_bias = biases and np.concatenate([_vector(bias) for bias in biases])
+        self.query_norm = layer.query_norm and _vector(layer.query_norm)
+        self.key_norm = layer.key_norm and _vector(layer.key_norm)
         self.attention_output = Matrix(quantization, layer.attention_output)
         self.mlp_norm = _vector(layer.mlp_norm)
         self.gate_up = Matrix(quantization, layer.gate, layer.up, alternate=True)
@@ -120,15 +122,9 @@ def _place(matrices: list[Matrix], memory: Bytes) -> None:
 def _vector(tensor: Tensor) -> Vector:
     values = tensor.read()
     if not np.isfinite(values).all():
-        raise _not_numbers(tensor)
+        raise tensor.not_numbers()
     return np.pad(values, (0, -len(values) % PANEL_OUTPUTS))
 
 
 def _count(size: int, unit: int) -> int:
     return -(-size // unit)
-
-
-def _not_numbers(tensor: Tensor) -> PacelineError:
-    return PacelineError(
-        f"{tensor.file.path} holds weights that are NaN or infinite; download or export it again"
-    )
