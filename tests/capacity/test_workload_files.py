@@ -58,6 +58,7 @@ def test_a_file_reads_the_same_however_it_was_saved(read, form):
     [
         ("Title\n" + CLEAN + "\nc,3,many,1", "line 6, column prompt_tokens: expected a whole"),
         (HEADER + "a,-1,1,1", "line 2, column arrival: expected a number of at least 0"),
+        (HEADER + "a,1700000000000,1,1", "line 2, column arrival: this looks like Unix time in ms"),
         (HEADER + "a,NaN,1,1", "line 2, column arrival"),
         (HEADER + "a,0,1,0", "line 2, column output_tokens: expected a whole number of at least 1"),
         (HEADER + "a,0,1.5,1", "line 2, column prompt_tokens"),

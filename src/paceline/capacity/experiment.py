@@ -15,10 +15,11 @@ from paceline.capacity.traffic import Traffic, generate
 from paceline.capacity.workload import Workload
 from paceline.capacity.workload_files import read_workload, workload_of_rows, workload_of_run
 from paceline.errors import PacelineError
-from paceline.scheduling import Scheduler, Work
+from paceline.scheduling import Scheduler, StepCost, Work
 from paceline.settings import SCHEDULING_OPTIONS, Settings, checked, share, whole_number
 
 _MOST_TOKENS = 10_000_000  # in one request
+_MOST_SECONDS = 1e9  # beyond this a float cannot count microseconds
 
 FilePath = str | os.PathLike[str]
 
@@ -26,7 +27,7 @@ FilePath = str | os.PathLike[str]
 def simulate(
     workload: FilePath | Traffic | Run | Iterable[Mapping[str, Any]],
     *,
-    cost: FilePath | None = None,
+    cost: FilePath | Mapping[str, float] | None = None,
     noise: float = 0.0,
     seed: int = 0,
     time_scale: float = 1.0,
@@ -37,8 +38,8 @@ def simulate(
     """Run the server's scheduler on a virtual clock, with no model.
 
     `workload` is a file, synthetic traffic, an earlier run, or mappings with a workload file's
-    columns. `cost` is a profile's path or terms such as "step=1,prefill_step=2". Each step takes
-    its cost times a random factor within `noise` of 1. `steps` keeps a record of every step.
+    columns. `cost` is a profile's path, or terms as "step=1,prefill_step=2" or a mapping. Each step
+    takes its cost times a random factor within `noise` of 1. `steps` keeps a record of every step.
     The other keywords are the server's settings, such as `policy` and `max_num_seqs`.
     """
     source: Workload | Traffic
@@ -49,7 +50,8 @@ def simulate(
     else:
         source = workload if isinstance(workload, Traffic) else workload_of_rows(workload)
     settings.update(noise=noise, seed=seed, time_scale=time_scale, length_scale=length_scale)
-    return Experiment.of(source, choose_cost(cost), **settings).run(steps)
+    profile = choose_cost(StepCost.from_terms(cost) if isinstance(cost, Mapping) else cost)
+    return Experiment.of(source, profile, **settings).run(steps)
 
 
 @dataclass(frozen=True)
@@ -121,6 +123,11 @@ class Experiment:
 def _check_size(workload: Workload, max_length: int | None) -> None:
     """With no context to refuse it, a slip of the keyboard would use up this machine's memory."""
     for call in workload.calls:
+        if call.arrival > _MOST_SECONDS:
+            raise PacelineError(
+                f"request {call.id!r} arrives after {call.arrival:.3g} seconds, which is decades; "
+                "times are in seconds, and --time-scale multiplies them"
+            )
         tokens = call.prompt_tokens + min(call.output_tokens, call.max_tokens)
         if min(tokens, max_length or tokens) > _MOST_TOKENS:
             raise PacelineError(

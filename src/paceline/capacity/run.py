@@ -198,6 +198,8 @@ def _check_requests(requests: list[RequestRecord], source: str) -> None:
         for name, value in vars(request).items():
             if isinstance(value, int | float) and not 0 <= value < 1e15:
                 raise PacelineError(f"{place}.{name}: {value} is out of range")
+        if any(tokens < 0 for _, tokens in request.prefix):
+            raise PacelineError(f"{place}.prefix: a part has a negative length")
         if request.id in ids:
             raise PacelineError(f"{place}.id: {request.id!r} appears twice")
         ids.add(request.id)

@@ -5,7 +5,8 @@ from bisect import bisect_left
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from itertools import accumulate
+from itertools import accumulate, pairwise
+from statistics import fmean
 
 from paceline.capacity.run import LittlesLaw, RequestRecord, Service, ServiceTier, Stats, Summary
 from paceline.records import Limit
@@ -162,8 +163,8 @@ def _is_overloaded(requests: Sequence[RequestRecord]) -> bool:
     """Whether the backlog of requests without a first token kept growing while they arrived.
 
     Chance alone moves the queue of a server that just keeps up by about the square root of the
-    number of requests, so growth counts only beyond that. A request that found the queue full
-    stays in the backlog for good: turning work away is not keeping up.
+    number of requests, and by more if they come in bursts, so growth counts only beyond that. A
+    request that found the queue full stays in the backlog: turning work away is not keeping up.
     """
     offered = [request for request in requests if request.failure in (None, "queue_full")]
     if len(offered) < _FEWEST_REQUESTS_FOR_A_TREND or _arrival_rate(offered) is None:
@@ -174,7 +175,10 @@ def _is_overloaded(requests: Sequence[RequestRecord]) -> bool:
         _mean_present(stays, start + index * quarter, start + (index + 1) * quarter)
         for index in (0, 2, 3)
     )
-    chance = math.sqrt(len(offered))
+    pauses = [later.arrival - earlier.arrival for earlier, later in pairwise(offered)]
+    # 1 for Poisson arrivals, a half for evenly spaced ones, and more for bursts.
+    unevenness = fmean(pause**2 for pause in pauses) / fmean(pauses) ** 2 / 2
+    chance = math.sqrt(len(offered) * unevenness)
     return last - first > chance and third - first > chance / 2
 
 

@@ -175,6 +175,7 @@ def workload_of_rows(rows: Iterable[Mapping[str, Any]]) -> Workload:
 
 def workload_of_run(run: Run, name: str) -> Workload:
     """The same requests at the same times, including those that were refused or cut short."""
+    prefixes = _Prefixes()
     calls = [
         Call(
             id=request.id,
@@ -182,7 +183,7 @@ def workload_of_run(run: Run, name: str) -> Workload:
             prompt_tokens=request.prompt_tokens,
             output_tokens=wanted,
             max_tokens=request.max_tokens or wanted,
-            prefix=request.prefix,
+            prefix=prefixes.number(request.prefix, request.prompt_tokens),
             service_tier=request.service_tier,
             user=request.user,
         )
@@ -199,6 +200,8 @@ def _workload(table: Table) -> Workload:
     calls = [form.read(row, prefixes) for row in table.rows]
     calls = _with_ids(calls, table.rows)
     start = min(call.arrival for call in calls)
+    if form is _OWN and start > 100 * _UNIX_TIME_SECONDS:
+        raise table.rows[0].error("arrival", "this looks like Unix time in ms or less; use seconds")
     if form is not _OWN or start > _UNIX_TIME_SECONDS:
         calls = [replace(call, arrival=call.arrival - start) for call in calls]
     name = table.source if form is _OWN else f"{table.source} ({form.name})"

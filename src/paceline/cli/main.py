@@ -5,12 +5,13 @@ Launch time counts, so each command's module imports its heavy parts inside its 
 
 import io
 import sys
-from importlib import import_module
-from importlib.util import find_spec
 from typing import Annotated
 
 import typer
 
+from paceline.cli.calibrate import calibrate
+from paceline.cli.serve import serve
+from paceline.cli.simulate import simulate
 from paceline.errors import PacelineError
 
 app = typer.Typer(
@@ -20,9 +21,8 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
-for _name in ("serve", "calibrate", "simulate"):
-    if find_spec(f"paceline.cli.{_name}"):
-        app.command()(getattr(import_module(f"paceline.cli.{_name}"), _name))
+for _command in (serve, calibrate, simulate):
+    app.command()(_command)
 
 
 def _show_version(wanted: bool) -> None:

@@ -3,7 +3,7 @@
 import math
 import textwrap
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from itertools import groupby
+from itertools import groupby, zip_longest
 from typing import Any, get_args
 
 from paceline.capacity.run import RequestRecord, Run, Service, StepRecord, Summary
@@ -37,7 +37,9 @@ def report(runs: Sequence[Run], varied: Mapping[str, Cells]) -> str:
     parts = [_preamble(runs)]
     parts += _compared(runs, headings) if len(runs) > 1 else _alone(runs[0].summary)
     for run, title in zip(runs, titles, strict=True):
-        parts += [_paragraph(text, title) for text in _findings(run, alone=len(runs) == 1)]
+        lead = f"With {title}: " if title else ""
+        findings = _findings(run, alone=len(runs) == 1)
+        parts += [textwrap.fill(lead + text, WIDTH, break_on_hyphens=False) for text in findings]
     for run, title in zip(runs, titles, strict=True):
         details = (
             [_request_table(run.requests)] if len(run.requests) <= MOST_REQUESTS_LISTED else []
@@ -55,7 +57,8 @@ def seconds(value: float | None) -> str:
 
 def _figure(value: float) -> str:
     """Three significant figures, without exponents."""
-    return f"{value:,.{0 if value >= 99.95 or value == 0 else 1 if value >= 9.995 else 2}f}"
+    exponent = int(f"{value:.2e}".partition("e")[2])
+    return f"{value:,.{max(0, 2 - exponent) if value else 0}f}"
 
 
 def _count(value: int | None) -> str:
@@ -91,18 +94,15 @@ def _table(rows: Sequence[Cells], left: Sequence[int] = (0,)) -> str:
     )
 
 
-def _paragraph(text: str, title: str = "", indent: int = 0) -> str:
-    return textwrap.fill(
-        _printable(f"With {title}: {text}" if title else text),
-        WIDTH,
-        subsequent_indent=" " * indent,
-        break_on_hyphens=False,
-        break_long_words=False,
-    )
-
-
-def _labelled(label: str, text: str) -> str:
-    return _paragraph(f"{label:<11}{text}", indent=11)
+def _labelled(label: str, pieces: Sequence[str], separator: str = ",") -> str:
+    """Lines under a label, broken only between pieces."""
+    lines = [f"{label:<10}"]
+    for index, piece in enumerate(pieces):
+        text = " " + _printable(piece) + separator * (index < len(pieces) - 1)
+        if index and len(lines[-1] + text) > WIDTH:
+            lines.append(" " * 10)
+        lines[-1] += text
+    return "\n".join(lines)
 
 
 def _preamble(runs: Sequence[Run]) -> str:
@@ -112,14 +112,16 @@ def _preamble(runs: Sequence[Run]) -> str:
         return [text for text in describe(runs[0]) if all(text in describe(run) for run in runs)]
 
     simulation = runs[0].simulation or {}
+    source = simulation["cost_source"]
+    remarks = [] if source == "as given" else [("Cost from", source)]
+    remarks += [("Note", note) for note in simulation["notes"]]
     lines = [
-        _labelled("Simulated", ", ".join(shared(_workload_phrases)) or "synthetic traffic"),
-        _labelled("Settings", ", ".join(shared(_setting_phrases))),
-        _labelled("Step cost", ", ".join(shared(_cost_phrases))),
+        _labelled("Simulated", shared(_workload_phrases) or ["synthetic traffic"]),
+        _labelled("Settings", shared(_setting_phrases)),
+        _labelled("Step cost", shared(_cost_phrases)),
+        *(_labelled(label, text.split(" "), separator="") for label, text in remarks),
     ]
-    if simulation["cost_source"] != "as given":
-        lines.append(_labelled("", f"from {simulation['cost_source']}"))
-    return "\n".join(lines + [_labelled("Note", note) for note in simulation["notes"]])
+    return "\n".join(lines)
 
 
 def _workload_phrases(run: Run) -> list[str]:
@@ -170,8 +172,14 @@ def _alone(summary: Summary) -> list[str]:
         ]
     services = [summary] + [service for tier, [service] in tiers.items() if tier]
     heading = [["Tier", "all", *tiers]] if len(services) > 1 else []
-    figures = [*heading, *_service_rows(services), _BLANK, *_server_rows([summary])]
-    return [_table(times[1:]), _table(figures)]
+    served, server = _table([*heading, *_service_rows(services)]), _table(_server_rows([summary]))
+    pairs = zip_longest(served.splitlines(), server.splitlines(), fillvalue="")
+    beside = _table([[left, "", right] for left, right in pairs], left=(0, 2))
+    return [_table(times[1:]), *([beside] if _fits(beside) else [served, server])]
+
+
+def _fits(*tables: str) -> bool:
+    return all(len(line) <= WIDTH for table in tables for line in table.splitlines())
 
 
 def _compared(runs: Sequence[Run], headings: Sequence[Cells]) -> list[str]:
@@ -193,8 +201,7 @@ def _compared(runs: Sequence[Run], headings: Sequence[Cells]) -> list[str]:
         return [_table([[*row[:1], *row[at : at + size]] for row in rows]) for at in starts]
 
     attempts = (tables(count) for count in range(1, len(runs)))
-    fitting = (each for each in attempts if max(map(len, "\n".join(each).splitlines())) <= WIDTH)
-    return next(fitting, None) or tables(len(runs))
+    return next((each for each in attempts if _fits(*each)), None) or tables(len(runs))
 
 
 def _tiers(summaries: Sequence[Summary]) -> dict[str, list[Service]]:
@@ -297,7 +304,7 @@ def _request_table(requests: Sequence[RequestRecord]) -> str:
             _count(request.prompt_tokens),
             _count(request.output_tokens),
             *map(seconds, (request.wait, request.ttft, request.latency)),
-            _limit(request.failure or request.waited_for),
+            "preempted" if request.preemptions else _limit(request.failure or request.waited_for),
         ]
         for request in requests
     ]
@@ -312,10 +319,12 @@ def _step_table(steps: Sequence[StepRecord]) -> str:
         numbered = list(group)
         (first, start), (last, end) = numbered[0], numbered[-1]
         if len(rows) > MOST_STEP_LINES:
-            return f"{_table(rows, left=(3, 4))}\nSteps from {first:,} on are in the run file (-o)."
+            return (
+                f"{_table(rows, left=(0, 3, 4))}\nSteps from {first:,} on are in the run file (-o)."
+            )
         number = f"{first}-{last}" if last > first else str(first)
         rows.append([number, seconds(start.start), seconds(end.end), batch, finished])
-    return _table(rows, left=(3, 4))
+    return _table(rows, left=(0, 3, 4))
 
 
 def _batch_and_finished(step: StepRecord) -> tuple[str, str]:

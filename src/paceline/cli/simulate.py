@@ -29,7 +29,7 @@ def simulate(
     workload: Annotated[
         Path | None,
         typer.Argument(
-            metavar="[WORKLOAD]",
+            metavar="WORKLOAD",
             help="A workload file, a run file, or an Azure, BurstGPT or Mooncake trace.",
         ),
     ] = None,
@@ -121,7 +121,7 @@ def simulate(
         for run, path in zip(runs, paths, strict=False):
             run.save(path)
     finally:  # neither a full disk nor a closed pipe should cost both forms of the result
-        print(report(runs, varied))
+        typer.echo(report(runs, varied))
     if paths:
         typer.echo("\nWrote " + "\n      ".join(map(str, paths)), err=True)
 
@@ -147,7 +147,9 @@ def _output_paths(
     """One for each run, checked now so that a long simulation is not lost to a typing slip."""
     if output.is_dir() or not output.parent.is_dir():
         raise PacelineError(f"cannot write {output}: it must name a file in a folder that exists")
-    tails = [re.sub(r"[^\w.]+", "-", "-".join(each)) for each in zip(*varied.values(), strict=True)]
+    tails = [
+        re.sub(r"[^\w.+]+", "-", "-".join(each)) for each in zip(*varied.values(), strict=True)
+    ]
     paths = [output.with_stem(f"{output.stem}-{tail}") for tail in tails] or [output]
     if workload and workload.resolve() in [path.resolve() for path in paths]:
         raise PacelineError(f"{workload} is the workload; write the run to another file")
