@@ -72,12 +72,15 @@ def test_a_bad_model_or_setting_is_one_line(serve_command, tiny_model, tmp_path)
 
 def test_sigterm_lets_running_and_queued_answers_finish(serve_command, tiny_model):
     server = serve_command(tiny_model(), "--max-num-seqs", 4)
-    connections = [server.send([5 + at], max_tokens=2000, ignore_eos=True) for at in range(6)]
-    wait_until(lambda: server.metrics()["requests_open"] == 6)
+    options = {"max_tokens": 2000, "ignore_eos": True, "stream": True}
+    connections = [server.send([5 + at], **options) for at in range(6)]
+    for connection in connections:
+        connection.recv(1, socket.MSG_PEEK)  # a stream's head is sent once it has a place
     server.process.send_signal(signal.SIGTERM)
     for status, text in map(read_reply, connections):
         assert status == 200
-        assert '"completion_tokens":2000' in text
+        endings = [chunk["choices"][0]["finish_reason"] for chunk in events(text)]
+        assert endings == [None] * 1999 + ["length"]
     assert server.process.wait() == 0
     assert "open requests have 25 s to finish" in server.log
     assert "Traceback" not in server.log
