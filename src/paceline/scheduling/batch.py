@@ -47,6 +47,8 @@ class Batch:
         self.tokens_left = token_budget
         self.step = PlannedStep([], planned_at=now)
         self.chunks: dict[Sequence, Row] = {}  # the rows that are prompt work
+        self.next_step_seconds = math.inf  # no more streams begin than such a step has room for
+        self._next_step = Work()
         self._policy = policy
         self._keys_in_progress: set[bytes] = set()
         self._admitting = True
@@ -82,7 +84,7 @@ class Batch:
             context_tokens += s.computed
             s.computed += 1
         step.sequences += streams
-        step.work = step.work.with_decodes(len(streams), context_tokens)
+        step.work = self._next_step = step.work.with_decodes(len(streams), context_tokens)
         self.tokens_left -= len(streams)
 
     def add_prompts(
@@ -152,6 +154,10 @@ class Batch:
         self.tokens_left -= count
         if count < left:
             self._note_full(seconds)
+        elif sequence.request.max_tokens > 1 and not sequence.background:
+            self._next_step = self._next_step.with_decodes(1, sequence.length)
+            if self.cost.seconds(self._next_step.with_decodes(1, 0)) > self.next_step_seconds:
+                self._note_full(math.inf)
 
     def _share(self, sequence: Sequence) -> bool:
         """Skip what others have computed. False if another row of this step is computing the

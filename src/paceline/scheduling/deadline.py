@@ -3,7 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Iterable
-from itertools import chain, islice
+from itertools import islice
 
 from paceline.scheduling.batch import Batch
 from paceline.scheduling.cost import StepCost, Work
@@ -62,16 +62,22 @@ class Deadline(Policy):
             self._late.discard(sequence)
 
     def victim(self, running: Iterable[Sequence]) -> Sequence:
-        return max(running, key=lambda sequence: (sequence.background, sequence.id))
+        """Background work first; then the newest of the user who has most."""
+        sequences = list(running)
+        seats = Counter((s.background, s.request.user) for s in sequences)
+        return max(
+            sequences, key=lambda s: (s.background, seats[s.background, s.request.user], s.id)
+        )
 
     def fill(self, batch: Batch) -> None:
         running = batch.seats.running
         guest = self._seat_crowded_out(batch) if len(self._users) > 1 else None
         batch.add_streams([s for s in running if s.streaming and not s.background])
+        seconds = math.inf
         if self._triage or self._late:
-            self._add_interactive_prompts(batch, guest)
+            seconds = self._add_interactive_prompts(batch, guest)
         if self._background or len(running) > len(batch.step.rows):
-            self._add_background(batch, alone=not batch.step.rows)
+            self._add_background(batch, seconds)
 
     def _beside_streams(self, cost: StepCost) -> float:
         """How long a step may take when streams wait for it.
@@ -83,11 +89,13 @@ class Deadline(Policy):
             return cost.seconds(SMALL_MIXED_STEP) / PLANNED_SHARE
         return self._gap_seconds
 
-    def _add_interactive_prompts(self, batch: Batch, guest: Sequence | None) -> None:
+    def _add_interactive_prompts(self, batch: Batch, guest: Sequence | None) -> float:
+        """Returns how long the step may take without making any of its first tokens late."""
+
         def yielder() -> Sequence | None:
             return _newest(s for s in batch.seats.running if s.background)
 
-        short_seconds = self._beside_streams(batch.cost)
+        short_seconds = batch.next_step_seconds = self._beside_streams(batch.cost)
         seconds = short_seconds if batch.step.rows else self._quiet_seconds
         if guest and guest.blocks and batch.seconds > (1 - _GUEST_SHARE) * seconds:
             batch.add_prompt(guest, batch.seconds + _GUEST_SHARE * seconds)
@@ -112,15 +120,16 @@ class Deadline(Policy):
             self._late_passed_over = 0
         elif batch.chunks:
             self._late_passed_over += 1
+        return seconds
 
-    def _add_background(self, batch: Batch, alone: bool) -> None:
-        seated = [sequence for sequence in batch.seats.running if sequence.background]
-        if not seated and not self._background:
-            return
-        seconds = self._quiet_seconds if alone else self._beside_streams(batch.cost)
-        batch.add_streams([sequence for sequence in seated if sequence.streaming], seconds)
-        batch.add_prompts([s for s in seated if s.blocks and not s.streaming], seconds)
-        if batch.step.held_by is None:
+    def _add_background(self, batch: Batch, seconds: float) -> None:
+        alone = not batch.step.rows
+        if batch.step.held_by is None:  # else interactive work was left out, and nothing is spare
+            seconds = min(
+                seconds, self._quiet_seconds if alone else self._beside_streams(batch.cost)
+            )
+            batch.add_streams([s for s in batch.streams() if s.background], seconds)
+            batch.add_prompts([s for s in batch.seated_prompts() if s.background], seconds)
             batch.add_prompts(self._background, seconds)
         self._promote_if_starved(batch, alone)
 
@@ -130,7 +139,7 @@ class Deadline(Policy):
         watched = self._watched
         if alone or not watched or watched.finish_reason or watched.request.outcome:
             seated = (sequence for sequence in batch.seats.running if sequence.background)
-            self._watched = next(chain(seated, self._background), None)
+            self._watched = next(seated, None) or self._background.first()
             self._watched_since = batch.now
         elif batch.now - self._watched_since >= BACKGROUND_PATIENCE * self._targets.ttft:
             self._background.discard(watched)

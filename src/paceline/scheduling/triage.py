@@ -1,6 +1,6 @@
 """Chooses the prompts that can all have their first token on time, and the order to serve them."""
 
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 
 from paceline.scheduling.batch import Batch
@@ -42,12 +42,12 @@ class Triage:
         needs = self._keep_feasible(batch, step_seconds)
         if len(needs) < 2:
             return list(needs)
-        # Built from the back: the longest prompt that is still on time there goes last. So short
-        # prompts pass long ones, unless that would make the long one late.
+        # Built from the back: the costliest prompt that is still on time there goes last. So
+        # short prompts pass long ones, unless that would make the long one late.
         order, finish = [], sum(needs.values())
         while needs:
             can_wait = [s for s in needs if finish <= self.seconds_left(s, batch)]
-            last = max(reversed(can_wait or list(needs)), key=needs.__getitem__)
+            last = _costliest({s: needs[s] for s in can_wait or needs})
             finish -= needs.pop(last)
             order.append(last)
         return order[::-1]
@@ -77,7 +77,7 @@ class Triage:
 
 def _costliest(needs: dict[Sequence, float]) -> Sequence:
     """The longest prompt, and among equals the newest, of the user who asks for most."""
-    by_user: Counter[str | None] = Counter()
+    by_user: defaultdict[str | None, float] = defaultdict(float)
     for sequence, need in needs.items():
-        by_user[sequence.request.user] += need  # type: ignore[assignment]
+        by_user[sequence.request.user] += need
     return max(needs, key=lambda s: (by_user[s.request.user], needs[s], s.id))

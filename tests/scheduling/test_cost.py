@@ -1,0 +1,83 @@
+import random
+
+import pytest
+
+from paceline.errors import PacelineError
+from paceline.records import Draw, Row, Step
+from paceline.scheduling import StepCost, Work
+from paceline.scheduling.cost import TERMS
+
+TRUE_COST = StepCost(0.001, 0.0002, 0.0008, 0.001, 1e-6, 4e-7, 0.004)
+
+
+def random_work(chance):
+    streams = chance.choice([1, 2, 8, 30])
+    work = Work().with_decodes(streams, streams * chance.randrange(1000))
+    return chance.choice([work, work.with_chunk(chance.randrange(1500), chance.randrange(1, 200))])
+
+
+@pytest.mark.parametrize(
+    ("term", "amount"),
+    [
+        ("step", 1),
+        ("prefill_step", 1),
+        ("prompt_token", 3),
+        ("decode_token", 1),
+        ("context_token", 10 + 20),
+        ("attention_pair", (11 + 12 + 13) + 21),
+        ("weight_read", 1),
+    ],
+)
+def test_what_each_term_counts(term, amount):
+    chunk = Row(0, [], prompt_tokens=50, start=10, count=3, blocks=[], readout=None)
+    decode = Row(1, [], prompt_tokens=5, start=20, count=1, blocks=[], readout=Draw())
+    assert StepCost.parse(f"{term}=2").of(Step([chunk, decode])) == 2 * amount
+
+
+def test_the_first_tokens_hide_behind_reading_the_weights():
+    cost = StepCost.parse(" weight_read = 4, decode_token=1,")
+    assert [cost.seconds(Work().with_decodes(n, 0)) for n in (1, 4, 6)] == [4, 4, 6]
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("stepp=1", "did you mean step"),
+        ("step", "terms such as"),
+        ("step=1,step=2", "twice"),
+        ("step=-1", "number of seconds"),
+        ("step=nan", "number of seconds"),
+        ("step=inf", "number of seconds"),
+        ("step=5ms", "number of seconds"),
+        ("step=0", "above zero"),
+        ("", "above zero"),
+    ],
+)
+def test_a_bad_cost_says_what_is_wrong(text, message):
+    with pytest.raises(PacelineError, match=message):
+        StepCost.parse(text)
+
+
+def test_the_longest_chunk_fits_and_one_token_more_does_not():
+    chance = random.Random(0)
+    for _ in range(2000):
+        cost = StepCost(*(chance.choice([0, getattr(TRUE_COST, term)]) for term in TERMS))
+        work, start, seconds = random_work(chance), chance.randrange(2000), chance.random() ** 3
+        count = cost.longest_chunk(work, start, 500, seconds)
+        assert count == 0 or cost.seconds(work.with_chunk(start, count)) <= seconds
+        assert count == 500 or cost.seconds(work.with_chunk(start, count + 1)) > seconds
+
+
+def test_refining_finds_the_true_cost_through_noise_and_stalls():
+    chance = random.Random(0)
+    cost = StepCost(0.003, 0.0002, 0.0003, 0.002, 3e-6, 1e-7, 0.002)
+
+    def mean_error():
+        works = [random_work(chance) for _ in range(200)]
+        return sum(abs(cost.seconds(w) / TRUE_COST.seconds(w) - 1) for w in works) / len(works)
+
+    assert mean_error() > 0.5
+    for index in range(1500):
+        work, stall = random_work(chance), 20 if index % 100 == 50 else 1
+        cost = cost.refined(work, TRUE_COST.seconds(work) * chance.uniform(0.85, 1.15) * stall)
+    assert mean_error() < 0.06
