@@ -17,6 +17,7 @@ from paceline.engine.prompts import Prompts
 from paceline.engine.submission import Submission
 from paceline.errors import InvalidRequest, Overloaded, PacelineError
 from paceline.models import Model
+from paceline.records import Draw
 from paceline.runners import Runner
 from paceline.scheduling import Request, Scheduler
 
@@ -108,11 +109,14 @@ class Engine:
     def _request(self, submission: Submission) -> Request:
         params = submission.params
         self.prompts.token_ids(params.logit_bias, "logit_bias")
+        questions = submission.questions
         request = Request(
             submission.id,
             submission.prompt,
-            draws(params),
-            max_tokens=params.max_tokens or sys.maxsize,  # the scheduler cuts it to the room left
+            [Draw(labels=question.labels) for question in questions] or draws(params),
+            # The scheduler cuts the answer to the room left.
+            max_tokens=1 if questions else params.max_tokens or sys.maxsize,
+            branches=[question.tokens for question in questions],
             arrival=submission.received,
             background=submission.background,
             user=submission.user,

@@ -5,6 +5,14 @@ from dataclasses import dataclass
 from paceline.engine.params import SamplingParams
 
 
+@dataclass(frozen=True, slots=True)
+class Question:
+    """Tokens to put after a shared prompt, and the tokens whose odds of coming next are wanted."""
+
+    tokens: list[int]
+    labels: tuple[int, ...]
+
+
 @dataclass(slots=True)
 class Submission:
     """A request, with no trace of the format that it came in."""
@@ -17,3 +25,5 @@ class Submission:
     background: bool = False
     user: str | None = None
     prompt_field: str = "prompt"  # what an error should call the prompt
+    # If there are any, each is a choice of one token, whose `logprobs[0].labels` is its answer.
+    questions: tuple[Question, ...] = ()

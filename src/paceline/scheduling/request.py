@@ -23,6 +23,8 @@ class Request:
     background: bool = False
     user: str | None = None
     cacheable_tokens: int | None = None
+    # If there are any, each draw has its own: tokens that end the prompt for its sequence alone.
+    branches: abc.Sequence[abc.Sequence[int]] = ()
 
     sequences: list["Sequence"] = field(init=False, default_factory=list)
     outcome: Literal["finished", "aborted", "failed"] | None = field(init=False, default=None)
@@ -40,6 +42,15 @@ class Request:
     prompt_reached: int = field(init=False, default=0)  # by the furthest of its sequences
     last_step: int = field(init=False, default=-1)
     busy_seconds_at_start: float = field(init=False, default=0.0)
+
+    @property
+    def prompt_tokens(self) -> int:
+        """What is shared counts once."""
+        return len(self.prompt) + sum(map(len, self.branches))
+
+    @property
+    def longest_prompt_tokens(self) -> int:
+        return len(self.prompt) + max(map(len, self.branches), default=0)
 
     @property
     def waited_for(self) -> Limit | None:

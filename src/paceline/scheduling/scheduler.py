@@ -58,7 +58,7 @@ class Scheduler:
 
     def check(self, request: Request) -> None:
         """Refuse a request that could never run. This reads only settings, so any thread may."""
-        prompt_tokens = len(request.prompt)
+        prompt_tokens = request.longest_prompt_tokens
         if not prompt_tokens:
             raise InvalidRequest("the prompt is empty", "prompt")
         if not request.draws:
@@ -82,7 +82,8 @@ class Scheduler:
             )
         self._requests += 1
         if self.max_length is not None:
-            request.max_tokens = min(request.max_tokens, self.max_length - len(request.prompt))
+            room = self.max_length - request.longest_prompt_tokens
+            request.max_tokens = min(request.max_tokens, room)
         self._make_sequences(request)
         for sequence in request.sequences:
             self._seats.wait(sequence)
@@ -146,13 +147,19 @@ class Scheduler:
         )
 
     def _make_sequences(self, request: Request) -> None:
-        prompt = request.prompt
-        # Each sibling computes the last token itself, to get logits of its own to draw from.
-        shared = len(prompt) - 1 if len(request.draws) > 1 else 0
-        request.sequences = [
-            Sequence(id, request, index, prompt, draw, request.background, shared, len(prompt))
-            for (index, draw), id in zip(enumerate(request.draws), self._sequence_ids, strict=False)
-        ]
+        draws = request.draws
+        prompts = [request.prompt] * len(draws)
+        if request.branches:
+            prompts = [[*request.prompt, *branch] for branch in request.branches]
+        # Each sibling computes its last token itself, to get logits of its own to draw from.
+        shared = min(len(request.prompt), *(len(prompt) - 1 for prompt in prompts))
+        if len(draws) == 1 and not request.branches:
+            shared = 0
+        for index, (prompt, draw) in enumerate(zip(prompts, draws, strict=True)):
+            id = next(self._sequence_ids)
+            request.sequences.append(
+                Sequence(id, request, index, prompt, draw, request.background, shared, len(prompt))
+            )
         cacheable, salt = request.cacheable_tokens, b""
         if not self.settings.prefix_cache:  # siblings still share, under keys that are theirs alone
             cacheable, salt = 0, (request.sequences[0].id + 1).to_bytes(16)
@@ -191,7 +198,8 @@ class Scheduler:
             request.busy_seconds_at_start = self._busy_seconds - seconds
         if request.last_step != self._steps:
             request.prefill_seconds += seconds
-        request.cached_tokens += max(0, min(row.start, row.prompt_tokens) - request.prompt_reached)
+        skipped_to = min(row.start, len(request.prompt))
+        request.cached_tokens += max(0, skipped_to - request.prompt_reached)
         request.prompt_reached = max(request.prompt_reached, end)
         self._blocks.publish(sequence, row.start, end)
         if row.readout is not None:
