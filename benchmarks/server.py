@@ -35,7 +35,8 @@ def serve(model: str, *options: str) -> Iterator[Server]:
     command = [sys.executable, "-m", "paceline.cli.main", "serve", model, "--port", str(port)]
     settings = {option.variable for option in OPTIONS.values()}
     environment = {name: value for name, value in os.environ.items() if name not in settings}
-    with tempfile.TemporaryFile("w+") as log:
+    with tempfile.TemporaryFile("w+") as log, tempfile.TemporaryDirectory() as data:
+        environment["XDG_DATA_HOME"] = data  # or it would resume the user's own jobs
         began = time.perf_counter()
         process = subprocess.Popen([*command, *options], env=environment, stdout=log, stderr=log)
         try:

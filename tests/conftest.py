@@ -32,11 +32,12 @@ TINY_TEMPLATE = (
 
 @pytest.fixture(scope="session", autouse=True)
 def own_environment():
-    """Tests, and the servers that they launch, see neither the user's settings nor their cache."""
+    """Tests, and the servers that they launch, see neither the user's settings nor their files."""
     with pytest.MonkeyPatch.context() as patch, TemporaryDirectory() as cache:
         for option in OPTIONS.values():
             patch.delenv(option.variable, raising=False)
         patch.setenv("PACELINE_CACHE_DIR", cache)
+        patch.setenv("XDG_DATA_HOME", cache)
         yield
 
 
