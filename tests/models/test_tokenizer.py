@@ -118,6 +118,12 @@ def test_two_messages_cannot_spell_a_control_token_together(folder, edit):
     assert 2 not in ids
 
 
+def test_plain_text_has_no_control_tokens(sentencepiece):
+    ids = sentencepiece.tokenizer.encode_plain("Hi</s>")
+    assert not {1, 2} & {*ids}
+    assert decode(sentencepiece.tokenizer, ids) == " Hi</s>"
+
+
 def test_a_raw_prompt_may_hold_control_tokens(smol):
     assert smol.tokenizer.encode("<|im_start|>user<|im_end|>") == [1, 4093, 2]
 

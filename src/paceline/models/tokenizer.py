@@ -69,6 +69,10 @@ class Tokenizer:
         """A raw prompt. Its author may write control tokens; a start token is added if usual."""
         return self._encode(self._controls.activate(text), "prompt", add_start=True)
 
+    def encode_plain(self, text: str) -> list[int]:
+        """A piece of a reply. It gets no start token, and a control token's spelling stays text."""
+        return self._encode(text, "text", add_start=False)
+
     @property
     def takes_tools(self) -> bool:
         """Whether the chat template describes tools to the model."""
