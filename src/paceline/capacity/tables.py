@@ -1,24 +1,20 @@
 """Rows from CSV and JSON Lines as people save them, with errors that give the line and column."""
 
-import codecs
-import csv
 import io
-import json
 import math
 import re
 import unicodedata
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
-from functools import cache, cached_property
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from paceline.errors import PacelineError
+from paceline.textfiles import JsonReader, csv_records, find_header, mend, open_text
+from paceline.textfiles import column_key as column_key
 
-_DELIMITERS = ",;\t|"
-_LINES_ABOVE_HEADER = 50
-_BETWEEN_VALUES = re.compile(r"(?:[\s,]|(?://|#|```).*)*")
 _NUMBER_BY_DECIMAL_MARK = {
     mark: re.compile(
         rf"[+-]?(?:[1-9]\d{{0,2}}(?:[{group} ']\d{{3}})+|\d+|(?=[{mark}]\d))"
@@ -26,12 +22,6 @@ _NUMBER_BY_DECIMAL_MARK = {
     )
     for mark, group in (".,", ",.")
 }
-
-
-@cache
-def column_key(name: str) -> str:
-    """What `prompt_tokens`, `Prompt Tokens` and `promptTokens` have in common."""
-    return re.sub(r"[\W_]", "", unicodedata.normalize("NFKC", name).casefold())
 
 
 @dataclass
@@ -131,56 +121,22 @@ def _readings(text: str) -> dict[str, float]:
 
 
 def read_text(path: Path) -> str:
-    """A file's text, whatever its encoding, with every kind of line end as a newline."""
-    try:
-        data = path.read_bytes()
-    except OSError as error:
-        raise PacelineError(f"cannot read {path}: {error.strerror}") from None
-    if data.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"\x1f\x8b", b"PAR1")):
-        raise PacelineError(f"{path} is a workbook or is compressed; save it as CSV or JSON Lines")
-    try:
-        text = data.decode(_encoding(data))
-    except UnicodeDecodeError:
-        # A legacy code page can garble a name, but never a number.
-        text = data.decode("cp1252", errors="backslashreplace")
-    return re.sub(r"\r\n?", "\n", text).replace("\ufeff", "")
-
-
-def _encoding(data: bytes) -> str:
-    if data.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        return "utf-32"
-    if data.startswith(codecs.BOM_UTF16_LE) or data[1:4:2] == b"\0\0":
-        return "utf-16-le"
-    if data.startswith(codecs.BOM_UTF16_BE) or data[0:3:2] == b"\0\0":
-        return "utf-16-be"
-    return "utf-8"
+    """A file's text. Taking it for Windows-1252 can garble a name, but never a number."""
+    with open_text(path) as file:
+        return mend(file.read())
 
 
 def is_json(text: str) -> bool:
-    return bool(re.match(r"\{|\[\s*[{\]]", text[_next_value(text, 0) :]))
-
-
-def _next_value(text: str, position: int) -> int:
-    between = _BETWEEN_VALUES.match(text, position)
-    return between.end() if between else position
+    reader = JsonReader(io.StringIO(text))
+    return reader.starts_with_object() or reader.in_array
 
 
 def json_values(source: str, text: str) -> Iterator[tuple[str, Any]]:
     """Each value of JSON Lines, or each item of a JSON array, with where it is."""
-    decoder, line, counted, end = json.JSONDecoder(), 1, 0, 0
-    while (start := _next_value(text, end)) < len(text):
-        line, counted = line + text.count("\n", counted, start), start
-        try:
-            value, end = decoder.raw_decode(text, start)
-        except json.JSONDecodeError as error:
-            at = f"{error.msg.removesuffix(' at')} at line {error.lineno}, column {error.colno}"
-            raise PacelineError(f"{source}, line {line}: not valid JSON: {at}") from None
-        except (RecursionError, ValueError):
-            raise PacelineError(f"{source}, line {line}: a value is too large to read") from None
-        if isinstance(value, list):
-            yield from ((f"item {number}", item) for number, item in enumerate(value, 1))
-        else:
-            yield f"line {line}", value
+    for line, item, value, problem in JsonReader(io.StringIO(text)):
+        if problem:
+            raise PacelineError(f"{source}, line {line}: {problem}")
+        yield f"item {item}" if item else f"line {line}", value
 
 
 def table_of_objects(source: str, objects: Iterable[tuple[str, Any]]) -> Table:
@@ -199,10 +155,9 @@ def table_of_objects(source: str, objects: Iterable[tuple[str, Any]]) -> Table:
 
 def table_of_csv(source: str, text: str, known: Collection[str]) -> Table:
     """A table from delimited text, whose header is the first line with two of the `known` names."""
-    csv.field_size_limit(max(csv.field_size_limit(), len(text)))  # a prompt may be a whole book
     known_keys = {column_key(name) for name in known}
     skipped, delimiter = _find_header(source, text, known_keys)
-    lines = _csv_lines(source, text.split("\n", skipped)[-1], delimiter, skipped)
+    lines = _csv_lines(source, text, delimiter, skipped)
     header_line, names = next(lines)
     keys = [column_key(name) for name in names]
     for key, name in zip(keys, names, strict=True):
@@ -223,10 +178,8 @@ def table_of_csv(source: str, text: str, known: Collection[str]) -> Table:
 
 def _find_header(source: str, text: str, known_keys: set[str]) -> tuple[int, str]:
     """How many lines lie above the header, and the delimiter."""
-    for skipped, line in enumerate(text.split("\n", _LINES_ABOVE_HEADER)[:_LINES_ABOVE_HEADER]):
-        for delimiter in _DELIMITERS:
-            if len(known_keys & {column_key(name) for name in line.split(delimiter)}) >= 2:
-                return skipped, delimiter
+    if header := find_header(io.StringIO(text), known_keys, least=2):
+        return header
     first = text.strip().partition("\n")[0]
     found = f"it starts with {first!r:.80}" if first else "it is empty"
     raise PacelineError(
@@ -238,12 +191,7 @@ def _csv_lines(
     source: str, text: str, delimiter: str, skipped: int
 ) -> Iterator[tuple[int, list[str]]]:
     """The rows that hold something, each with the line that it starts on."""
-    reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True, strict=True)
-    line = skipped + 1
-    try:
-        for cells in reader:
-            if "".join(cells).strip(" \t\xa0\x1a`"):
-                yield line, cells
-            line = skipped + reader.line_num + 1
-    except csv.Error as error:
-        raise PacelineError(f"{source}, line {line}: a quote is out of place ({error})") from None
+    for record in csv_records(io.StringIO(text), delimiter, skipped, len(text)):
+        if record.problem:
+            raise PacelineError(f"{source}, line {record.line}: {record.problem}")
+        yield record.line, record.cells
