@@ -62,6 +62,13 @@ def test_a_cached_prompt_counts_as_short():
     assert ttft(again) < 0.1
 
 
+def test_siblings_count_their_shared_prompt_once():
+    drive = Drive()
+    backlog = [request(i, 3000, 1) for i in range(3)]
+    (family, *_) = drive.run(request("family", 600, 1, n=4), *backlog)
+    assert family.ended_at <= 1
+
+
 def test_streams_are_admitted_only_as_far_as_they_can_keep_their_gap():
     drive = Drive("step=0.005,prompt_token=0.004,decode_token=0.004", noise=0.15)
     requests = drive.run(*(request(i, 4, 60) for i in range(40)))

@@ -100,12 +100,15 @@ class Trial:
     def arrive(self, id):
         chance = self.chance
         start = chance.choice(self.starts)[: chance.choice([0, 15, 16, 17, 32, 33, 48, 70])]
+        n = chance.choice([1, 1, 2, 5])
+        branches = [chance.choices([0, 1], k=chance.choice([0, 1, 3, 20])) for _ in range(n)]
         new = request(
             id,
             start + chance.choices([0, 1], k=chance.choice([0, 0, 1, 9])),
             chance.choice([1, 2, 20, 40]),
             self.now,
-            n=chance.choice([1, 1, 2, 5]),
+            n=n,
+            branches=branches if start and chance.random() < 0.3 else (),
             background=chance.random() < 0.3,
             user=chance.choice([None, "a", "a", "a", "b"]),
         )
@@ -157,13 +160,14 @@ class Trial:
             assert timing.total_ms == pytest.approx(
                 1000 * (ended.ended_at - ended.arrival), abs=0.01
             )
-            assert ended.cached_tokens < len(ended.prompt)
+            assert ended.cached_tokens <= min(len(ended.prompt), ended.longest_prompt_tokens - 1)
             assert self.settings.prefix_cache or not ended.cached_tokens
             assert self.scheduler.abort(ended, self.now) == []
             if ended.outcome == "finished":
                 assert timing.other_ms == pytest.approx(0, abs=0.01)
                 for sequence in ended.sequences:
-                    alone = answer_alone(ended.prompt, sequence.index, ended.max_tokens)
+                    branch = ended.branches[sequence.index] if ended.branches else []
+                    alone = answer_alone(ended.prompt + branch, sequence.index, ended.max_tokens)
                     assert (sequence.tokens, sequence.finish_reason) == alone
 
     def check_that_every_block_is_free(self):

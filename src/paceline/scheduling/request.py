@@ -130,7 +130,8 @@ class Sequence:
     @property
     def expected_start(self) -> int:
         """Where its next row will start, as far as can be told without looking in the cache."""
-        return self.computed if self.blocks else self.cached_on_arrival
+        own = self.computed if self.blocks else self.cached_on_arrival
+        return max(own, min(self.shared_tokens, self.request.prompt_reached))
 
     @property
     def expected_tokens(self) -> int:

@@ -57,13 +57,17 @@ class Triage:
         give up on the costliest so far. Returns the seconds that each of the rest needs."""
         cost, needs, finish = batch.cost, dict[Sequence, float](), 0.0
         share = max(0.01, 1 - cost.overhead(batch.step.work) / step_seconds)
+        counted = None  # the request whose shared start is already in `needs`
         for sequence in list(self._prompts):
-            need = cost.chunk_seconds(sequence.expected_start, sequence.expected_tokens) / share
+            start = sequence.expected_start
+            if sequence.request is counted:
+                start = max(start, sequence.shared_tokens)
+            need = cost.chunk_seconds(start, sequence.length - start) / share
             seconds_left = self.seconds_left(sequence, batch)
             if need > seconds_left:
                 self._drop(sequence)
                 continue
-            needs[sequence] = need
+            needs[sequence], counted = need, sequence.request
             finish += need
             while finish > seconds_left and sequence in needs:
                 self._drop(costliest := _costliest(needs))
