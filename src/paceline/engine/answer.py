@@ -1,8 +1,8 @@
 """One choice's answer as it grows: tokens in, text out."""
 
 from paceline.engine.outputs import Choice, Delta, FinishReason
-from paceline.engine.params import SamplingParams
 from paceline.engine.stops import StopScanner
+from paceline.engine.submission import Submission
 from paceline.models import Model
 from paceline.records import Logprobs
 
@@ -10,28 +10,50 @@ from paceline.records import Logprobs
 class Answer:
     """Detokenises one sequence, and knows when an end token or a stop string has ended it."""
 
-    def __init__(self, index: int, params: SamplingParams, model: Model) -> None:
+    def __init__(self, index: int, submission: Submission, model: Model) -> None:
+        params, grammar = submission.params, submission.grammar
         self._index = index
         self._end_tokens = frozenset() if params.ignore_eos else model.end_tokens
+        self.stop_tokens = self._end_tokens.union(params.stop_token_ids)
+        self._keep_stop = params.include_stop_str_in_output
+        self._min_tokens = params.min_tokens
+        self._bound = grammar is not None and not grammar.free_text
         self._decoder = model.tokenizer.decoder()
-        self._scanner = StopScanner(params.stop) if params.stop else None
+        self._scanner = StopScanner(params.stop, self._keep_stop) if params.stop else None
         # Numbers and strings only: a long answer leaves the garbage collector nothing to walk.
         self._tokens: list[int] = []
         self._pieces: list[str] = []
         self._logprobs: list[Logprobs] = []
+        self._prompt_logprobs: list[Logprobs] | None = None
         self._finish_reason: FinishReason | None = None
         self.stopped = False
         self.last_token_at: float | None = None
 
+    @property
+    def may_stop(self) -> bool:
+        """Whether its next token may end it."""
+        return len(self._tokens) >= self._min_tokens
+
+    def score_prompt(self, start: int, scores: list[Logprobs]) -> None:
+        """Add the logprobs from a chunk of the prompt. After a preemption the chunks come again."""
+        self._prompt_logprobs = self._prompt_logprobs or []
+        self._prompt_logprobs[start:] = scores
+
     def push(self, token: int, logprobs: Logprobs | None) -> Delta:
         """Add the sequence's next token."""
-        self.stopped = token in self._end_tokens
-        text = "" if self.stopped else self._scan(self._decoder.push(token))
+        self.stopped = token in self.stop_tokens
+        silent = self.stopped and (token in self._end_tokens or not self._keep_stop)
+        text = "" if silent else self._decoder.push(token)
+        if self._scanner is not None and self.may_stop:
+            text = self._scan(text)
+        delta = Delta(self._index, token, text, logprobs)
+        if not self._tokens:
+            delta.prompt_logprobs = self._prompt_logprobs
         self._tokens.append(token)
         self._pieces.append(text)
         if logprobs is not None:
             self._logprobs.append(logprobs)
-        return Delta(self._index, token, text, logprobs)
+        return delta
 
     def finish(self, last: Delta) -> None:
         """End the answer at its `last` delta, which takes any text that was held back."""
@@ -42,16 +64,19 @@ class Answer:
             rest = self._scan(self._decoder.flush()) + self._scanner.flush()
         self._pieces.append(rest)
         last.text += rest
-        last.finish_reason = self._finish_reason = "stop" if self.stopped else "length"
+        # Under a grammar "stop" promises a valid answer, and only an end token marks one.
+        whole = last.token in self._end_tokens if self._bound else self.stopped
+        last.finish_reason = self._finish_reason = "stop" if whole else "length"
 
     def choice(self) -> Choice:
         """The whole of a finished answer."""
         assert self._finish_reason is not None
         text = "".join(self._pieces)
-        return Choice(text, self._tokens, self._logprobs or None, self._finish_reason)
+        logprobs = self._logprobs or None
+        return Choice(text, self._tokens, logprobs, self._finish_reason, self._prompt_logprobs)
 
     def _scan(self, text: str) -> str:
-        if self._scanner is not None:
-            text = self._scanner.push(text)
-            self.stopped |= self._scanner.found
+        assert self._scanner is not None
+        text = self._scanner.push(text)
+        self.stopped |= self._scanner.found
         return text

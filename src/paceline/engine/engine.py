@@ -109,11 +109,13 @@ class Engine:
     def _request(self, submission: Submission) -> Request:
         params = submission.params
         self.prompts.token_ids(params.logit_bias, "logit_bias")
+        self.prompts.token_ids(params.stop_token_ids, "stop_token_ids")
         questions = submission.questions
         request = Request(
             submission.id,
             submission.prompt,
-            [Draw(labels=question.labels) for question in questions] or draws(params),
+            [Draw(labels=question.labels) for question in questions]
+            or draws(params, self.model.sampling_defaults),
             # The scheduler cuts the answer to the room left.
             max_tokens=1 if questions else params.max_tokens or sys.maxsize,
             branches=[question.tokens for question in questions],

@@ -30,6 +30,7 @@ class StepLoop:
     def add(self, progress: Progress) -> None:
         self._open[progress.request.id] = progress
         self._scheduler.add(progress.request)
+        self.stats.add_arrival(progress.request, progress.received)
 
     def abort(self, request_id: str, error: PacelineError) -> None:
         if progress := self._open.get(request_id):

@@ -20,6 +20,7 @@ class Delta:
     logprobs: Logprobs | None
     finish_reason: FinishReason | None = None  # on each choice's last delta
     timing: Timing | None = None  # on the request's last delta
+    prompt_logprobs: list[Logprobs] | None = None  # on each choice's first delta
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,6 +31,7 @@ class Choice:
     tokens: list[int]
     logprobs: list[Logprobs] | None  # one for each token, if they were asked for
     finish_reason: FinishReason
+    prompt_logprobs: list[Logprobs] | None = None  # for the prompt's tokens from the second on
 
 
 @dataclass(frozen=True, slots=True)

@@ -17,8 +17,8 @@ class Progress:
         self.received = submission.received
         self.listener = listener
         self.stream = submission.stream
-        params = submission.params
-        self.answers = [Answer(index, params, model) for index in range(len(request.draws))]
+        self.answers = [Answer(index, submission, model) for index in range(len(request.draws))]
+        self._prompt_tokens = submission.prompt_tokens
         self._unfinished = len(self.answers)
         self._last: Delta | None = None
 
@@ -35,7 +35,7 @@ class Progress:
         request = self.request
         choices = [answer.choice() for answer in self.answers]
         timing = request.timing(now, self.received)
-        return Completion(choices, request.prompt_tokens, request.cached_tokens, timing)
+        return Completion(choices, self._prompt_tokens, request.cached_tokens, timing)
 
     def last_words(self, ending: Ending) -> Report:
         if not (self.stream and self._last):

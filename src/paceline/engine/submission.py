@@ -1,8 +1,14 @@
 """What a protocol, a job or the Python API hands to the engine."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
-from paceline.engine.params import SamplingParams
+from paceline.engine.grammar import Grammar
+from paceline.engine.params import SamplingParams, grammar_of
+
+if TYPE_CHECKING:
+    from paceline.engine.guides import Guide
 
 
 @dataclass(frozen=True, slots=True)
@@ -27,3 +33,16 @@ class Submission:
     prompt_field: str = "prompt"  # what an error should call the prompt
     # If there are any, each is a choice of one token, whose `logprobs[0].labels` is its answer.
     questions: tuple[Question, ...] = ()
+    # If there are any, each is put after the prompt, which may be empty, and gets `n` choices.
+    branches: Sequence[list[int]] = ()
+    grammar: Grammar | None = None  # by default, the schema or regex in `params`
+    guide: "Guide | None" = None  # that grammar, once the engine has compiled it
+
+    def __post_init__(self) -> None:
+        self.grammar = self.grammar or grammar_of(self.params)
+
+    @property
+    def prompt_tokens(self) -> int:
+        """What is shared counts once."""
+        own = self.branches or [question.tokens for question in self.questions]
+        return len(self.prompt) + sum(map(len, own))

@@ -4,14 +4,17 @@ import json
 import logging
 import reprlib
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import Any, TypeVar
 
+from pydantic import BaseModel, ValidationError
 from pydantic_core import from_json
 
 from paceline.errors import InvalidRequest
 
 MAX_BRACKETS = 200_000
 _MAX_LOGGED_KEYS = 256  # clients choose the keys, so the memory and the log need a bound
+
+_Schema = TypeVar("_Schema", bound=BaseModel)
 
 _log = logging.getLogger(__name__)
 _logged: set[str] = set()
@@ -37,6 +40,16 @@ def read_object(body: bytes) -> dict[str, Any]:
     if not isinstance(document, dict):
         raise InvalidRequest("the body must be a JSON object")
     return {key: value for key, value in document.items() if value is not None}
+
+
+def validated(schema: type[_Schema], given: Mapping[str, Any]) -> _Schema:
+    """`given` as a `schema`, or an `InvalidRequest` that names its first fault."""
+    try:
+        return schema.model_validate(given)
+    except ValidationError as errors:
+        first = errors.errors()[0]
+        field = ".".join(map(str, first["loc"]))
+        raise InvalidRequest(f"{field}: {first['msg']}", field) from None
 
 
 def refuse_unsupported(given: Mapping[str, Any], harmless: Mapping[str, tuple[Any, ...]]) -> None:

@@ -13,13 +13,15 @@ from pydantic import TypeAdapter
 from paceline.protocols.openai.shapes import ErrorReply
 
 _SCHEMAS = "#/components/schemas/"
-_shapes: dict[str, type] = {}
+_schemas: dict[Any, dict[str, Any]] = {}  # by shape: the routes hold these, still empty
 
 
-def documented(reply: type, body: type | None = None, chunk: type | None = None) -> dict[str, Any]:
+def documented(
+    reply: Any, body: Any = None, chunk: Any = None, error: Any = ErrorReply
+) -> dict[str, Any]:
     """The arguments for a route that takes `body`, and gives `reply` or a stream of `chunk`."""
-    success = _content(reply) | (_content(chunk, "text/event-stream") if chunk else {})
-    failure = {"description": "An error", "content": _content(ErrorReply)}
+    success = _content(reply) | _content(chunk, "text/event-stream")
+    failure = {"description": "An error", "content": _content(error)}
     arguments: dict[str, Any] = {"responses": {200: {"content": success}, "default": failure}}
     if body:
         arguments["openapi_extra"] = {"requestBody": {"required": True, "content": _content(body)}}
@@ -28,10 +30,12 @@ def documented(reply: type, body: type | None = None, chunk: type | None = None)
 
 def describe_api(app: FastAPI) -> dict[str, Any]:
     if app.openapi_schema is None:
-        _, schemas = TypeAdapter.json_schemas(
-            [(name, "validation", TypeAdapter(shape)) for name, shape in _shapes.items()],
+        built, schemas = TypeAdapter.json_schemas(
+            [(shape, "validation", TypeAdapter(shape)) for shape in _schemas],
             ref_template=_SCHEMAS + "{model}",
         )
+        for (shape, _), schema in built.items():
+            _schemas[shape].update(schema)
         document = get_openapi(
             title=app.title, version=app.version, summary=app.summary, routes=app.routes
         )
@@ -44,6 +48,8 @@ def describe_api(app: FastAPI) -> dict[str, Any]:
     return app.openapi_schema
 
 
-def _content(shape: type, media_type: str = "application/json") -> dict[str, Any]:
-    _shapes[shape.__name__] = shape
-    return {media_type: {"schema": {"$ref": _SCHEMAS + shape.__name__}}}
+def _content(shape: Any, media_type: str = "application/json") -> dict[str, Any]:
+    if shape is None:
+        return {}
+    schema: dict[str, Any] = _schemas.setdefault(shape, {})
+    return {media_type: {"schema": schema}}

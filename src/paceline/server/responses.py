@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 
 from starlette.datastructures import Headers
+from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
@@ -12,6 +13,7 @@ from paceline.engine.outputs import Aborted, Delta, Ending, Event
 from paceline.protocols.wire import to_json
 from paceline.records import Timing
 from paceline.server.relay import Inbox, Relay
+from paceline.server.request_log import note_ending
 
 _STREAM_HEADERS = {
     "Content-Type": "text/event-stream; charset=utf-8",
@@ -33,11 +35,12 @@ def server_timing(timing: Timing) -> dict[str, str]:
     return {"Server-Timing": ", ".join(f"{name};dur={ms:.3f}" for name, ms in parts.items())}
 
 
-async def wait_for_ending(relay: Relay, inbox: Inbox, receive: Receive) -> Ending:
+async def wait_for_ending(relay: Relay, inbox: Inbox, request: Request) -> Ending:
     """The one event of a request that is not streamed."""
-    with _while_connected(relay, inbox, receive):
+    with _while_connected(relay, inbox, request.receive):
         (ending,) = await inbox.take()
     assert not isinstance(ending, Delta)
+    note_ending(request.scope, ending)
     return ending
 
 
@@ -60,7 +63,9 @@ class EventStream(Response):
             more = True
             while more:
                 events = await self._inbox.take()
-                more = isinstance(events[-1], Delta)
+                if not isinstance(events[-1], Delta):
+                    more = False
+                    note_ending(scope, events[-1])
                 body = "".join(map(self._render, events)).encode()
                 await send({"type": "http.response.body", "body": body, "more_body": more})
 

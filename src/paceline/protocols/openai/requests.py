@@ -1,17 +1,18 @@
 """The bodies of chat and completion requests, and their translation for the engine."""
 
+import secrets
 from abc import ABC, abstractmethod
 from dataclasses import fields
 from typing import Annotated, Any, ClassVar, Literal, NotRequired, Self
 
-from pydantic import BaseModel, ConfigDict, Field, SkipValidation, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, SkipValidation
 from typing_extensions import TypedDict  # pydantic cannot read the standard one before Python 3.12
 
 from paceline.engine.params import SamplingParams
 from paceline.engine.prompts import Prompts
 from paceline.engine.submission import Submission
 from paceline.errors import InvalidRequest
-from paceline.protocols.wire import log_unknown, read_object, refuse_unsupported
+from paceline.protocols.wire import log_unknown, read_object, refuse_unsupported, validated
 
 # Keys of OpenAI, vLLM and llama.cpp that would change the answer, so that to ignore one would hide
 # a wrong result. Beside each are the values that ask for nothing, which clients send by habit.
@@ -33,7 +34,6 @@ _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "guided_grammar": (),
     "guided_json": (),
     "guided_regex": (),
-    "include_stop_str_in_output": (False,),
     "json_schema": (),
     "length_penalty": (1,),
     "min_tokens": (0,),
@@ -46,7 +46,6 @@ _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "response_format": ({"type": "text"},),
     "return_token_ids": (False,),
     "skip_special_tokens": (True,),
-    "stop_token_ids": ([],),
     "store": (False,),
     "structured_outputs": (),
     "suffix": ("",),
@@ -94,6 +93,9 @@ class StreamOptions(BaseModel):
     model_config = ConfigDict(strict=True)
 
     include_usage: bool | None = Field(False, description="End with a chunk that holds `usage`.")
+    continuous_usage_stats: bool | None = Field(
+        False, description="With `include_usage`, put the usage so far in every chunk."
+    )
 
 
 class GenerationRequest(BaseModel, ABC):
@@ -105,6 +107,7 @@ class GenerationRequest(BaseModel, ABC):
 
     model_config = ConfigDict(strict=True)
 
+    ID_PREFIX: ClassVar[str]
     PROMPT_FIELD: ClassVar[str]
 
     model: str | None = Field(None, description="Any name, unless --served-model-name is set.")
@@ -114,16 +117,18 @@ class GenerationRequest(BaseModel, ABC):
         "auto", description="`flex` is background work. The others are all served as `default`."
     )
     user: str | None = Field(None, max_length=1024, description="Users take fair turns.")
-    temperature: SkipValidation[float] = Field(1.0, description="0 is greedy.")
-    top_p: SkipValidation[float] = 1.0
-    top_k: SkipValidation[int] = Field(0, description="0 or -1 keeps every token.")
-    min_p: SkipValidation[float] = 0.0
+    temperature: SkipValidation[float | None] = Field(None, description="0 is greedy.")
+    top_p: SkipValidation[float | None] = None
+    top_k: SkipValidation[int | None] = Field(None, description="0 or -1 keeps every token.")
+    min_p: SkipValidation[float | None] = None
     seed: SkipValidation[int | None] = None
     n: SkipValidation[int] = 1
     stop: SkipValidation[str | list[str] | None] = None
+    stop_token_ids: SkipValidation[list[int] | None] = None
+    include_stop_str_in_output: SkipValidation[bool] = False
     presence_penalty: SkipValidation[float] = 0.0
     frequency_penalty: SkipValidation[float] = 0.0
-    repetition_penalty: SkipValidation[float] = 1.0
+    repetition_penalty: SkipValidation[float | None] = None
     logit_bias: SkipValidation[dict[str, float] | None] = None
     ignore_eos: SkipValidation[bool] = Field(False, description="Carry on past an end token.")
 
@@ -134,14 +139,7 @@ class GenerationRequest(BaseModel, ABC):
         refuse_unsupported(given, _UNSUPPORTED)
         for key in given.keys() & _ROUTE_OF_KEY.keys() - cls.model_fields.keys():
             raise InvalidRequest(f"{key} is supported only by {_ROUTE_OF_KEY[key]}", key)
-        if isinstance(options := given.get("stream_options"), dict):
-            refuse_unsupported(options, {"continuous_usage_stats": (False, None)})
-        try:
-            request = cls.model_validate(given)
-        except ValidationError as errors:
-            first = errors.errors()[0]
-            field = ".".join(map(str, first["loc"]))
-            raise InvalidRequest(f"{field}: {first['msg']}", field) from None
+        request = validated(cls, given)
         log_unknown(given.keys() - cls.model_fields.keys() - _UNSUPPORTED.keys() - _WITHOUT_EFFECT)
         return request
 
@@ -149,10 +147,10 @@ class GenerationRequest(BaseModel, ABC):
     def background(self) -> bool:
         return self.service_tier == "flex"
 
-    def submission(self, request_id: str, prompts: Prompts, received: float) -> Submission:
+    def submission(self, prompts: Prompts, received: float) -> Submission:
         """The request as the engine takes it. This tokenises, so it can take a while."""
         return Submission(
-            id=request_id,
+            id=f"{self.ID_PREFIX}-{secrets.token_hex(12)}",
             params=self.sampling_params(),
             prompt=self.prompt_tokens(prompts),
             received=received,
@@ -175,6 +173,7 @@ class GenerationRequest(BaseModel, ABC):
 class ChatRequest(GenerationRequest):
     """A conversation to answer."""
 
+    ID_PREFIX = "chatcmpl"
     PROMPT_FIELD = "messages"
 
     messages: Annotated[
@@ -211,6 +210,7 @@ class ChatRequest(GenerationRequest):
 class CompletionRequest(GenerationRequest):
     """A text to continue, with no chat template."""
 
+    ID_PREFIX = "cmpl"
     PROMPT_FIELD = "prompt"
 
     prompt: Annotated[

@@ -30,7 +30,7 @@ class Usage(TypedDict):
     prompt_tokens: int
     completion_tokens: int
     total_tokens: int
-    prompt_tokens_details: PromptTokensDetails
+    prompt_tokens_details: NotRequired[PromptTokensDetails]  # not in a stream's running usage
 
 
 class TokenLogprob(TypedDict):

@@ -1,0 +1,57 @@
+"""The forms that an answer can be held to, written in llguidance's dialect of Lark.
+
+This is only text. `guides` compiles it.
+"""
+
+import json
+import re
+import reprlib
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from paceline.errors import InvalidRequest
+
+MAX_GRAMMAR_CHARACTERS = 262_144
+
+# One space after a comma or a colon and none elsewhere, so no answer runs on in whitespace. This
+# replaces any options in the schema, some of which would let an invalid answer through.
+_JSON_OPTIONS = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+
+
+@dataclass(frozen=True, slots=True)
+class Grammar:
+    lark: str
+    field: str  # what an error should call it
+    free_text: bool = False  # whether prose that is cut short at any point still fits it
+
+    def __post_init__(self) -> None:
+        if len(self.lark) > MAX_GRAMMAR_CHARACTERS:
+            limit = f"the limit of {MAX_GRAMMAR_CHARACTERS} characters"
+            raise InvalidRequest(f"{self.field} is over {limit}", self.field)
+
+
+def json_grammar(schema: object, field: str) -> Grammar:
+    """Any JSON value that is valid under a JSON Schema."""
+    return Grammar(f"start: {json_rule(schema, field)}", field)
+
+
+def regex_grammar(pattern: object, field: str) -> Grammar:
+    """Any text that a regular expression matches in full."""
+    if not isinstance(pattern, str) or not pattern:
+        rule = f"{field} must be a regular expression"
+        raise InvalidRequest(f"{rule}; got {reprlib.repr(pattern)}", field)
+    # Lark ends a pattern at a slash or with the line. Other escapes pass through as they are.
+    escapes = {"/": r"\/", "\n": r"\n", "\r": r"\r", "\\\n": r"\n", "\\\r": r"\r"}
+    quoted = re.sub(r"\\.|[/\n\r]", lambda m: escapes.get(m[0], m[0]), pattern, flags=re.DOTALL)
+    return Grammar(f"start: /{quoted}/", field)
+
+
+def json_rule(schema: object, field: str) -> str:
+    """A JSON Schema as the body of a Lark rule."""
+    if not isinstance(schema, Mapping):
+        rule = f"{field} must hold a JSON Schema, which is an object"
+        raise InvalidRequest(f"{rule}; got {reprlib.repr(schema)}", field)
+    try:
+        return "%json " + json.dumps({**schema, "x-guidance": _JSON_OPTIONS}, allow_nan=False)
+    except (TypeError, ValueError, RecursionError) as error:
+        raise InvalidRequest(f"{field} is not valid JSON: {error}", field) from None

@@ -1,0 +1,31 @@
+"""From a request's body to its reply-to-be. The server and batch jobs both start here."""
+
+from paceline.engine.engine import Engine
+from paceline.protocols.openai.errors import UnknownModel
+from paceline.protocols.openai.replies import ChatReply, CompletionReply, Reply
+from paceline.protocols.openai.requests import ChatRequest, CompletionRequest
+
+CHAT = "/v1/chat/completions"
+COMPLETIONS = "/v1/completions"
+
+
+def translate(path: str, body: bytes, engine: Engine, received: float) -> Reply:
+    """Check and tokenise a request, or raise `InvalidRequest`.
+
+    The caller hands the reply's `submission` to the engine, and what comes back to its `whole`, or
+    for a stream to its `event`.
+    """
+    request = ChatRequest.parse(body) if path == CHAT else CompletionRequest.parse(body)
+    name = served_name(engine, request.model)
+    submission = request.submission(engine.prompts, received)
+    if isinstance(request, ChatRequest):
+        return ChatReply(request, submission, name, engine.model.tokenizer)
+    return CompletionReply(request, submission, name, engine.model.tokenizer)
+
+
+def served_name(engine: Engine, asked_for: str | None) -> str:
+    """The model's name in replies. Any name gets the model, unless it has been given one."""
+    given = engine.settings.served_model_name
+    if given and asked_for not in (None, given):
+        raise UnknownModel(f"this server has only the model {given!r}", "model")
+    return given or engine.model.name

@@ -1,0 +1,84 @@
+"""What every route that uses the engine does: read, translate, submit, then wait or stream."""
+
+import asyncio
+import time
+from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from typing import TypeVar
+
+from starlette.requests import Request
+from starlette.responses import Response
+
+from paceline.engine.engine import Engine
+from paceline.engine.outputs import Completion, Event
+from paceline.engine.submission import Submission
+from paceline.server.body import read_body
+from paceline.server.failures import error_response
+from paceline.server.relay import Relay
+from paceline.server.responses import EventStream, wait_for_ending
+
+# Work up to these sizes takes about a millisecond, so it is done on the event loop.
+SHORT_BODY_BYTES = 2048
+_FEW_LOGPROBS = 256
+
+# One thread each, so that a burst takes little from the batch, and a slow schema delays no prompt.
+_text_worker = ThreadPoolExecutor(1, "paceline-text")
+_grammar_worker = ThreadPoolExecutor(1, "paceline-grammar")
+
+_Result = TypeVar("_Result")
+
+
+async def text_work(work: Callable[[], _Result], long: bool) -> _Result:
+    """Parse, tokenise or render: off the event loop if it is `long`."""
+    if not long:
+        return work()
+    return await asyncio.get_running_loop().run_in_executor(_text_worker, work)
+
+
+@dataclass(slots=True)
+class Exchange:
+    """A request as a protocol has translated it, and how that protocol writes the reply."""
+
+    submission: Submission
+    whole: Callable[[Completion], Response]
+    event: Callable[[Event], str] | None = None  # for a stream
+    stream_headers: Mapping[str, str] = field(default_factory=dict)
+
+
+class Flow:
+    """A refusal is raised as a `PacelineError`, before any of a reply has been sent."""
+
+    def __init__(self, engine: Engine, relay: Relay) -> None:
+        self._engine = engine
+        self._relay = relay
+
+    async def serve(
+        self, request: Request, translate: Callable[[bytes, float], Exchange]
+    ) -> Response:
+        """`translate` takes the body, and when it was received on the monotonic clock."""
+        received = time.monotonic()
+        body = await read_body(request)
+        self._engine.check_room()  # under overload, spend nothing on a request that gets no place
+        exchange = await text_work(lambda: translate(body, received), len(body) > SHORT_BODY_BYTES)
+        return await self.answer(request, exchange)
+
+    async def answer(self, request: Request, exchange: Exchange) -> Response:
+        submission = exchange.submission
+        if submission.grammar:  # a short schema can still be slow to compile
+            loop = asyncio.get_running_loop()
+            await loop.run_in_executor(_grammar_worker, self._engine.check, submission)
+        inbox = self._relay.open(submission)
+        if submission.stream:
+            assert exchange.event
+            return EventStream(self._relay, inbox, exchange.event, exchange.stream_headers)
+        ending = await wait_for_ending(self._relay, inbox, request)
+        if not isinstance(ending, Completion):
+            return error_response(request.scope, ending)
+        return await text_work(lambda: exchange.whole(ending), _logprobs(ending) > _FEW_LOGPROBS)
+
+
+def _logprobs(completion: Completion) -> int:
+    """How many there are to write."""
+    runs = [run for c in completion.choices for run in (c.logprobs, c.prompt_logprobs) if run]
+    return sum(len(run) * (1 + len(run[0].top) + len(run[0].labels)) for run in runs)
