@@ -16,6 +16,7 @@ from paceline.engine.params import SamplingParams
 from paceline.engine.prompts import Message
 from paceline.engine.submission import Submission
 from paceline.errors import InvalidRequest, PacelineError
+from paceline.protocols.decisions import Decision, DecisionRequest
 from paceline.settings import Settings
 
 Params = SamplingParams | Sequence[SamplingParams] | None
@@ -72,6 +73,12 @@ class LLM:
         is_chat = isinstance(given, list | tuple) and given and isinstance(given[0], Mapping)
         tokens = prompts.from_chat(given) if is_chat else prompts.from_text(given)
         return self._deltas(self._submission(tokens, params, stream=True))
+
+    def decide(self, state: Any, questions: Mapping[str, Mapping[str, Any]]) -> dict[str, Any]:
+        """Answer named questions about a text or some JSON data, as `POST /v1/systemone` does."""
+        request = DecisionRequest.of({"state": state, "questions": questions})
+        decision = Decision(request, self._engine, uuid.uuid4().hex, time.monotonic())
+        return dict(decision.reply(self._complete([decision.submission])[0]))
 
     def close(self) -> None:
         """Free the model. Calls that are under way raise `PacelineError`."""

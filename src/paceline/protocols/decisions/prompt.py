@@ -1,0 +1,74 @@
+"""What the model is asked, and which answers it is offered.
+
+Whatever comes after the text is computed again for each question, so that part is kept short.
+"""
+
+import json
+from dataclasses import dataclass
+
+from paceline.errors import InvalidRequest
+from paceline.models import Tokenizer
+from paceline.protocols.decisions.requests import (
+    AnyQuestion,
+    ChoiceQuestion,
+    NoulCriteria,
+    NoulQuestion,
+    as_text,
+)
+
+FRAME = "{state}\n\nQuestion: {question}"
+
+
+@dataclass(frozen=True, slots=True)
+class Wording:
+    question: str
+    answers: list[str]  # each as the model's reply would begin
+
+
+def word(question: AnyQuestion) -> Wording:
+    asked = as_text(question.instructions)
+    if isinstance(question, NoulQuestion):
+        criteria = question.criteria or NoulCriteria()
+        meanings = {"Yes": as_text(criteria.true), "No": as_text(criteria.false)}
+        lines = [f"{label}: {meaning}" for label, meaning in meanings.items() if meaning]
+        asked = asked or "Is the answer yes?"
+        return Wording("\n".join([asked, *lines, "Answer Yes or No."]), ["No", "Yes"])
+    if isinstance(question, ChoiceQuestion):
+        options = {name.strip(): as_text(meaning) for name, meaning in question.criteria.items()}
+    else:
+        options = {as_text(level): "" for level in question.criteria}
+    # The closing quotation mark ends a name, so that none is the start of another.
+    quoted = [json.dumps(name, ensure_ascii=False) for name in options]
+    lines = [
+        f"- {name}: {meaning}" if meaning else f"- {name}"
+        for name, meaning in zip(quoted, options.values(), strict=True)
+    ]
+    asked = asked or "Which of these fits the text best?"
+    return Wording("\n".join([asked, *lines]), [f"The answer is {name}" for name in quoted])
+
+
+class Encoder:
+    """Tokenises the prompt in two parts, so that a long text is read once for all its questions.
+
+    The cut is after "Question:", where the space that follows would start a new token anyway.
+    """
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._tokenizer = tokenizer
+        # Two prompts that differ only in their question show where the cut falls.
+        one, other = self._encode("-", "a"), self._encode("-", "b")
+        self._before_cut = next((i for i, token in enumerate(one) if token != other[i]), 0)
+        self._after_cut = len(one) - self._before_cut
+
+    def shared(self, state: str) -> list[int]:
+        return self._encode(state, "a")[: -self._after_cut]
+
+    def question(self, question: str) -> list[int]:
+        return self._encode("-", question)[self._before_cut :]
+
+    def _encode(self, state: str, question: str) -> list[int]:
+        message = {"role": "user", "content": FRAME.format(state=state, question=question)}
+        try:
+            return self._tokenizer.encode_chat([message], None, {"enable_thinking": False})
+        except InvalidRequest as error:
+            raise InvalidRequest(f"a decision is put to the model as a chat, but {error}") from None
