@@ -9,7 +9,6 @@ import platform
 import random
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -29,10 +28,8 @@ _FEWEST_STEPS, _MOST_STEPS = 80, 600
 _HELD_OUT_EVERY = 4
 _MOST_CACHE_BYTES = 512 * 2**20  # well beyond any CPU's caches
 
-# A chunk must be long enough for multiplying, and not reading the weights, to set its time.
-_PROBE_TOKENS = {"cpu": 24, "cuda": 1024}
-_LONGEST_CHUNK = {"cpu": 256, "cuda": 4096}
-_HIDDEN_TOKENS = (0, 1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384)
+_HIDDEN_TOKENS = (0, 1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64)
+_PROBE_TOKENS = 24
 _PROBE_SECONDS = 0.1
 # Attention multiplies floats in short runs, which is slower than the weights' long integer ones.
 _ATTENTION_SLOWDOWN = {"int8": 2.5, "none": 1.3}
@@ -53,20 +50,17 @@ def profile_key(model: Model, settings: Settings, runner: Runner) -> str:
 def _estimate(model: Model, settings: Settings, runner: Runner) -> StepCost:
     """One token shows how fast the weights are read, and a short chunk how fast they are
     multiplied. The model's shape gives the other terms in proportion."""
-    assert settings.quantization and settings.max_num_batched_tokens
-    shape, tokens = model.description, _PROBE_TOKENS[runner.device]
-    if runner.device == "cuda":  # it has memory only for steps within the budget
-        tokens = min(tokens, settings.max_num_batched_tokens)
+    assert settings.quantization
+    shape = model.description
     _timed(runner, Step([_row(0, 1, [0], sample=True)]))  # brings the weights into memory
     read_seconds = _fastest(runner, Step([_row(0, 1, [0], sample=True)]))
-    blocks = [0] * -(-tokens // BLOCK_TOKENS)
-    chunk_seconds = _fastest(runner, Step([_row(0, tokens, blocks, sample=False)]))
+    chunk_seconds = _fastest(runner, Step([_row(0, _PROBE_TOKENS, [0, 0], sample=False)]))
     output_weights = shape.vocab_size * shape.hidden_size
     layer_weights = shape.parameters - output_weights * (1 if shape.tied_output else 2)
     step = read_seconds * output_weights / (layer_weights + output_weights)
-    seconds_per_weight = chunk_seconds / tokens / layer_weights
+    seconds_per_weight = chunk_seconds / _PROBE_TOKENS / layer_weights
     read_bytes = (layer_weights + output_weights) * (1 if settings.quantization == "int8" else 2)
-    token_bytes = cache_bytes_per_token(shape, settings.quantization, runner.device)
+    token_bytes = cache_bytes_per_token(shape, settings.quantization)
     slowdown = _ATTENTION_SLOWDOWN[settings.quantization]
     pair_weights = 2 * shape.layers * shape.heads * shape.head_dim * slowdown
     return StepCost(
@@ -90,8 +84,6 @@ def calibrate(
     samples: list[Sample] = []
     began = time.perf_counter()
     for step in _varied_steps(model, settings, runner):
-        if runner.device == "cuda":
-            runner.run(step)  # as when serving, the runner has then met these sequences and sizes
         samples.append((Work.of(step.rows), _timed(runner, step)))
         by_time = min((time.perf_counter() - began) / seconds, len(samples) / _FEWEST_STEPS)
         progress(done := min(1.0, max(by_time, len(samples) / _MOST_STEPS)))
@@ -130,11 +122,14 @@ def fit(samples: list[Sample]) -> StepCost:
     def error(cost: StepCost) -> float:
         return sum(abs(cost.seconds(work) / seconds - 1) for work, seconds in samples)
 
-    return min(map(fit_with, _HIDDEN_TOKENS), key=error)
+    guesses = (StepCost(prompt_token=1, decode_token=1, weight_read=n) for n in _HIDDEN_TOKENS)
+    best = min(map(fit_with, guesses), key=error)
+    return min(best, fit_with(best), key=error)
 
 
-def _amounts(work: Work, hidden_tokens: int) -> dict[str, float]:
-    reading = work.prompt_tokens + work.decode_tokens <= hidden_tokens
+def _amounts(work: Work, guess: StepCost) -> dict[str, float]:
+    tokens = guess.prompt_token * work.prompt_tokens + guess.decode_token * work.decode_tokens
+    reading = tokens <= guess.weight_read
     return {
         "step": 1,
         "prefill_step": work.prompt_tokens > 0,
@@ -165,15 +160,13 @@ def _varied_steps(model: Model, settings: Settings, runner: Runner) -> Iterator[
     assert settings.quantization and settings.kv_cache_tokens and settings.max_model_len
     assert settings.max_num_seqs and settings.max_num_batched_tokens
     chance = random.Random(0)
-    blocks = settings.kv_cache_tokens // BLOCK_TOKENS
+    block_bytes = BLOCK_TOKENS * cache_bytes_per_token(model.description, settings.quantization)
+    blocks = max(1, min(settings.kv_cache_tokens // BLOCK_TOKENS, _MOST_CACHE_BYTES // block_bytes))
+    blocks = min(blocks, 4096)
     longest = min(settings.max_model_len, 2048)
-    longest_chunk = min(settings.max_num_batched_tokens, _LONGEST_CHUNK[runner.device])
-    if runner.device == "cpu":
-        block_bytes = BLOCK_TOKENS * cache_bytes_per_token(model.description, settings.quantization)
-        blocks = max(1, min(blocks, _MOST_CACHE_BYTES // block_bytes, 4096))
-        # Memory that was never written is all one page of zeros, and would read far too quickly.
-        runner.run(Step([_row(0, BLOCK_TOKENS, [0], sample=True)]))
-        runner.run(Step([_row(0, 1, [0], sample=False)], [(0, at) for at in range(1, blocks)]))
+    # Memory that was never written is all one page of zeros, and would read far too quickly.
+    runner.run(Step([_row(0, BLOCK_TOKENS, [0], sample=True)]))
+    runner.run(Step([_row(0, 1, [0], sample=False)], [(0, block) for block in range(1, blocks)]))
 
     def between(least: int, most: int) -> int:
         return int(math.exp(chance.uniform(math.log(min(least, most)), math.log(most + 1))))
@@ -189,9 +182,9 @@ def _varied_steps(model: Model, settings: Settings, runner: Runner) -> Iterator[
         streams = between(1, settings.max_num_seqs) if has_streams else 0
         rows = [row(chance.randint(context // 2, context), 1, True) for _ in range(streams)]
         for _ in range(chance.choice([1, 1, 2]) if has_prompts else 0):
-            count = between(2, longest_chunk)
+            count = between(2, min(settings.max_num_batched_tokens, 256))
             rows.append(row(chance.choice([0, between(16, longest)]), count, chance.random() < 0.5))
-        yield Step([replace(row, sequence_id=at) for at, row in enumerate(rows)])
+        yield Step(rows)
 
 
 def _row(start: int, count: int, blocks: list[int], sample: bool) -> Row:
