@@ -27,8 +27,10 @@ def test_a_target_is_read_as_seconds(given, seconds):
         ({"port": 70000}, "--port must be at most 65535"),
         ({"policy": "fifo"}, "must be deadline, continuous, waiting-ratio or static; got 'fifo'"),
         ({"waiting_served_ratio": -1}, "--waiting-served-ratio must be a number of at least 0"),
-        ({"device": "cuda"}, "CPU only"),
+        ({"device": "cuda:1"}, "CUDA_VISIBLE_DEVICES chooses among GPUs"),
         ({"api_key": " "}, "--api-key must be text that is not empty"),
+        ({"cors_allow_origin": "example.com"}, "must be * or origins with no path"),
+        ({"cors_allow_origin": "https://example.com/app"}, "must be * or origins with no path"),
         ({"max_num_seq": 4}, "did you mean max_num_seqs?"),
     ],
 )
@@ -73,6 +75,12 @@ def test_a_preset_changes_defaults_and_never_a_given_value():
     offline = Settings(preset="offline", max_waiting_tokens=7).resolved()
     assert offline.waiting_served_ratio > Settings().resolved().waiting_served_ratio
     assert offline.max_waiting_tokens == 7
+
+
+def test_origins_are_spelled_as_a_browser_sends_them():
+    given = ["https://App.Example:443/", "http://[::1]:8080, vscode-webview://a1"]
+    origins = ("https://app.example", "http://[::1]:8080", "vscode-webview://a1")
+    assert Settings(cors_allow_origin=given).resolved().cors_allow_origin == origins
 
 
 def test_the_key_is_never_printed():

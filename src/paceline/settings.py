@@ -13,6 +13,7 @@ from typing import Any, Literal, Self, get_args
 from paceline.errors import PacelineError
 from paceline.records import BLOCK_TOKENS
 
+DeviceName = Literal["auto", "cpu", "cuda"]
 PolicyName = Literal["deadline", "continuous", "waiting-ratio", "static"]
 Preset = Literal["chat", "offline"]
 Quantization = Literal["int8", "none"]
@@ -102,15 +103,28 @@ def one_of(choices: tuple[str, ...]) -> Parser:
 
 
 def _device(value: object) -> str:
-    if str(value).strip().lower().startswith("cuda"):
-        raise ValueError("must be auto or cpu, since this version runs on the CPU only")
-    return str(one_of(("auto", "cpu"))(value))
+    if str(value).strip().lower().startswith("cuda:"):
+        raise ValueError("must be auto, cpu or cuda; CUDA_VISIBLE_DEVICES chooses among GPUs")
+    return str(one_of(get_args(DeviceName))(value))
 
 
 def _text(value: object) -> str:
     if not isinstance(value, str) or not value.strip():
         raise ValueError("must be text that is not empty")
     return value.strip()
+
+
+def _folder(value: object) -> str:
+    return _text(os.fspath(value) if isinstance(value, os.PathLike) else value)
+
+
+def _origins(value: object) -> tuple[str, ...]:
+    """As a browser writes them, from a list or from text with commas."""
+    text = ",".join(map(str, value)) if isinstance(value, list | tuple) else str(value)
+    origins = [part.strip().lower().removesuffix("/") for part in text.split(",")]
+    if not all(re.fullmatch(r"\*|[a-z][a-z0-9+.-]*://[a-z0-9_.:\[\]-]+", one) for one in origins):
+        raise ValueError("must be * or origins with no path, such as http://localhost:3000")
+    return tuple(re.sub(r"^(http://.*):80$|^(https://.*):443$", r"\1\2", one) for one in origins)
 
 
 def _switch(value: object) -> bool:
@@ -141,6 +155,10 @@ class Option:
     @property
     def flag(self) -> str:
         return ("--" if self.metavar else "--no-") + self.name.replace("_", "-")
+
+    @property
+    def repeatable(self) -> bool:
+        return (self.metavar or "").endswith("...")
 
     @property
     def variable(self) -> str:
@@ -177,6 +195,9 @@ _PRESETS: Mapping[tuple[Preset | None, PolicyName], Mapping[str, Any]] = {
     },
 }
 
+# A GPU multiplies a few hundred tokens in the time that it takes to read the weights.
+_GPU_FACTORS = {"max_num_seqs": 4, "max_num_batched_tokens": 8}
+
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
@@ -195,34 +216,52 @@ class Settings:
     api_key: str | None = _option(
         _text, "KEY", "Bearer key for every route but /health and /metrics.", repr=False
     )
+    cors_allow_origin: tuple[str, ...] | None = _option(
+        _origins, "ORIGIN...", "Let web pages from this origin call the server. Default: none."
+    )
+    log_format: Literal["text", "json"] = _option(
+        one_of(("text", "json")), "text|json", "How log lines look. Default text.", default="text"
+    )
+    request_log: bool = _option(_switch, None, "Log no line for each request.", default=True)
+    data_dir: str | None = _option(
+        _folder,
+        "FOLDER",
+        "Where /v1/files and /v1/batches keep their files and jobs; made on first use. "
+        "Default ~/.local/share/paceline.",
+    )
     served_model_name: str | None = _option(
         _text, "NAME", "The one model name to answer to. Default: any name is served.", "--name"
     )
-    device: Literal["auto", "cpu"] = _option(
-        _device, "auto|cpu", "Where the model runs. Default auto.", default="auto"
-    )
+    device: DeviceName = _option(
+        _device, "auto|cpu|cuda", "Where the model runs. Default auto: a GPU if one can be used.",
+        default="auto",
+    )  # fmt: skip
     threads: int | None = _option(
         whole_number(1, 1024), "N", "Compute threads. Default: the CPUs granted to this process."
     )
     quantization: Quantization | None = _option(
         one_of(get_args(Quantization)),
         "int8|none",
-        "How weights are stored; none computes in float32. Default int8.",
+        "How weights are stored; none computes in float32. Default int8. "
+        "A GPU takes only none, and computes in bfloat16.",
     )
     max_num_seqs: int | None = _option(
-        whole_number(1), "N", "Seats: sequences that run at once. Default 64.", "--max-batch-size"
+        whole_number(1),
+        "N",
+        "Seats: sequences that run at once. Default 64; 256 on a GPU.",
+        "--max-batch-size",
     )
     kv_cache_tokens: int | None = _option(
         whole_number(BLOCK_TOKENS),
         "N",
         "Room for saved work, in tokens. Default: at most a quarter of the memory granted; "
-        "unbounded in simulation.",
+        "most of a GPU's free memory; unbounded in simulation.",
         "--max-batch-total-tokens",
     )
     max_num_batched_tokens: int | None = _option(
         whole_number(1),
         "N",
-        "Step budget: tokens computed in one step. Default 384.",
+        "Step budget: tokens computed in one step. Default 384; 3072 on a GPU.",
         "--batch-tokens",
         "--max-batch-prefill-tokens",
     )
@@ -299,6 +338,9 @@ class Settings:
         tuned_by_ratio = (self.waiting_served_ratio, self.max_waiting_tokens) != (None, None)
         policy = self.policy or ("waiting-ratio" if tuned_by_ratio else "deadline")
         defaults = {**_DEFAULTS, **_PRESETS.get((self.preset, policy), {}), "policy": policy}
+        if self.device == "cuda":
+            defaults |= {name: defaults[name] * factor for name, factor in _GPU_FACTORS.items()}
+            defaults["quantization"] = "none"
         return replace(self, **{k: v for k, v in defaults.items() if getattr(self, k) is None})
 
 
