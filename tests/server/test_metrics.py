@@ -5,6 +5,8 @@ from pathlib import Path
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
+from tests.serving import wait_until
+
 
 def test_the_series_count_what_happened(serve, tiny_model):
     server = serve(tiny_model(), max_num_seqs=1, kv_cache_tokens=512)
@@ -47,9 +49,79 @@ def test_the_series_count_what_happened(serve, tiny_model):
     assert 0 < in_kernels < metrics['engine_seconds_total{phase="run"}']
 
 
+def test_tgis_and_vllms_names_show_the_same_events(serve, tiny_model):
+    server = serve(tiny_model(), max_num_seqs=1, kv_cache_tokens=512, served_model_name="m")
+    server.gate.hold()
+    with ThreadPoolExecutor() as pool:
+        pending = pool.map(lambda _: server.complete([9] * 40, max_tokens=5, ignore_eos=True), "ab")
+        server.wait_for("requests_open", 2)
+        server.gate.allow(2)
+        server.gate.wait_until_held()
+        busy = server.metrics()
+        server.send("leaves").close()
+        wait_until(lambda: server.engine.open_requests == 3 and server.awaited == 2)
+        server.gate.allow()
+        timings = [reply.json()["timing"] for reply in pending]
+    server.http.post("/generate", json={})
+
+    def vllm(name, more=""):
+        return f'vllm:{name}{{engine="0",model_name="m"{more}}}'
+
+    def seconds(part):
+        return sum(timing[part] for timing in timings) / 1000
+
+    expected = {
+        "tgi_queue_size": 1,
+        "tgi_batch_current_size": 1,
+        "tgi_batch_current_max_tokens": 48,
+        "tgi_request_count": 2,
+        vllm("num_requests_running"): 1,
+        vllm("num_requests_waiting"): 1,
+        vllm("kv_cache_usage_perc"): 48 / 512,
+        'vllm:cache_config_info{engine="0",block_size="16",num_gpu_blocks="32"}': 1,
+    }
+    assert {name: busy[name] for name in expected} == expected
+    metrics = server.metrics()
+    expected = {
+        "tgi_request_count": 4,
+        "tgi_request_success": 2,
+        'tgi_request_failure{err="validation"}': 1,
+        'tgi_request_failure{err="dropped"}': 1,
+        'tgi_batch_inference_count{method="prefill"}': 2,
+        'tgi_batch_inference_duration_count{method="decode"}': 8,
+        'tgi_batch_inference_duration_sum{method="decode"}': seconds("decode_ms"),
+        "tgi_request_input_length_sum": 80,
+        "tgi_request_max_new_tokens_sum": 5 + 5 + 16,
+        "tgi_request_validation_duration_count": 3,
+        "tgi_request_queue_duration_sum": seconds("queue_ms"),
+        "tgi_request_mean_time_per_token_duration_sum": metrics["inference_seconds_sum"] / 5,
+        vllm("prompt_tokens_total"): 80,
+        vllm("prefix_cache_hits_total"): 32,
+        vllm("generation_tokens_total"): 10,
+        vllm("request_success_total", ',finished_reason="length"'): 2,
+        vllm("request_success_total", ',finished_reason="abort"'): 1,
+        vllm("request_max_num_generation_tokens_sum"): 10,
+        vllm("inter_token_latency_seconds_bucket", ',le="+Inf"'): 8,
+        vllm("time_to_first_token_seconds_sum"): seconds("ttft_ms"),
+        vllm("request_prefill_time_seconds_sum"): seconds("prefill_ms"),
+        vllm("request_decode_time_seconds_sum"): seconds("decode_ms"),
+        vllm("request_time_per_output_token_seconds_sum"): (
+            (metrics["request_seconds_sum"] - seconds("ttft_ms")) / 4
+        ),
+    }
+    assert {name: metrics[name] for name in expected} == pytest.approx(expected, abs=1e-5)
+
+
+def test_prometheus_can_read_any_model_name(serve, tiny_model):
+    name = 'a "b"\\c\né'
+    text = serve(tiny_model(), served_model_name=name).http.get("/metrics").text
+    samples = [s for family in text_string_to_metric_families(text) for s in family.samples]
+    assert {s.labels["model_name"] for s in samples if "model_name" in s.labels} == {name}
+
+
 def test_the_docs_list_exactly_the_series_that_exist(server):
-    families = text_string_to_metric_families(server.http.get("/metrics").text)
-    names = {family.name + ("_total" if family.type == "counter" else "") for family in families}
-    page = (Path(__file__).parents[2] / "docs/metrics.md").read_text()
-    listed = set(re.findall(r"^\| `(paceline_\w+)", page, re.MULTILINE))
-    assert listed == {name for name in names if name.startswith("paceline_")}
+    text = server.http.get("/metrics").text
+    names = re.findall(r"^# TYPE ((?:paceline_|tgi_|vllm:)\w+)", text, re.MULTILINE)
+    tables = (Path(__file__).parents[2] / "docs/metrics.md").read_text().split("## Queries")[0]
+    assert set(re.findall(r"`((?:paceline_|tgi_|vllm:)\w+)", tables)) == set(names)
+    assert len(names) == len(set(names))

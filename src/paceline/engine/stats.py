@@ -5,11 +5,12 @@ Only the engine's thread writes, so there are no locks, and a reader may be one 
 
 import time
 from bisect import bisect_left
+from collections import Counter
 from collections.abc import Sequence
 from typing import Literal, get_args
 
 from paceline.engine.outputs import Aborted, Completion, Ending
-from paceline.scheduling import Load, PlannedStep
+from paceline.scheduling import Load, PlannedStep, Request
 
 Phase = Literal["plan", "run", "deliver"]
 
@@ -33,11 +34,18 @@ class Histogram:
         self.counts[bisect_left(self.bounds, value)] += 1
         self.sum += value
 
+    def __add__(self, other: "Histogram") -> "Histogram":
+        both = Histogram(self.bounds)
+        both.counts = [a + b for a, b in zip(self.counts, other.counts, strict=True)]
+        both.sum = self.sum + other.sum
+        return both
+
 
 class Stats:
     def __init__(self, load: Load) -> None:
         self.load = load  # as of the latest plan
         self.requests = dict.fromkeys(("completed", "aborted", "failed"), 0)
+        self.answers = Counter(stop=0, length=0)  # of completed requests
         self.phase_seconds = dict.fromkeys(get_args(Phase), 0.0)
         self._lap_began = time.monotonic()
         self.kernel_seconds: dict[str, float] = {}  # the part of "run" that the runner accounts for
@@ -48,19 +56,30 @@ class Stats:
         self.failed_steps = 0
         self.failed_steps_in_a_row = 0
 
-        self.step_seconds = Histogram(_SECONDS)
+        self.prefill_step_seconds = Histogram(_SECONDS)  # steps with any prompt work
+        self.decode_step_seconds = Histogram(_SECONDS)
         self.step_sequences = Histogram(_COUNTS[:11])
         self.step_tokens = Histogram(_COUNTS[:14])
         self.ttft_seconds = Histogram(_SECONDS)
         self.gap_seconds = Histogram(_SECONDS)
 
+        # Of every request that was accepted.
+        self.intake_seconds = Histogram(_SECONDS)
+        self.request_max_tokens = Histogram(_COUNTS)
+        self.request_sequences = Histogram(_COUNTS[:11])
+
         # Of completed requests only, so that the times describe the same requests.
         self.queue_seconds = Histogram(_SECONDS)
+        self.prefill_seconds = Histogram(_SECONDS)
+        self.decode_seconds = Histogram(_SECONDS)
         self.inference_seconds = Histogram(_SECONDS)
         self.paused_seconds = Histogram(_SECONDS)
         self.total_seconds = Histogram(_SECONDS)
         self.request_prompt_tokens = Histogram(_COUNTS)
         self.request_output_tokens = Histogram(_COUNTS)
+        self.longest_answer_tokens = Histogram(_COUNTS)
+        self.mean_gap_seconds = Histogram(_SECONDS)
+        self.seconds_per_token = Histogram(_SECONDS)
 
     def lap(self, phase: Phase | None) -> float:
         """Charge the time since the last lap to `phase`, or to nothing, and return the time."""
@@ -70,11 +89,17 @@ class Stats:
         self._lap_began = now
         return now
 
+    def add_arrival(self, request: Request, received: float) -> None:
+        self.intake_seconds.add(request.arrival - received)
+        self.request_max_tokens.add(request.max_tokens)
+        self.request_sequences.add(len(request.draws))
+
     def add_step(self, step: PlannedStep, ended_at: float) -> None:
         self.failed_steps_in_a_row = 0
         self.preemptions += len(step.preempted)
         self.prefill_tokens += step.work.prompt_tokens
-        self.step_seconds.add(ended_at - step.planned_at)
+        seconds = self.prefill_step_seconds if step.work.prompt_tokens else self.decode_step_seconds
+        seconds.add(ended_at - step.planned_at)
         self.step_sequences.add(len(step.rows))
         self.step_tokens.add(step.work.prompt_tokens + step.work.decode_tokens)
 
@@ -87,11 +112,21 @@ class Stats:
             self.requests["aborted" if isinstance(ending, Aborted) else "failed"] += 1
             return
         timing = ending.timing
+        inference_seconds = (timing.prefill_ms + timing.decode_ms) / 1000
+        longest = max(len(choice.tokens) for choice in ending.choices)
+        for choice in ending.choices:
+            self.answers[choice.finish_reason] += 1
         self.requests["completed"] += 1
         self.cached_tokens += ending.cached_tokens
         self.queue_seconds.add(timing.queue_ms / 1000)
-        self.inference_seconds.add((timing.prefill_ms + timing.decode_ms) / 1000)
+        self.prefill_seconds.add(timing.prefill_ms / 1000)
+        self.decode_seconds.add(timing.decode_ms / 1000)
+        self.inference_seconds.add(inference_seconds)
         self.paused_seconds.add(timing.paused_ms / 1000)
         self.total_seconds.add(timing.total_ms / 1000)
         self.request_prompt_tokens.add(ending.prompt_tokens)
         self.request_output_tokens.add(ending.output_tokens)
+        self.longest_answer_tokens.add(longest)
+        self.seconds_per_token.add(inference_seconds / max(longest, 1))
+        if longest > 1 and timing.ttft_ms is not None:
+            self.mean_gap_seconds.add((timing.total_ms - timing.ttft_ms) / 1000 / (longest - 1))
