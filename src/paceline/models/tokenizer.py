@@ -3,7 +3,7 @@
 import codecs
 import json
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -65,9 +65,28 @@ class Tokenizer:
         self._template = ChatTemplate(folder, config, named)
         self.end_token: int | None = self._backend.token_to_id(named.get("eos_token", ""))
 
-    def encode(self, text: str) -> list[int]:
+    def encode(self, text: str, add_start: bool = True) -> list[int]:
         """A raw prompt. Its author may write control tokens; a start token is added if usual."""
-        return self._encode(self._controls.activate(text), "prompt", add_start=True)
+        return self._encode(self._controls.activate(text), "prompt", add_start=add_start)
+
+    def spans(self, text: str) -> Iterator[tuple[int, int, int]]:
+        """The tokens that `encode` gives, each with the characters where it starts and stops."""
+        (encoding,) = self._backend.encode_batch([self._controls.activate(text)])
+        ids = encoding.ids
+        shift = 0  # how much longer than their spellings the aliases so far have been
+        for seen, token, (start, stop) in zip(
+            ids, self._controls.real_ids(ids), encoding.offsets, strict=True
+        ):
+            start -= shift
+            if seen != token:
+                spelling = self.token_text(token)
+                shift += len(self._controls.activate(spelling)) - len(spelling)
+            yield token, max(start, 0), max(stop - shift, 0)
+
+    def decode(self, tokens: Sequence[int]) -> str:
+        """The inverse of `encode`, so control tokens are spelled out."""
+        known = [token for token in tokens if token < self._known_ids]
+        return str(self._backend.decode_batch([known], skip_special_tokens=False)[0])
 
     def encode_plain(self, text: str) -> list[int]:
         """A piece of a reply. It gets no start token, and a control token's spelling stays text."""

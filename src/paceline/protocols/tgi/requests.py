@@ -1,0 +1,157 @@
+"""The body of TGI's generation routes, and its translation for the engine."""
+
+import contextlib
+import secrets
+from typing import Any, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field, field_validator
+from pydantic_core import from_json
+
+from paceline.engine.engine import Engine
+from paceline.engine.grammar import Grammar, json_grammar, regex_grammar
+from paceline.engine.params import MAX_CHOICES, MAX_LOGPROBS, SamplingParams
+from paceline.engine.submission import Submission
+from paceline.errors import InvalidRequest
+from paceline.protocols.wire import log_unknown, read_object, refuse_unsupported, validated
+
+# Beside each key are the values that ask for nothing.
+_UNSUPPORTED: dict[str, tuple[Any, ...]] = {
+    "adapter_id": (),
+    "typical_p": (),
+    "watermark": (False,),
+}
+_GRAMMAR = "parameters.grammar"
+_SPARE_TOKENS = 64  # between a cut in the text and the tokens that are kept, which it could change
+
+
+class GrammarChoice(BaseModel):
+    type: Literal["json", "json_schema", "regex"]
+    value: Any = Field(description="A JSON Schema, as an object or as text, or a pattern.")
+
+    def grammar(self) -> Grammar:
+        if self.type == "regex":
+            return regex_grammar(self.value, _GRAMMAR)
+        schema = self.value
+        if isinstance(schema, str):
+            with contextlib.suppress(ValueError):  # it is then refused for being no object
+                schema = from_json(schema)
+        if self.type == "json_schema" and isinstance(schema, dict):
+            schema = schema.get("schema", schema)  # this type puts a name beside the schema
+        return json_grammar(schema, _GRAMMAR)
+
+
+class Parameters(BaseModel):
+    """TGI's own ranges are checked here, and the limits that every route has in the engine."""
+
+    model_config = ConfigDict(strict=True)
+
+    max_new_tokens: int | None = Field(
+        None, ge=1, description="Cut to the room left in the context, which is also the default."
+    )
+    do_sample: bool = Field(False, description="Implied by `temperature`, `top_k` or `top_p`.")
+    temperature: float = Field(1.0, gt=0)
+    top_k: int | None = Field(None, gt=0)
+    top_p: float | None = Field(None, gt=0, lt=1)
+    repetition_penalty: float = 1.0
+    frequency_penalty: float = 0.0
+    seed: int | None = Field(None, ge=0, lt=2**64)
+    stop: list[str] = Field([], description="The one that ends the answer stays in it.")
+    truncate: int | None = Field(None, ge=1, description="Keep the prompt's last tokens only.")
+    return_full_text: bool | None = Field(None, description="True by default on `POST /` only.")
+    details: bool = False
+    decoder_input_details: bool = Field(False, description="Add the prompt's logprobs.")
+    top_n_tokens: int = Field(0, ge=0, le=MAX_LOGPROBS)
+    best_of: int = Field(1, ge=1, le=MAX_CHOICES)
+    grammar: GrammarChoice | None = None
+
+    @property
+    def sampled(self) -> bool:
+        return self.do_sample or self.temperature != 1 or bool(self.top_k or self.top_p)
+
+    @property
+    def wants_details(self) -> bool:
+        return self.details or self.decoder_input_details
+
+    def sampling_params(self, stream: bool) -> SamplingParams:
+        """Every value is given, because TGI takes no defaults from the model."""
+        if self.best_of > 1 and (stream or self.seed is not None or not self.sampled):
+            raise InvalidRequest("best_of above 1 needs sampling, no seed and no stream", "best_of")
+        if self.decoder_input_details and stream:
+            raise InvalidRequest("decoder_input_details is not available in a stream")
+        seed = secrets.randbits(64) if self.seed is None else self.seed
+        scored = stream or self.wants_details or self.best_of > 1
+        return SamplingParams(
+            max_tokens=self.max_new_tokens,
+            temperature=self.temperature if self.sampled else 0,
+            top_k=self.top_k or 0,
+            top_p=self.top_p or 1,
+            min_p=0,
+            seed=seed if self.sampled else None,
+            n=self.best_of,
+            stop=self.stop,
+            include_stop_str_in_output=True,
+            repetition_penalty=self.repetition_penalty,
+            frequency_penalty=self.frequency_penalty,
+            logprobs=self.top_n_tokens if scored else None,
+            prompt_logprobs=0 if self.decoder_input_details else None,
+        )
+
+
+class GenerateRequest(BaseModel):
+    """A text to continue, with no chat template."""
+
+    model_config = ConfigDict(strict=True)
+
+    inputs: str = Field(min_length=1, examples=["Once upon a time"])
+    parameters: Parameters = Field(
+        Parameters(do_sample=True),
+        description="Without it, the answer is sampled.",
+        examples=[{"max_new_tokens": 20}],
+    )
+    stream: bool = Field(False, description="Read by `POST /` only.")
+
+    @field_validator("parameters", mode="before")
+    @classmethod
+    def _without_nulls(cls, given: object) -> object:
+        if not isinstance(given, dict):
+            return given
+        return {key: value for key, value in given.items() if value is not None}
+
+    @classmethod
+    def parse(cls, body: bytes) -> Self:
+        """Read a request's JSON, or raise `InvalidRequest`."""
+        given = read_object(body)
+        request = validated(cls, given)
+        keys = {k: v for k, v in given.get("parameters", {}).items() if v is not None}
+        refuse_unsupported(keys, _UNSUPPORTED)
+        log_unknown(given.keys() - cls.model_fields.keys())
+        log_unknown(keys.keys() - Parameters.model_fields.keys() - _UNSUPPORTED.keys())
+        return request
+
+    def submission(self, engine: Engine, received: float, stream: bool) -> Submission:
+        """The request as the engine takes it. This tokenises, so it can take a while."""
+        grammar = self.parameters.grammar
+        return Submission(
+            id=f"gen-{secrets.token_hex(12)}",
+            params=self.parameters.sampling_params(stream),
+            prompt=self._prompt(engine),
+            received=received,
+            stream=stream,
+            prompt_field="inputs",
+            grammar=grammar.grammar() if grammar else None,
+        )
+
+    def _prompt(self, engine: Engine) -> list[int]:
+        kept = self.parameters.truncate
+        if kept is None:
+            return engine.prompts.from_text(self.inputs)
+        if kept >= engine.max_model_len:
+            rule = f"truncate must be from 1 to {engine.max_model_len - 1}"
+            raise InvalidRequest(f"{rule}; got {kept}", "truncate")
+        # Tokenising takes a hundred times a text's size in memory, so only its end is read.
+        characters = 4 * (kept + _SPARE_TOKENS)
+        while True:
+            tokens = engine.model.tokenizer.encode(self.inputs[-characters:])
+            if len(tokens) >= kept + _SPARE_TOKENS or characters >= len(self.inputs):
+                return tokens[-kept:]
+            characters *= 2

@@ -1,0 +1,109 @@
+"""`/tokenize` in TGI's and vLLM's shapes, and vLLM's `/detokenize`."""
+
+from collections.abc import Iterator
+from itertools import accumulate
+from typing import Any, NotRequired
+
+from pydantic import BaseModel, ConfigDict, Field, SkipValidation
+from typing_extensions import TypedDict  # pydantic cannot read the standard one before Python 3.12
+
+from paceline.engine.engine import Engine
+from paceline.errors import InvalidRequest
+from paceline.protocols.openai.endpoints import served_name
+from paceline.protocols.wire import log_unknown, refuse_unsupported, validated
+
+# People count a text's tokens to learn whether it fits, so these are not the context's limits.
+MAX_CHARACTERS = 500_000
+MAX_TOKENS = 500_000
+
+_UNSUPPORTED: dict[str, tuple[Any, ...]] = {
+    "add_generation_prompt": (True,),
+    "chat_template": (),
+    "continue_final_message": (False,),
+}
+
+
+class TokenizeRequest(BaseModel):
+    """One of `inputs`, which gets TGI's reply, and `prompt` or `messages`, which get vLLM's."""
+
+    model_config = ConfigDict(strict=True)
+
+    inputs: str | None = Field(None, max_length=MAX_CHARACTERS, examples=["Hello"])
+    prompt: str | None = Field(None, max_length=MAX_CHARACTERS)
+    messages: SkipValidation[list[dict[str, Any]] | None] = None
+    tools: list[dict[str, Any]] | None = None
+    chat_template_kwargs: dict[str, Any] | None = None
+    model: str | None = None
+    add_special_tokens: bool = Field(True, description="Begin `prompt` with the start token.")
+    return_token_strs: bool = False
+
+
+class DetokenizeRequest(BaseModel):
+    model_config = ConfigDict(strict=True)
+
+    tokens: list[int] = Field(max_length=MAX_TOKENS)
+    model: str | None = None
+
+
+class TokenSpan(TypedDict):
+    id: int
+    text: str
+    start: int  # in bytes of UTF-8
+    stop: int
+
+
+class TokenCount(TypedDict):
+    count: int
+    max_model_len: int
+    tokens: list[int]
+    token_strs: NotRequired[list[str]]
+
+
+class Detokenized(TypedDict):
+    prompt: str
+
+
+def token_spans(given: dict[str, Any], engine: Engine) -> Iterator[TokenSpan]:
+    """TGI's reply. The tokens of a character that takes several each cover all of it."""
+    text = _request(given, engine).inputs or ""
+    offsets = [0, *accumulate(len(character.encode()) for character in text)]
+    for token, start, stop in engine.model.tokenizer.spans(text):
+        yield {
+            "id": token,
+            "text": text[start:stop],
+            "start": offsets[start],
+            "stop": offsets[stop],
+        }
+
+
+def token_count(given: dict[str, Any], engine: Engine) -> TokenCount:
+    """vLLM's reply."""
+    request, tokenizer = _request(given, engine), engine.model.tokenizer
+    if request.prompt is not None:
+        tokens = tokenizer.encode(request.prompt, add_start=request.add_special_tokens)
+    else:
+        messages = request.messages or []
+        tokens = engine.prompts.from_chat(messages, request.tools, request.chat_template_kwargs)
+    reply = TokenCount(count=len(tokens), max_model_len=engine.max_model_len, tokens=tokens)
+    if request.return_token_strs:
+        reply["token_strs"] = list(map(tokenizer.token_text, tokens))
+    return reply
+
+
+def detokenize(given: dict[str, Any], engine: Engine) -> Detokenized:
+    request = validated(DetokenizeRequest, given)
+    log_unknown(given.keys() - DetokenizeRequest.model_fields.keys())
+    served_name(engine, request.model)
+    tokens = engine.prompts.token_ids(request.tokens, "tokens")
+    return {"prompt": engine.model.tokenizer.decode(tokens)}
+
+
+def _request(given: dict[str, Any], engine: Engine) -> TokenizeRequest:
+    if len(given.keys() & {"inputs", "prompt", "messages"}) != 1:
+        raise InvalidRequest("give exactly one of inputs, prompt and messages")
+    refuse_unsupported(given, _UNSUPPORTED)
+    request = validated(TokenizeRequest, given)
+    # TGI's clients send a whole generation request.
+    log_unknown(given.keys() - TokenizeRequest.model_fields.keys() - {"parameters", *_UNSUPPORTED})
+    served_name(engine, request.model)
+    return request

@@ -1,0 +1,59 @@
+"""Gives each error the shape that the clients of its route can read.
+
+The path decides, so this also holds for a request that is refused before it reaches its route.
+"""
+
+from collections.abc import Mapping
+from typing import Protocol
+
+from starlette.responses import Response
+from starlette.types import Scope
+
+from paceline.errors import PacelineError
+from paceline.protocols.decisions import errors as decisions
+from paceline.protocols.openai import errors as openai
+from paceline.protocols.tgi import errors as tgi
+from paceline.protocols.wire import to_json
+
+
+class ErrorShape(Protocol):
+    """What each protocol's `errors` module has."""
+
+    def describe(self, error: PacelineError) -> tuple[int, object]: ...
+
+    def error_reply(self, status: int, message: str) -> object: ...
+
+
+# Every other path gets OpenAI's shape.
+_SHAPES: dict[str, ErrorShape] = {
+    **dict.fromkeys(("/", "/generate", "/generate_stream", "/info", "/tokenize"), tgi),
+    "/v1/systemone": decisions,
+}
+_CHOSEN = "paceline.error_shape"
+
+
+def use_shape(scope: Scope, shape: ErrorShape) -> None:
+    """For a path that two protocols share, once the body has shown which is being spoken."""
+    scope[_CHOSEN] = shape
+
+
+def error_response(scope: Scope, error: PacelineError) -> Response:
+    return _response(*_shape(scope).describe(error), {})
+
+
+def refusal(
+    scope: Scope, status: int, message: str, headers: Mapping[str, str] | None = None
+) -> Response:
+    """An error of HTTP itself, whose status is the same in every protocol."""
+    if status == 500:  # uvicorn closes the connection after a bug, and a client must not reuse it
+        headers = {"Connection": "close"}
+    return _response(status, _shape(scope).error_reply(status, message), headers or {})
+
+
+def _shape(scope: Scope) -> ErrorShape:
+    return scope.get(_CHOSEN) or _SHAPES.get(scope.get("path", ""), openai)
+
+
+def _response(status: int, body: object, headers: Mapping[str, str]) -> Response:
+    retry = {"Retry-After": "1"} if status in (429, 503) else {}
+    return Response(to_json(body), status, {**retry, **headers}, "application/json")
