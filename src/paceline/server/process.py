@@ -8,19 +8,21 @@ import signal
 import socket
 import sys
 from collections.abc import Iterator
+from functools import partial
 
 import uvicorn
 
 from paceline.engine.engine import Engine
 from paceline.engine.outputs import Unavailable
+from paceline.server.access import exposure_warning
 from paceline.server.app import create_app
-from paceline.server.connection import Connection
+from paceline.server.connection import Connection, Crowd, connection_limit
 from paceline.server.relay import Relay
+from paceline.server.request_log import RequestLog
 from paceline.server.sockets import BACKLOG, url_of
 
 DRAIN_SECONDS = 25.0  # inside the 30 s that Kubernetes allows before it kills
 _LAST_WORDS_SECONDS = 2.0  # for clients to read their endings
-_KEEP_ALIVE_SECONDS = 75  # longer than clients and proxies keep theirs, so that they close first
 
 _log = logging.getLogger(__name__)
 
@@ -41,10 +43,12 @@ class Server(uvicorn.Server):
         self._relay = Relay(engine)
         self._drain_seconds = drain_seconds
         self._stopping = asyncio.Event()
+        self.app = create_app(engine, self._relay)
+        crowd = Crowd(connection_limit(engine.settings.max_concurrent_requests))
         config = uvicorn.Config(
-            create_app(engine, self._relay),
+            RequestLog(self.app, engine.settings.request_log),
             loop="uvloop",
-            http=Connection,
+            http=partial(Connection, crowd=crowd),  # type: ignore[arg-type]
             ws="none",
             lifespan="off",
             log_config=None,
@@ -52,7 +56,6 @@ class Server(uvicorn.Server):
             access_log=False,
             proxy_headers=False,
             backlog=BACKLOG,
-            timeout_keep_alive=_KEEP_ALIVE_SECONDS,
         )
         super().__init__(config)
 
@@ -73,6 +76,8 @@ class Server(uvicorn.Server):
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         await super().startup(sockets)
         for url in map(url_of, sockets or []):
+            if warning := exposure_warning(url, self._engine.settings):
+                _log.warning("%s", warning)
             _log.info("Ready at %s/v1, with the API reference at %s/docs", url, url)
 
     async def main_loop(self) -> None:

@@ -1,0 +1,88 @@
+"""One log line for each request.
+
+A line is built from numbers and from words that the server chose, and the path without its query.
+Bodies, headers and error messages can all quote a prompt or a key, so none of them is read.
+"""
+
+import logging
+import secrets
+import time
+
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from paceline.engine.outputs import Aborted, Completion, Ending
+
+_POLLED_PATHS = frozenset({"/health", "/metrics"})  # logged only when they fail
+_MAX_PATH_BYTES = 200
+_ENDINGS = "paceline.endings"
+
+_log = logging.getLogger(__name__)
+
+
+def note_ending(scope: Scope, ending: Ending) -> None:
+    """Tell the log how the engine ended a request, or one of its prompts."""
+    scope.setdefault(_ENDINGS, []).append(ending)
+
+
+class RequestLog:
+    """Plain ASGI middleware. It also gives an `X-Request-Id` to each reply that has none."""
+
+    def __init__(self, app: ASGIApp, wanted: bool) -> None:
+        self._app = app
+        self._wanted = wanted
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        began, status, request_id = time.monotonic(), 500, None
+
+        async def watched_send(message: Message) -> None:
+            nonlocal status, request_id
+            if message["type"] == "http.response.start":
+                status, headers = message["status"], message.get("headers", [])
+                request_id = dict(headers).get(b"x-request-id")
+                if request_id is None:
+                    request_id = _new_id()
+                    message["headers"] = [*headers, (b"x-request-id", request_id)]
+            await send(message)
+
+        try:
+            await self._app(scope, receive, watched_send)
+        finally:
+            routine = status == 200 and scope["path"] in _POLLED_PATHS
+            if self._wanted and not routine:
+                fields = {
+                    "id": (request_id or _new_id()).decode("latin-1"),
+                    "method": scope["method"],
+                    "path": scope["raw_path"][:_MAX_PATH_BYTES].decode("latin-1"),
+                    "status": status,
+                    "total_ms": round((time.monotonic() - began) * 1000, 1),
+                    **_account(scope.pop(_ENDINGS, [])),
+                }
+                _log.info("request", extra={"fields": fields})
+
+
+def _new_id() -> bytes:
+    return f"req-{secrets.token_hex(12)}".encode()
+
+
+def _account(endings: list[Ending]) -> dict[str, object]:
+    """What the engine did. Of several prompts, the slowest gives the times."""
+    completions = [ending for ending in endings if isinstance(ending, Completion)]
+    if len(completions) < len(endings):
+        left = any(isinstance(ending, Aborted) for ending in endings)
+        return {"outcome": "aborted" if left else "failed"}
+    if not completions:
+        return {}
+    timing = max((each.timing for each in completions), key=lambda timing: timing.total_ms)
+    return {
+        "outcome": "completed",
+        "queue_ms": round(timing.queue_ms, 1),
+        "prefill_ms": round(timing.prefill_ms, 1),
+        "decode_ms": round(timing.decode_ms, 1),
+        "paused_ms": round(timing.paused_ms, 1),
+        "ttft_ms": timing.ttft_ms and round(timing.ttft_ms, 1),
+        "preemptions": timing.preemptions,
+        "waited_for": timing.waited_for,
+        "prompt_tokens": sum(each.prompt_tokens for each in completions),
+        "cached_tokens": sum(each.cached_tokens for each in completions),
+        "output_tokens": sum(each.output_tokens for each in completions),
+    }
