@@ -142,6 +142,21 @@ def test_a_full_house_drops_the_longest_silent_and_never_a_busy_one(
     assert [read_reply(client)[0] for client in busy] == [200] * 3
 
 
+def test_unfinished_bodies_share_one_bound_on_memory(serve, tiny_model, connect, monkeypatch):
+    monkeypatch.setattr(connection, "MAX_HELD_BYTES", 25_000)
+    server = serve(tiny_model())
+    body = b'{"prompt": "hi"}'.ljust(10_000)
+    start = head("/v1/completions", len(body) + 1) + body
+    oldest = connect(server, start)
+    for _ in range(5):  # those that have been answered hold nothing
+        assert server.http.post("/v1/completions", content=body).status_code == 200
+    newer = [connect(server, start), connect(server, start)]
+    assert read_reply(oldest)[0] == 503
+    for client in newer:
+        client.sendall(b" ")
+        assert read_reply(client)[0] == 200
+
+
 def test_the_limit_is_raised_as_far_as_the_files_allowed():
     code = (
         "from resource import *; from paceline.server.connection import connection_limit as limit;"

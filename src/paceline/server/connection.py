@@ -11,12 +11,14 @@ from typing import Any
 
 from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol
 
+from paceline.server.body import MAX_BODY_BYTES
 from paceline.server.failures import refusal
 
 IDLE_SECONDS = 75  # longer than clients and proxies keep a connection, so that they close first
 STALL_SECONDS = 60.0  # with no progress in sending a body, or in reading a reply
 LEAST_BYTES_PER_SECOND = 1024  # of a body
 MAX_HEAD_BYTES = 64 * 1024
+MAX_HELD_BYTES = 512 * 2**20  # of the bodies of all the requests that have not been answered
 
 _USUAL_CONNECTIONS = 4096
 _OTHER_FILES = 128
@@ -40,6 +42,7 @@ class Crowd:
 
     def __init__(self, limit: int) -> None:
         self.limit = limit
+        self.held_bytes = 0
         self.present: set[Connection] = set()
         self.awaited: dict[Connection, None] = {}  # those that owe a request, longest silent first
 
@@ -53,6 +56,7 @@ class Connection(HttpToolsProtocol):
         self._write_timer: asyncio.TimerHandle | None = None
         self._in_body = False
         self._head_bytes = 0  # received since the parser last got anywhere: headers or trailers
+        self._held_bytes = 0
         self._deaf = False  # whatever else arrives is thrown away
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
@@ -100,10 +104,17 @@ class Connection(HttpToolsProtocol):
         if self._deaf:
             return
         self._head_bytes = 0
-        if not self.cycle.response_complete:  # the rest of a refused body earns no more time
-            left = self._due - self.loop.time() + len(body) / LEAST_BYTES_PER_SECOND
-            self._expect(min(left, STALL_SECONDS))
+        if self.cycle.response_complete:
+            return  # the rest of a refused body earns no more time
+        left = self._due - self.loop.time() + len(body) / LEAST_BYTES_PER_SECOND
+        self._expect(min(left, STALL_SECONDS))
         super().on_body(body)
+        self._hold(
+            min(self._held_bytes + len(body), MAX_BODY_BYTES)
+        )  # more goes to disk or nowhere
+        while self._crowd.held_bytes > MAX_HELD_BYTES:
+            holder = next(each for each in self._crowd.awaited if each._held_bytes)
+            holder._dismiss(503, "too many large requests are being received; try again shortly")
 
     def on_message_complete(self) -> None:
         if self._deaf:
@@ -117,6 +128,11 @@ class Connection(HttpToolsProtocol):
         super().on_response_complete()
         self._unset_keepalive_if_required()  # any byte would cancel uvicorn's timer for good
         self._expect(IDLE_SECONDS)
+        self._hold(0)
+
+    def _hold(self, body_bytes: int) -> None:
+        self._crowd.held_bytes += body_bytes - self._held_bytes
+        self._held_bytes = body_bytes
 
     # A client that does not read.
 
@@ -180,6 +196,7 @@ class Connection(HttpToolsProtocol):
 
     def _leave_the_crowd(self) -> None:
         self._crowd.present.discard(self)
+        self._hold(0)
         self._expect_nothing()
         if self._write_timer:
             self._write_timer.cancel()
