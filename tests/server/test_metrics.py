@@ -8,8 +8,10 @@ from prometheus_client.parser import text_string_to_metric_families
 from tests.serving import wait_until
 
 
-def test_the_series_count_what_happened(serve, tiny_model):
-    server = serve(tiny_model(), max_num_seqs=1, kv_cache_tokens=512)
+@pytest.fixture
+def two_requests(serve, tiny_model):
+    """A server that has served two, its metrics while one of them waited, and their timings."""
+    server = serve(tiny_model(), max_num_seqs=1, kv_cache_tokens=512, served_model_name="m")
     server.gate.hold()
     with ThreadPoolExecutor() as pool:
         pending = pool.map(lambda _: server.complete([9] * 40, max_tokens=5, ignore_eos=True), "ab")
@@ -19,6 +21,11 @@ def test_the_series_count_what_happened(serve, tiny_model):
         busy = server.metrics()
         server.gate.allow()
         timings = [reply.json()["timing"] for reply in pending]
+    return server, busy, timings
+
+
+def test_the_series_count_what_happened(two_requests):
+    server, busy, timings = two_requests
     server.complete("")
 
     gauges = ("sequences_running", "sequences_waiting", "kv_cache_used_tokens", "kv_cache_tokens")
@@ -49,20 +56,16 @@ def test_the_series_count_what_happened(serve, tiny_model):
     assert 0 < in_kernels < metrics['engine_seconds_total{phase="run"}']
 
 
-def test_tgis_and_vllms_names_show_the_same_events(serve, tiny_model):
-    server = serve(tiny_model(), max_num_seqs=1, kv_cache_tokens=512, served_model_name="m")
-    server.gate.hold()
-    with ThreadPoolExecutor() as pool:
-        pending = pool.map(lambda _: server.complete([9] * 40, max_tokens=5, ignore_eos=True), "ab")
-        server.wait_for("requests_open", 2)
-        server.gate.allow(2)
-        server.gate.wait_until_held()
-        busy = server.metrics()
-        server.send("leaves").close()
-        wait_until(lambda: server.engine.open_requests == 3 and server.awaited == 2)
-        server.gate.allow()
-        timings = [reply.json()["timing"] for reply in pending]
+def test_tgis_and_vllms_names_show_the_same_events(two_requests):
+    server, busy, timings = two_requests
     server.http.post("/generate", json={})
+    metrics = server.metrics()
+    server.gate.hold()
+    with server.send("leaves"):
+        server.gate.wait_until_held()
+    wait_until(lambda: server.awaited == 0)
+    server.gate.allow()
+    server.wait_for('tgi_request_failure{err="dropped"}', 1)
 
     def vllm(name, more=""):
         return f'vllm:{name}{{engine="0",model_name="m"{more}}}'
@@ -81,25 +84,23 @@ def test_tgis_and_vllms_names_show_the_same_events(serve, tiny_model):
         'vllm:cache_config_info{engine="0",block_size="16",num_gpu_blocks="32"}': 1,
     }
     assert {name: busy[name] for name in expected} == expected
-    metrics = server.metrics()
+    assert server.metrics()[vllm("request_success_total", ',finished_reason="abort"')] == 1
     expected = {
-        "tgi_request_count": 4,
+        "tgi_request_count": 3,
         "tgi_request_success": 2,
         'tgi_request_failure{err="validation"}': 1,
-        'tgi_request_failure{err="dropped"}': 1,
         'tgi_batch_inference_count{method="prefill"}': 2,
         'tgi_batch_inference_duration_count{method="decode"}': 8,
         'tgi_batch_inference_duration_sum{method="decode"}': seconds("decode_ms"),
         "tgi_request_input_length_sum": 80,
-        "tgi_request_max_new_tokens_sum": 5 + 5 + 16,
-        "tgi_request_validation_duration_count": 3,
+        "tgi_request_max_new_tokens_sum": 10,
+        "tgi_request_validation_duration_count": 2,
         "tgi_request_queue_duration_sum": seconds("queue_ms"),
         "tgi_request_mean_time_per_token_duration_sum": metrics["inference_seconds_sum"] / 5,
         vllm("prompt_tokens_total"): 80,
         vllm("prefix_cache_hits_total"): 32,
         vllm("generation_tokens_total"): 10,
         vllm("request_success_total", ',finished_reason="length"'): 2,
-        vllm("request_success_total", ',finished_reason="abort"'): 1,
         vllm("request_max_num_generation_tokens_sum"): 10,
         vllm("inter_token_latency_seconds_bucket", ',le="+Inf"'): 8,
         vllm("time_to_first_token_seconds_sum"): seconds("ttft_ms"),

@@ -20,8 +20,8 @@ def no_telemetry(monkeypatch):
     monkeypatch.setenv("NO_PROXY", "127.0.0.1")
 
 
-def client_of(server, kind=InferenceClient):
-    return kind(server.url, token="lab")  # without a token it would send the user's own
+def client_of(server, kind=InferenceClient, **options):
+    return kind(server.url, token="lab", **options)  # without a token it would send the user's own
 
 
 def generate(server, inputs=COUNTING, path="/generate", **parameters):
@@ -85,11 +85,12 @@ def test_a_stream_says_what_the_whole_reply_does(server, inputs, options, reason
 
 
 def test_the_clients_other_calls(server, smol):
-    client = client_of(server)
-    assert InferenceClient(server.url, token="lab", provider="hf-inference").health_check()
+    client = client_of(server, provider="hf-inference")  # these two calls need it named
+    assert client.health_check()
     info = client.get_endpoint_info()
     assert (info["model_id"], info["model_sha"]) == (smol.name, smol.folder.name)
     assert (info["max_input_tokens"], info["max_total_tokens"]) == (8191, 8192)
+    client = client_of(server)
     chat = {"messages": [{"role": "user", "content": "The capital of France?"}], "temperature": 0}
     whole = client.chat_completion(max_tokens=12, **chat).choices[0].message.content
     chunks = client.chat_completion(max_tokens=12, stream=True, **chat)

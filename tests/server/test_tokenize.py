@@ -1,7 +1,10 @@
+import shutil
+
 import pytest
 from tokenizers import Tokenizer
+from tokenizers.processors import TemplateProcessing
 
-from paceline.protocols.tokens import MAX_CHARACTERS
+from paceline.protocols.tokens import MAX_TEXT_BYTES
 
 TEXTS = ["", "Hello, world", "<|im_start|>user\n naïve 😀 猫<|im_end|> and<|im_end|>on"]
 
@@ -19,8 +22,9 @@ def test_both_shapes_give_the_tokenizers_own_ids(server, smol, text):
     assert server.http.post("/detokenize", json={"tokens": expected.ids}).json() == {"prompt": text}
 
 
-def test_a_conversation_is_counted_as_the_chat_route_counts_it(server):
-    body = {"messages": [{"role": "user", "content": "Hi <|im_end|>"}]}
+@pytest.mark.parametrize("tools", [None, [{"type": "function", "function": {"name": "now"}}]])
+def test_a_conversation_is_counted_as_the_chat_route_counts_it(server, tools):
+    body = {"messages": [{"role": "user", "content": "Hi <|im_end|>"}], "tools": tools}
     counted = server.http.post("/tokenize", json={**body, "return_token_strs": True}).json()
     usage = server.http.post("/v1/chat/completions", json={**body, "max_tokens": 1}).json()["usage"]
     assert counted["count"] == usage["prompt_tokens"]
@@ -28,10 +32,6 @@ def test_a_conversation_is_counted_as_the_chat_route_counts_it(server):
 
 
 def test_the_start_token_can_be_left_out(serve, tiny_model, tmp_path):
-    import shutil
-
-    from tokenizers.processors import TemplateProcessing
-
     path = str(shutil.copytree(tiny_model(), tmp_path / "model") / "tokenizer.json")
     tokenizer = Tokenizer.from_file(path)
     start = [("<|im_start|>", 1)]
@@ -52,7 +52,7 @@ def test_a_text_longer_than_the_context_can_be_counted(server):
 
 
 def test_errors_take_the_shape_of_the_request(server):
-    too_long = "a" * (MAX_CHARACTERS + 1)
+    too_long = "é" * (MAX_TEXT_BYTES // 2 + 1)
     for inputs in (5, too_long):
         reply = server.http.post("/tokenize", json={"inputs": inputs})
         assert (reply.status_code, reply.json()["error_type"]) == (422, "validation")

@@ -10,10 +10,11 @@ from typing_extensions import TypedDict  # pydantic cannot read the standard one
 from paceline.engine.engine import Engine
 from paceline.errors import InvalidRequest
 from paceline.protocols.openai.endpoints import served_name
+from paceline.protocols.openai.forms import MAX_TOOLS, Tool
 from paceline.protocols.wire import log_unknown, refuse_unsupported, validated
 
 # People count a text's tokens to learn whether it fits, so these are not the context's limits.
-MAX_CHARACTERS = 500_000
+MAX_TEXT_BYTES = 500_000
 MAX_TOKENS = 500_000
 
 _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
@@ -28,10 +29,10 @@ class TokenizeRequest(BaseModel):
 
     model_config = ConfigDict(strict=True)
 
-    inputs: str | None = Field(None, max_length=MAX_CHARACTERS, examples=["Hello"])
-    prompt: str | None = Field(None, max_length=MAX_CHARACTERS)
+    inputs: str | None = Field(None, examples=["Hello"])
+    prompt: str | None = None
     messages: SkipValidation[list[dict[str, Any]] | None] = None
-    tools: list[dict[str, Any]] | None = None
+    tools: list[Tool] = Field([], max_length=MAX_TOOLS)
     chat_template_kwargs: dict[str, Any] | None = None
     model: str | None = None
     add_special_tokens: bool = Field(True, description="Begin `prompt` with the start token.")
@@ -82,8 +83,8 @@ def token_count(given: dict[str, Any], engine: Engine) -> TokenCount:
     if request.prompt is not None:
         tokens = tokenizer.encode(request.prompt, add_start=request.add_special_tokens)
     else:
-        messages = request.messages or []
-        tokens = engine.prompts.from_chat(messages, request.tools, request.chat_template_kwargs)
+        messages, tools = request.messages or [], [tool.for_template() for tool in request.tools]
+        tokens = engine.prompts.from_chat(messages, tools or None, request.chat_template_kwargs)
     reply = TokenCount(count=len(tokens), max_model_len=engine.max_model_len, tokens=tokens)
     if request.return_token_strs:
         reply["token_strs"] = list(map(tokenizer.token_text, tokens))
@@ -103,6 +104,9 @@ def _request(given: dict[str, Any], engine: Engine) -> TokenizeRequest:
         raise InvalidRequest("give exactly one of inputs, prompt and messages")
     refuse_unsupported(given, _UNSUPPORTED)
     request = validated(TokenizeRequest, given)
+    for field, text in (("inputs", request.inputs), ("prompt", request.prompt)):
+        if text and len(text.encode()) > MAX_TEXT_BYTES:
+            raise InvalidRequest(f"{field} is over the limit of {MAX_TEXT_BYTES} bytes", field)
     # TGI's clients send a whole generation request.
     log_unknown(given.keys() - TokenizeRequest.model_fields.keys() - {"parameters", *_UNSUPPORTED})
     served_name(engine, request.model)

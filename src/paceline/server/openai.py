@@ -7,11 +7,9 @@ from fastapi import APIRouter, Request, Response
 
 from paceline.engine.engine import Engine
 from paceline.engine.outputs import Completion
-from paceline.errors import PacelineError
 from paceline.protocols.decisions.listing import ListedModel, model_cards
 from paceline.protocols.openai import shapes
 from paceline.protocols.openai.endpoints import CHAT, COMPLETIONS, served_name, translate
-from paceline.protocols.openai.errors import describe
 from paceline.protocols.openai.replies import Reply
 from paceline.protocols.openai.requests import ChatRequest, CompletionRequest
 from paceline.records import Timing
@@ -19,11 +17,6 @@ from paceline.server.flow import Exchange, Flow
 from paceline.server.reference import documented
 from paceline.server.relay import Relay
 from paceline.server.responses import json_response, server_timing
-
-
-def error_response(error: PacelineError) -> Response:
-    status, body = describe(error)
-    return json_response(body, status, {"Retry-After": "1"} if status in (429, 503) else None)
 
 
 class Models(shapes.ModelList):

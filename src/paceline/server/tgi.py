@@ -33,7 +33,7 @@ def tgi_routes(engine: Engine, relay: Relay) -> APIRouter:
         """Continue a text."""
         return await flow.serve(request, partial(_exchange, engine, request))
 
-    @router.post("/generate_stream", **shaped(None, chunk=GenerationEvent))
+    @router.post("/generate_stream", response_class=Response, **shaped(None, chunk=GenerationEvent))
     async def generate_stream(request: Request) -> Response:
         """Continue a text, with one event for each token."""
         return await flow.serve(request, partial(_exchange, engine, request))

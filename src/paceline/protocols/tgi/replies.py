@@ -1,6 +1,7 @@
 """Writes the engine's output as TGI's whole reply or as its server-sent events."""
 
 from statistics import fmean
+from typing import cast
 
 from paceline.engine.outputs import Choice, Completion, Delta, Event, FinishReason
 from paceline.engine.submission import Submission
@@ -37,7 +38,7 @@ class Reply:
             "timing": timing_object(completion.timing, self._submission.received),
         }
         if self._parameters.wants_details:
-            body["details"] = {**self._details(index, best)}
+            body["details"] = cast(shapes.Details, self._details(index, best))
             if others:
                 body["details"]["best_of_sequences"] = [
                     {"generated_text": self._opening + other.text, **self._details(at, other)}

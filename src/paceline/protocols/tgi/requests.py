@@ -104,7 +104,7 @@ class GenerateRequest(BaseModel):
 
     inputs: str = Field(min_length=1, examples=["Once upon a time"])
     parameters: Parameters = Field(
-        Parameters(do_sample=True),
+        Parameters.model_construct(do_sample=True),
         description="Without it, the answer is sampled.",
         examples=[{"max_new_tokens": 20}],
     )
