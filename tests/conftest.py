@@ -1,6 +1,7 @@
 """Models for every test: the real SmolLM2-135M, and tiny ones with random weights."""
 
 import json
+import os
 from tempfile import TemporaryDirectory
 
 import pytest
@@ -28,6 +29,18 @@ TINY_TEMPLATE = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 )
+
+
+def pytest_addoption(parser):
+    parser.addoption("--gpu", action="store_true", help="run the tests marked gpu on a real GPU")
+
+
+def pytest_configure(config):
+    """Triton reads its variable when it is first imported, which transformers may do."""
+    if config.getoption("--gpu"):
+        config.option.markexpr = "gpu"
+    else:
+        os.environ |= {"TRITON_INTERPRET": "1", "CUDA_VISIBLE_DEVICES": ""}
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -80,6 +80,8 @@ class Experiment:
         unset: dict[str, Any] = {
             name: limit for name, limit in profile.limits.items() if getattr(settings, name) is None
         }
+        if profile.measured_on.get("device") == "cuda":
+            unset["device"] = "cuda"  # for the seats and step budget that a server has there
         number = checked("--seed", whole_number(0, 2**64 - 1), seed)
         workload = generate(source, number) if isinstance(source, Traffic) else source
         return cls(

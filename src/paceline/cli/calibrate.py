@@ -46,16 +46,15 @@ def calibrate(
     from paceline.capacity.profile import saved_path
     from paceline.engine import calibration, sizing
     from paceline.models import load_model
-    from paceline.runners import open_runner
 
     if output and (output.is_dir() or not output.parent.is_dir()):
         problem = "it is a folder" if output.is_dir() else f"there is no folder {output.parent}"
         raise PacelineError(f"cannot write {output}: {problem}")
     loaded = load_model(model)
-    settings = sizing.fit(settings, loaded.description)
+    settings, runner = sizing.open_fitted(loaded, settings)
     console = Console(stderr=True)
     with (
-        contextlib.closing(open_runner(loaded, settings)) as runner,
+        contextlib.closing(runner),
         # Drawn only between steps, so that it takes no CPU from them.
         Progress(
             console=console, auto_refresh=False, transient=True, disable=not console.is_terminal
@@ -78,10 +77,10 @@ def calibrate(
 
 def _describe(profile: "Profile") -> None:
     on, error = profile.measured_on, profile.held_out_error
-    print(
-        f"Step cost of {on['model']} ({on['quantization']}, {on['instruction_set']}, "
-        f"threads: {on['threads']}), fitted to {on['steps']} steps:"
-    )
+    how = f"{on['quantization']}, {on['instruction_set']}, threads: {on['threads']}"
+    if on["device"] == "cuda":
+        how = f"bfloat16, {on['instruction_set']}"
+    print(f"Step cost of {on['model']} ({how}), fitted to {on['steps']} steps:")
     for name, seconds in profile.cost.terms().items():
         print(f"  {name:<15}{1000 * seconds:>11.6f} ms  {_MEANINGS[name]}")
     print(

@@ -9,6 +9,7 @@ import platform
 import random
 import time
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -28,8 +29,10 @@ _FEWEST_STEPS, _MOST_STEPS = 80, 600
 _HELD_OUT_EVERY = 4
 _MOST_CACHE_BYTES = 512 * 2**20  # well beyond any CPU's caches
 
-_HIDDEN_TOKENS = (0, 1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64)
-_PROBE_TOKENS = 24
+# A chunk must be long enough for multiplying, and not reading the weights, to set its time.
+_PROBE_TOKENS = {"cpu": 24, "cuda": 1024}
+_LONGEST_CHUNK = {"cpu": 256, "cuda": 1024}
+_HIDDEN_TOKENS = (0, 1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384)
 _PROBE_SECONDS = 0.1
 # Attention multiplies floats in short runs, which is slower than the weights' long integer ones.
 _ATTENTION_SLOWDOWN = {"int8": 2.5, "none": 1.3}
@@ -50,17 +53,20 @@ def profile_key(model: Model, settings: Settings, runner: Runner) -> str:
 def _estimate(model: Model, settings: Settings, runner: Runner) -> StepCost:
     """One token shows how fast the weights are read, and a short chunk how fast they are
     multiplied. The model's shape gives the other terms in proportion."""
-    assert settings.quantization
-    shape = model.description
+    assert settings.quantization and settings.max_num_batched_tokens
+    shape, tokens = model.description, _PROBE_TOKENS[runner.device]
+    if runner.device == "cuda":  # it has memory only for steps within the budget
+        tokens = min(tokens, settings.max_num_batched_tokens)
     _timed(runner, Step([_row(0, 1, [0], sample=True)]))  # brings the weights into memory
     read_seconds = _fastest(runner, Step([_row(0, 1, [0], sample=True)]))
-    chunk_seconds = _fastest(runner, Step([_row(0, _PROBE_TOKENS, [0, 0], sample=False)]))
+    blocks = [0] * -(-tokens // BLOCK_TOKENS)
+    chunk_seconds = _fastest(runner, Step([_row(0, tokens, blocks, sample=False)]))
     output_weights = shape.vocab_size * shape.hidden_size
     layer_weights = shape.parameters - output_weights * (1 if shape.tied_output else 2)
     step = read_seconds * output_weights / (layer_weights + output_weights)
-    seconds_per_weight = chunk_seconds / _PROBE_TOKENS / layer_weights
+    seconds_per_weight = chunk_seconds / tokens / layer_weights
     read_bytes = (layer_weights + output_weights) * (1 if settings.quantization == "int8" else 2)
-    token_bytes = cache_bytes_per_token(shape, settings.quantization)
+    token_bytes = cache_bytes_per_token(shape, settings.quantization, runner.device)
     slowdown = _ATTENTION_SLOWDOWN[settings.quantization]
     pair_weights = 2 * shape.layers * shape.heads * shape.head_dim * slowdown
     return StepCost(
@@ -84,6 +90,8 @@ def calibrate(
     samples: list[Sample] = []
     began = time.perf_counter()
     for step in _varied_steps(model, settings, runner):
+        if runner.device == "cuda":
+            runner.run(step)  # as when serving, the runner has then met these sequences and sizes
         samples.append((Work.of(step.rows), _timed(runner, step)))
         by_time = min((time.perf_counter() - began) / seconds, len(samples) / _FEWEST_STEPS)
         progress(done := min(1.0, max(by_time, len(samples) / _MOST_STEPS)))
@@ -160,13 +168,15 @@ def _varied_steps(model: Model, settings: Settings, runner: Runner) -> Iterator[
     assert settings.quantization and settings.kv_cache_tokens and settings.max_model_len
     assert settings.max_num_seqs and settings.max_num_batched_tokens
     chance = random.Random(0)
-    block_bytes = BLOCK_TOKENS * cache_bytes_per_token(model.description, settings.quantization)
-    blocks = max(1, min(settings.kv_cache_tokens // BLOCK_TOKENS, _MOST_CACHE_BYTES // block_bytes))
-    blocks = min(blocks, 4096)
+    blocks = settings.kv_cache_tokens // BLOCK_TOKENS
     longest = min(settings.max_model_len, 2048)
-    # Memory that was never written is all one page of zeros, and would read far too quickly.
-    runner.run(Step([_row(0, BLOCK_TOKENS, [0], sample=True)]))
-    runner.run(Step([_row(0, 1, [0], sample=False)], [(0, block) for block in range(1, blocks)]))
+    longest_chunk = min(settings.max_num_batched_tokens, _LONGEST_CHUNK[runner.device])
+    if runner.device == "cpu":
+        block_bytes = BLOCK_TOKENS * cache_bytes_per_token(model.description, settings.quantization)
+        blocks = max(1, min(blocks, _MOST_CACHE_BYTES // block_bytes, 4096))
+        # Memory that was never written is all one page of zeros, and would read far too quickly.
+        runner.run(Step([_row(0, BLOCK_TOKENS, [0], sample=True)]))
+        runner.run(Step([_row(0, 1, [0], sample=False)], [(0, at) for at in range(1, blocks)]))
 
     def between(least: int, most: int) -> int:
         return int(math.exp(chance.uniform(math.log(min(least, most)), math.log(most + 1))))
@@ -182,9 +192,9 @@ def _varied_steps(model: Model, settings: Settings, runner: Runner) -> Iterator[
         streams = between(1, settings.max_num_seqs) if has_streams else 0
         rows = [row(chance.randint(context // 2, context), 1, True) for _ in range(streams)]
         for _ in range(chance.choice([1, 1, 2]) if has_prompts else 0):
-            count = between(2, min(settings.max_num_batched_tokens, 256))
+            count = between(2, longest_chunk)
             rows.append(row(chance.choice([0, between(16, longest)]), count, chance.random() < 0.5))
-        yield Step(rows)
+        yield Step([replace(row, sequence_id=at) for at, row in enumerate(rows)])
 
 
 def _row(start: int, count: int, blocks: list[int], sample: bool) -> Row:

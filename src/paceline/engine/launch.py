@@ -4,9 +4,9 @@ import os
 
 from paceline.engine.calibration import starting_cost
 from paceline.engine.engine import Engine
-from paceline.engine.sizing import fit, size_text
+from paceline.engine.sizing import open_fitted, size_text
 from paceline.models import load_model
-from paceline.runners import cache_bytes_per_token, open_runner
+from paceline.runners import cache_bytes_per_token
 from paceline.scheduling import Scheduler, explain_policy
 from paceline.settings import Settings
 
@@ -16,8 +16,7 @@ _TYPICAL_REQUEST_TOKENS = 512
 def launch(id_or_folder: str | os.PathLike[str], settings: Settings) -> Engine:
     """Load a model, downloading it if need be, and start its engine."""
     model = load_model(id_or_folder)
-    settings = fit(settings, model.description)
-    runner = open_runner(model, settings)
+    settings, runner = open_fitted(model, settings)
     cost = starting_cost(model, settings, runner)
     return Engine(model, Scheduler(settings, cost), runner)
 
@@ -27,16 +26,23 @@ def summary(engine: Engine) -> list[str]:
     settings, runner = engine.settings, engine.loop.runner
     seats, cache_tokens = settings.max_num_seqs, settings.kv_cache_tokens
     assert seats and cache_tokens and settings.quantization
-    token_bytes = cache_bytes_per_token(engine.model.description, settings.quantization)
+    token_bytes = cache_bytes_per_token(
+        engine.model.description, settings.quantization, runner.device
+    )
     weights = "int8 weights" if settings.quantization == "int8" else "float32 arithmetic"
+    place = (
+        f"CPU ({runner.instruction_set}) with {_count(settings.threads, 'thread')} and {weights}"
+    )
+    taken = ", taken only as it is used"
+    if runner.device == "cuda":
+        place, taken = f"GPU ({runner.instruction_set}) in bfloat16", ""
     typical = min(_TYPICAL_REQUEST_TOKENS, engine.max_model_len)
     in_cache = cache_tokens // typical
     bound = "the cache is the limit" if in_cache < seats else "seats are the limit"
     return [
-        f"Serving {engine.model.name} on the {runner.device.upper()} ({runner.instruction_set}) "
-        f"with {_count(settings.threads, 'thread')} and {weights}.",
+        f"Serving {engine.model.name} on the {place}.",
         f"The batch has {_count(seats, 'seat')} and the cache holds {cache_tokens:,} tokens "
-        f"({size_text(cache_tokens * token_bytes)}, taken only as it is used).",
+        f"({size_text(cache_tokens * token_bytes)}{taken}).",
         f"Requests of {typical} tokens that fit at once: {min(in_cache, seats)} ({bound}).",
         f"A prompt and its answer may have {engine.max_model_len:,} tokens, and "
         f"{_count(settings.max_concurrent_requests, 'request')} may be running or queued.",

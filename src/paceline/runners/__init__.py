@@ -1,18 +1,22 @@
 """A step in, tokens out. A runner holds the weights and the KV cache, and knows no requests."""
 
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
 
-from paceline.models import Model
+from paceline.models import Model, ModelDescription
 from paceline.records import Step, StepResult
-from paceline.runners.cpu import CpuRunner, cache_bytes_per_token
-from paceline.settings import Settings
+from paceline.runners import cpu
+from paceline.runners.gpu.choice import choose_device
+from paceline.settings import Quantization, Settings
 
-__all__ = ["Runner", "cache_bytes_per_token", "open_runner"]
+if TYPE_CHECKING:
+    from paceline.runners.gpu.runner import GpuRunner
+
+__all__ = ["Runner", "cache_bytes_per_token", "choose_device", "open_cpu_runner", "open_gpu_runner"]
 
 
 class Runner(Protocol):
     device: str
-    instruction_set: str
+    instruction_set: str  # or the GPU's name
 
     def run(self, step: Step) -> StepResult:
         """Compute the step's rows into their blocks, and pick a token for each with a readout."""
@@ -24,7 +28,24 @@ class Runner(Protocol):
         """Give back the threads and the memory."""
 
 
-def open_runner(model: Model, settings: Settings) -> Runner:
-    """Load a model onto its device. The settings must name threads, quantization and cache."""
+def cache_bytes_per_token(
+    model: ModelDescription, quantization: Quantization, device: str = "cpu"
+) -> int:
+    if device == "cuda":
+        return (
+            model.layers * 2 * model.kv_heads * model.head_dim * 2
+        )  # keys and values, in bfloat16
+    return cpu.cache_bytes_per_token(model, quantization)
+
+
+def open_cpu_runner(model: Model, settings: Settings) -> Runner:
+    """The settings must name threads, quantization and cache."""
     assert settings.threads and settings.quantization and settings.kv_cache_tokens
-    return CpuRunner(model, settings.quantization, settings.kv_cache_tokens, settings.threads)
+    return cpu.CpuRunner(model, settings.quantization, settings.kv_cache_tokens, settings.threads)
+
+
+def open_gpu_runner(model: Model, settings: Settings) -> "GpuRunner":
+    """A runner that has its weights, and has yet to be given a cache."""
+    from paceline.runners.gpu.runner import GpuRunner  # imports PyTorch, which takes seconds
+
+    return GpuRunner(model, settings)

@@ -1,0 +1,132 @@
+"""A step on the GPU: one copy there, one graph, the sampling, and one wait for what comes back."""
+
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+
+import torch
+
+from paceline.errors import PacelineError
+from paceline.models import Model
+from paceline.records import BLOCK_TOKENS, Draw, Row, Step, StepResult
+from paceline.runners.gpu.decoder import Decoder
+from paceline.runners.gpu.device import Device
+from paceline.runners.gpu.graphs import Graphs
+from paceline.runners.gpu.inputs import Arranger, are_below, require
+from paceline.runners.gpu.readouts import Readouts
+from paceline.settings import Settings
+
+
+class GpuRunner:
+    """Loads the weights. Then `room_bytes` tells what cache fits, and `allocate` makes it."""
+
+    device = "cuda"
+
+    def __init__(
+        self,
+        model: Model,
+        settings: Settings,
+        gpu: Device | None = None,
+        dtype: torch.dtype = torch.bfloat16,
+    ) -> None:
+        """The settings' seats, step budget and context say which steps to be ready for."""
+        assert settings.max_num_seqs and settings.max_num_batched_tokens and settings.max_model_len
+        self._seats, self._context = settings.max_num_seqs, settings.max_model_len
+        self._step_tokens = min(settings.max_num_batched_tokens, self._seats * self._context)
+        self._gpu = gpu = gpu or Device()
+        self.instruction_set = gpu.name
+        self._seconds = {"launching": 0.0, "waiting": 0.0}
+        needed_bytes = model.description.parameters * dtype.itemsize
+        with self._taking_memory("this model's weights", "use a smaller model"):
+            if needed_bytes > (free_bytes := gpu.free_bytes()):
+                raise PacelineError(
+                    f"this model's weights take {needed_bytes / 2**30:.1f} GiB, and the {gpu.name} "
+                    f"has {free_bytes / 2**30:.1f} GiB free; use a smaller model, or --device cpu"
+                )
+            self._decoder = Decoder(model, gpu, dtype)
+        self._arranger = Arranger(
+            self._decoder.attention, model.description.vocab_size, self._seats
+        )
+        self._readouts = Readouts(self._decoder.weights.output, gpu, self._seats)
+
+    def room_bytes(self) -> int:
+        """The memory that stays free through the largest step, found by running one."""
+        advice = "lower --max-num-batched-tokens or --max-num-seqs"
+        with self._taking_memory(f"a step of {self._step_tokens} tokens", advice):
+            self._allocate(blocks=1)
+            self.run(self._largest_step())
+            return self._gpu.free_bytes()  # PyTorch still holds all that the step took
+
+    def allocate(self, cache_tokens: int) -> None:
+        with self._taking_memory(f"a cache of {cache_tokens} tokens", "lower --kv-cache-tokens"):
+            self._allocate(blocks=-(-cache_tokens // BLOCK_TOKENS))
+
+    def run(self, step: Step) -> StepResult:
+        began = time.perf_counter()
+        with self._gpu.selected():
+            blocks = self._cache.shape[1]
+            copied = [block for copy in step.copies for block in copy]
+            require(are_below(blocks, copied), "a copy names a block outside the cache")
+            for source, target in step.copies:
+                self._cache[:, target].copy_(self._cache[:, source])
+            finishes = []
+            if step.rows:
+                hidden = self._graphs.run(self._arranger.arrange(step.rows, blocks))
+                finishes = self._readouts.queue(hidden, step.rows)  # while the GPU runs the layers
+            queued = time.perf_counter()
+            self._gpu.wait()
+        self._seconds["launching"] += queued - began
+        self._seconds["waiting"] += time.perf_counter() - queued
+        scored = (row.sequence_id for row in step.rows if row.prompt_logprobs is not None)
+        result = StepResult({}, prompt_logprobs={sequence_id: [] for sequence_id in scored})
+        for finish in finishes:
+            finish(result)
+        return result
+
+    def seconds(self) -> dict[str, float]:
+        return dict(self._seconds)
+
+    def close(self) -> None:
+        self._drop("_graphs", "_cache", "_readouts", "_arranger", "_decoder")
+
+    def _allocate(self, blocks: int) -> None:
+        """The graphs hold the cache's address, so they are made anew with it."""
+        self._drop("_graphs", "_cache")
+        self._cache = self._decoder.new_cache(blocks)
+        self._graphs = Graphs(
+            partial(self._decoder.forward, cache=self._cache),
+            self._gpu,
+            seats=self._seats,
+            step_tokens=self._step_tokens,
+            table_entries=min(self._seats, self._step_tokens) * -(-self._context // BLOCK_TOKENS),
+            extra_tasks=self._decoder.attention.spread,
+        )
+
+    def _largest_step(self) -> Step:
+        """The whole budget over all the seats, with every readout, and all of it in block 0."""
+        seats = min(self._seats, self._step_tokens)
+        draw, rows = Draw(temperature=1.0, logprobs=20), []
+        for seat in range(seats):
+            count = len(range(seat, self._step_tokens, seats))
+            blocks = [0] * -(-count // BLOCK_TOKENS)
+            rows.append(Row(seat, [0] * count, count, 0, count, blocks, draw, prompt_logprobs=1))
+        return Step(rows)
+
+    def _drop(self, *attributes: str) -> None:
+        for name in attributes:
+            vars(self).pop(name, None)
+        self._gpu.release()
+
+    @contextmanager
+    def _taking_memory(self, purpose: str, advice: str) -> Iterator[None]:
+        try:
+            with self._gpu.selected():
+                yield
+                self._gpu.wait()  # steps may come from another thread, and so on another stream
+        except torch.OutOfMemoryError:
+            self.close()
+            raise PacelineError(
+                f"the {self._gpu.name} has too little free memory for {purpose}; {advice}, "
+                "or stop other programs that use it"
+            ) from None

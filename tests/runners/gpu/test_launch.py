@@ -1,0 +1,151 @@
+"""Choosing the device, sizing the cache and calibrating."""
+
+import logging
+import subprocess
+import sys
+
+import pytest
+import torch
+import typer
+from typer.testing import CliRunner
+
+from paceline import simulate
+from paceline.engine import calibration
+from paceline.engine.launch import launch, summary
+from paceline.engine.sizing import open_fitted
+from paceline.errors import PacelineError
+from paceline.models import load_model
+from paceline.runners import choose_device
+from paceline.runners.gpu import choice, readouts
+from paceline.runners.gpu.decoder import Decoder
+from paceline.settings import Settings
+
+MIB = 2**20
+TOKEN_BYTES = 2 * 2 * 2 * 16 * 2
+FEW = {"device": "cuda", "max_num_seqs": 2, "max_num_batched_tokens": 3}
+
+
+@pytest.fixture
+def machine(monkeypatch):
+    """One with a GPU that works, until the test breaks something."""
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    monkeypatch.setattr(choice, "_DRIVER_FILES", [__file__])
+    monkeypatch.setattr(torch.version, "cuda", "13.0")
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda: (8, 0))
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda: "Tesla T4")
+    return monkeypatch
+
+
+def test_auto_takes_a_gpu_unless_told_otherwise(machine):
+    assert [choose_device(Settings(device=name)) for name in ("auto", "cuda", "cpu")] == [
+        *("cuda", "cuda", "cpu")
+    ]
+    assert choose_device(Settings(quantization="int8")) == "cpu"
+    with pytest.raises(PacelineError, match="--quantization int8 is for the CPU"):
+        choose_device(Settings(device="cuda", quantization="int8"))
+    machine.setenv("CUDA_VISIBLE_DEVICES", "")
+    assert choose_device(Settings()) == "cpu"
+
+
+@pytest.mark.parametrize(
+    ("fault", "advice"),
+    [
+        ((choice, "_DRIVER_FILES", []), "no NVIDIA GPU is visible"),
+        ((choice, "find_spec", lambda name: None), 'pip install ".[gpu]"'),
+        ((torch.version, "cuda", None), "built without CUDA"),
+        ((torch.cuda, "is_available", lambda: False), "update the NVIDIA driver"),
+        ((torch.cuda, "get_device_capability", lambda: (7, 5)), "Tesla T4 has no bfloat16"),
+    ],
+)
+def test_a_gpu_that_cannot_be_used_gets_one_line(machine, caplog, fault, advice):
+    machine.setattr(*fault)
+    with pytest.raises(PacelineError) as caught:
+        choose_device(Settings(device="cuda"))
+    assert advice in str(caught.value)
+    assert "\n" not in str(caught.value)
+    with caplog.at_level(logging.INFO, "paceline"):
+        assert choose_device(Settings()) == "cpu"
+    assert (advice in caplog.text) == ("visible" not in advice)
+
+
+def test_without_a_gpu_nothing_imports_torch(tiny_model):
+    program = (
+        "import sys, paceline, paceline.cli.main, paceline.server.process;"
+        "paceline.LLM(sys.argv[1]).close(); print({'torch', 'triton'} & sys.modules.keys())"
+    )
+    printed = subprocess.check_output([sys.executable, "-c", program, tiny_model()], text=True)
+    assert printed == "set()\n"
+
+
+def test_defaults_suit_the_device():
+    def limits(**given):
+        settings = Settings(device="cuda", **given).resolved()
+        return settings.max_num_seqs, settings.max_num_batched_tokens, settings.quantization
+
+    assert limits() == (256, 3072, "none")
+    assert limits(preset="offline", max_num_seqs=7) == (7, 8192, "none")
+
+
+@pytest.fixture
+def idle(stand_in, launch_on, monkeypatch):
+    """A stand-in that skips the kernels, and lists the tokens of each pass through the model."""
+    stand_in.passes = []
+
+    def forward(decoder, inputs, cache):
+        stand_in.passes.append(len(inputs.tokens))
+        return decoder.weights.output.new_zeros(len(inputs.tokens), 64)
+
+    monkeypatch.setattr(Decoder, "forward", forward)
+    monkeypatch.setattr(readouts, "sample", lambda logits, records: records.new_zeros(len(logits)))
+    launch_on(stand_in, torch.bfloat16)
+    return stand_in
+
+
+def test_the_cache_takes_most_of_what_the_largest_step_leaves(tiny_model, idle):
+    idle.free_bytes = lambda: 256 * MIB + 1000 * TOKEN_BYTES if 3072 in idle.passes else 2**40
+    engine = launch(tiny_model(), Settings(device="cuda"))
+    lines = " ".join(summary(engine))
+    engine.close()
+    assert (engine.settings.kv_cache_tokens, engine.max_model_len) == (896, 896)
+    assert "on the GPU (stand-in) in bfloat16. The batch has 256 seats" in lines
+
+
+@pytest.mark.parametrize(
+    ("free_bytes", "given", "message"),
+    [
+        (1000, {}, "weights take 0.0 GiB, and the stand-in has 0.0 GiB free; use a smaller model"),
+        (256 * MIB, {}, "leave 256 MiB of the GPU's memory, too little for a cache"),
+        (257 * MIB, {"kv_cache_tokens": 5000}, "of the GPU's memory; give at most 4096"),
+    ],
+)
+def test_too_little_memory_gets_one_line(tiny_model, idle, free_bytes, given, message):
+    idle.free = free_bytes
+    with pytest.raises(PacelineError, match=message):
+        open_fitted(load_model(tiny_model()), Settings(**FEW, **given))
+
+
+def test_a_step_that_does_not_fit_gets_one_line(tiny_model, idle, monkeypatch):
+    def run_out(*_, **__):
+        raise torch.OutOfMemoryError("CUDA out of memory.\nTried to allocate 2.00 GiB")
+
+    monkeypatch.setattr(Decoder, "forward", run_out)
+    with pytest.raises(PacelineError, match="a step of 3 tokens; lower --max-num-batched-tokens"):
+        open_fitted(load_model(tiny_model()), Settings(**FEW))
+
+
+def test_calibrate_writes_a_profile_with_which_simulation_has_a_gpus_limits(
+    tiny_model, idle, tmp_path, monkeypatch
+):
+    from paceline.cli.calibrate import calibrate
+
+    monkeypatch.setenv("PACELINE_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(calibration, "_MOST_STEPS", 40)
+    app = typer.Typer()
+    app.command()(calibrate)
+    profile, workload = tmp_path / "profile.json", tmp_path / "workload.csv"
+    arguments = [str(tiny_model()), "--device", "cuda", "--ctx", "256", "-o", str(profile)]
+    result = CliRunner().invoke(app, arguments, catch_exceptions=False)
+    assert "(bfloat16, stand-in)" in result.output
+    workload.write_text("arrival,prompt_tokens,output_tokens\n" + "0,4,50\n" * 300)
+    assert simulate(workload, cost=profile, policy="continuous").summary.peak_running == 256
