@@ -1,0 +1,45 @@
+"""`paceline batch`."""
+
+from functools import partial
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from paceline.cli.options import with_settings
+from paceline.engine import DEFAULT_MODEL
+from paceline.settings import SCHEDULING_OPTIONS, Settings
+
+JOB_OPTIONS = ("device", "threads", "quantization", *SCHEDULING_OPTIONS)
+
+ModelOption = Annotated[
+    str, typer.Option("--model", metavar="MODEL", help="A Hugging Face id, or a folder.")
+]
+
+
+@with_settings(*JOB_OPTIONS)
+def batch(
+    requests: Annotated[
+        Path,
+        typer.Argument(metavar="IN", help="JSON Lines: OpenAI's Batch lines, or request bodies."),
+    ],
+    output: Annotated[
+        Path,
+        typer.Option("--output", "-o", metavar="OUT", help="The results, a line for each row."),
+    ],
+    model: ModelOption = DEFAULT_MODEL,
+    *,
+    settings: Settings,
+) -> None:
+    """Run a file of requests, with no server. The same command resumes it."""
+    from paceline.cli.jobs import fail_if_rows_did, run
+    from paceline.jobs.results import ResultFile
+    from paceline.jobs.rows import request_rows
+    from paceline.jobs.source import Source
+
+    source = Source(requests, partial(request_rows, requests))
+    with ResultFile(output, source.digest, source.count) as results:
+        summary = run(source, results, model, settings)
+        results.finish()
+    print(*summary, f"Results: {output}", sep="\n")
+    fail_if_rows_did(results.tally)

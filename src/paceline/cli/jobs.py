@@ -1,0 +1,98 @@
+"""What `batch` and `decide` share: a model, a progress bar and a summary."""
+
+import logging
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
+from dataclasses import replace
+from datetime import timedelta
+
+import typer
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TextColumn
+
+from paceline.engine.launch import launch
+from paceline.errors import PacelineError
+from paceline.jobs.results import ResultFile, Tally
+from paceline.jobs.runner import run_job
+from paceline.jobs.source import Source
+from paceline.settings import Settings
+
+_LOG_SECONDS = 10  # between lines of progress, where there is no terminal
+_INTERRUPTED = 130
+
+
+def run(source: Source, results: ResultFile, model: str, settings: Settings) -> list[str]:
+    """Run the rows that are left, and give the summary's lines."""
+    logging.basicConfig(format="%(message)s")
+    before = replace(results.tally)
+    engine = launch(model, replace(settings, preset=settings.preset or "offline"))
+    assert engine.settings.max_num_seqs
+    began = time.monotonic()
+    # One batch runs and another waits, so that a seat is never empty for a step.
+    job = run_job(source, results, engine, 2 * engine.settings.max_num_seqs)
+    try:
+        with closing(engine), closing(job), _progress(source.count, before.done) as show:
+            for _ in job:
+                show(results.tally)
+    except KeyboardInterrupt:
+        print(f"Stopped after {results.tally.done:,} of {source.count:,} rows.", file=sys.stderr)
+        raise typer.Exit(_INTERRUPTED) from None
+    return _summary(before, results.tally, time.monotonic() - began)
+
+
+def fail_if_rows_did(tally: Tally) -> None:
+    if tally.first_error:
+        line, message = tally.first_error
+        rows = f"{tally.failed:,} of {tally.done:,} rows failed"
+        raise PacelineError(f"{rows}; the first is on line {line}: {message}")
+
+
+@contextmanager
+def _progress(total: int, done_before: int) -> Iterator[Callable[[Tally], None]]:
+    console = Console(stderr=True)
+    columns = BarColumn(), TextColumn("{task.description}")
+    began = logged_at = time.monotonic()
+    with Progress(
+        *columns, console=console, transient=True, disable=not console.is_terminal
+    ) as bar:
+        task = bar.add_task("", total=total, completed=done_before)
+
+        def show(tally: Tally) -> None:
+            nonlocal logged_at
+            now = time.monotonic()
+            text = f"{tally.done:,} of {total:,} rows"
+            if tally.failed:
+                text += f", {tally.failed:,} failed"
+            if rate := (tally.done - done_before) / (now - began):
+                left = timedelta(seconds=round((total - tally.done) / rate))
+                text += f", {_figure(rate)} rows/s, {left} left"
+            bar.update(task, completed=tally.done, description=text)
+            if bar.disable and now - logged_at >= _LOG_SECONDS:
+                print(text, file=sys.stderr)
+                logged_at = now
+
+        yield show
+
+
+def _summary(before: Tally, after: Tally, seconds: float) -> list[str]:
+    earlier = f" ({before.done:,} from an earlier run)" if before.done else ""
+    lines = [f"Rows: {after.completed:,} answered, {after.failed:,} failed{earlier}."]
+    if rows := after.done - before.done:
+        lines.append(f"Time: {seconds:,.1f} s, at {_figure(rows / seconds)} rows/s")
+        if generated := after.output_tokens - before.output_tokens:
+            lines[-1] += f" and {_figure(generated / seconds)} output tokens/s"
+        lines[-1] += "."
+    cached = after.cached_tokens / max(after.input_tokens, 1)
+    lines.append(
+        f"Tokens: {after.input_tokens:,} in ({cached:.0%} from the prefix cache), "
+        f"{after.output_tokens:,} out."
+    )
+    if after.cut_short:
+        lines.append(f"Rows cut short by max_tokens or the context: {after.cut_short:,}.")
+    return lines
+
+
+def _figure(rate: float) -> str:
+    return f"{rate:,.0f}" if rate >= 100 else f"{rate:.3g}"

@@ -1,0 +1,135 @@
+"""Turns rows into results on one engine. It knows nothing of files or of earlier runs."""
+
+import time
+from collections.abc import Generator, Iterable, Iterator
+from queue import Empty, SimpleQueue
+
+from paceline.engine.engine import Engine
+from paceline.engine.outputs import Aborted, Completion, Report, StepFailed
+from paceline.errors import InvalidRequest, Overloaded, PacelineError
+from paceline.jobs.calls import Call, failure, prepare
+from paceline.jobs.rows import Result, Row
+
+SORTED_ROWS = 1024
+"""How many rows are ordered together, so that those with the same start run one after another."""
+
+_SORTED_TOKENS = 2**18  # fewer rows are, if they are long
+_TRIES = 3  # of a row whose step failed, which may have been a neighbour's doing
+_TURN_SECONDS = 0.25
+
+
+def answer_rows(
+    rows: Iterable[Row], engine: Engine, most_sequences: int
+) -> Generator[list[Result], None, None]:
+    """A result for each row, as they finish. An empty list says that the rows are still running.
+
+    A row's own fault becomes its result. The engine's is raised, since another run may do better.
+    """
+    window = _Window(engine, most_sequences)
+    calls = _by_prefix(prepare(row, engine) for row in rows)
+    call = next(calls, None)
+    try:
+        while call or window.calls:
+            results: list[Result] = []
+            turn_ends = time.monotonic() + _TURN_SECONDS
+            while call and time.monotonic() < turn_ends:
+                if isinstance(call, Result):
+                    results.append(call)
+                else:
+                    try:
+                        if not window.submit(call):
+                            break
+                    except InvalidRequest as error:
+                        results.append(failure(call.row, error))
+                call = next(calls, None)
+            seconds = turn_ends - time.monotonic() if call or window.calls else 0
+            yield results + window.collect(max(seconds, 0))
+    finally:
+        for request_id in window.calls:
+            engine.abort(request_id, Aborted("the job was stopped"))
+
+
+def _by_prefix(calls: Iterable[Call | Result]) -> Iterator[Call | Result]:
+    """Sort each stretch of calls by prompt, which puts equal starts side by side.
+
+    One stretch is read while the last is handed out, so the engine never waits for a whole one.
+    """
+    ready: list[Call] = []
+    stretch: list[Call] = []
+    tokens = 0
+    for call in calls:
+        if isinstance(call, Result):
+            yield call
+            continue
+        stretch.append(call)
+        tokens += call.submission.prompt_tokens
+        if ready:
+            yield ready.pop()
+        if len(stretch) >= SORTED_ROWS or tokens >= _SORTED_TOKENS:
+            yield from reversed(ready)
+            ready, stretch, tokens = sorted(stretch, key=_prompt)[::-1], [], 0
+    yield from reversed(ready)
+    yield from sorted(stretch, key=_prompt)
+
+
+def _prompt(call: Call) -> list[int]:
+    return call.submission.prompt
+
+
+class _Window:
+    """The calls that the engine has. It takes one however large, and more while they fit."""
+
+    def __init__(self, engine: Engine, most_sequences: int) -> None:
+        self.calls: dict[str, Call] = {}
+        self._engine = engine
+        self._free_sequences = most_sequences
+        self._reports: SimpleQueue[Report] = SimpleQueue()
+        self._listener = self._reports.put
+        self._to_repeat: list[Call] = []
+
+    def submit(self, call: Call) -> bool:
+        if (self.calls and call.sequences > self._free_sequences) or not self._send(call):
+            return False
+        self.calls[call.submission.id] = call
+        self._free_sequences -= call.sequences
+        return True
+
+    def collect(self, seconds: float) -> list[Result]:
+        """What has finished, after waiting that long for the first."""
+        self._to_repeat = [call for call in self._to_repeat if not self._send(call)]
+        try:
+            report = self._reports.get(timeout=seconds)
+        except Empty:
+            require_engine(self._engine)
+            return []
+        while not self._reports.empty():
+            report += self._reports.get()
+        results = []
+        for request_id, ending in report:
+            call = self.calls[request_id]
+            if isinstance(ending, Completion):
+                del self.calls[request_id]
+                self._free_sequences += call.sequences
+                results.append(call.result(ending))
+            elif isinstance(ending, StepFailed) and call.tries < _TRIES:
+                self._to_repeat.append(call)
+            elif isinstance(ending, PacelineError):
+                raise type(ending)(f"line {call.row.line}: {ending}")
+        return results
+
+    def _send(self, call: Call) -> bool:
+        call.submission.received = time.monotonic()  # its timing leaves out the wait in the file
+        try:
+            self._engine.submit(call.submission, self._listener)
+        except Overloaded:
+            return False  # others have filled the queue; the next turn tries again
+        call.tries += 1
+        return True
+
+
+def require_engine(engine: Engine) -> None:
+    """Raise `Unavailable` if the engine is closing or stuck."""
+    try:
+        engine.check_room()
+    except Overloaded:
+        return

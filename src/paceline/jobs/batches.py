@@ -1,0 +1,231 @@
+"""Runs a store's batches in the background of a live engine, one at a time and oldest first."""
+
+import logging
+import threading
+import time
+from collections.abc import Iterable, Iterator
+from contextlib import closing, suppress
+from functools import cached_property, partial
+from pathlib import Path
+
+from paceline.engine import DEFAULT_QUEUE_LIMIT
+from paceline.engine.engine import Engine
+from paceline.engine.outputs import Unavailable
+from paceline.errors import InvalidRequest, PacelineError
+from paceline.jobs.answers import require_engine
+from paceline.jobs.disk import DiskTrouble, InUse
+from paceline.jobs.results import ResultFile, Tally, parse_result
+from paceline.jobs.rows import Row, request_rows
+from paceline.jobs.runner import model_mark, run_job
+from paceline.jobs.source import Source
+from paceline.jobs.store import UNFINISHED, OutputKey, Store, new_id
+from paceline.protocols.openai.batches import Batch, BatchErrors, BatchRequest
+from paceline.settings import Settings
+
+REPORT_SECONDS = 1.0
+"""How often a running batch stores its counts, and so how soon it sees that it is cancelled."""
+
+_log = logging.getLogger(__name__)
+
+
+def most_sequences(settings: Settings) -> int:
+    """How much of the engine a batch may hold: never more than half of the queue.
+
+    Only `deadline` lets others past background work. Under any other policy they need free seats.
+    """
+    assert settings.max_num_seqs
+    seats, queue = settings.max_num_seqs, settings.max_concurrent_requests or DEFAULT_QUEUE_LIMIT
+    return max(1, min(2 * seats if settings.policy == "deadline" else seats // 2, queue // 2))
+
+
+class Batches:
+    """Its thread lives only while there is work, and ends once the engine takes no more."""
+
+    def __init__(self, engine: Engine, store: Store) -> None:
+        self._engine = engine
+        self._store = store
+        self._lock = threading.Lock()
+        self._working = False
+        self._woken = False  # since the thread last looked in the store
+        self._swept = False
+
+    def create(self, request: BatchRequest) -> Batch:
+        batch = Batch(
+            id=new_id("batch_"),
+            object="batch",
+            endpoint=request.endpoint,
+            model=self._engine.settings.served_model_name or self._engine.model.name,
+            input_file_id=request.input_file_id,
+            completion_window=request.completion_window,
+            status="validating",
+            output_file_id=None,
+            error_file_id=None,
+            errors=None,
+            created_at=int(time.time()),
+            in_progress_at=None,
+            cancelling_at=None,
+            completed_at=None,
+            cancelled_at=None,
+            failed_at=None,
+            expires_at=None,
+            request_counts={"total": 0, "completed": 0, "failed": 0},
+            usage=None,
+            metadata=request.metadata,
+        )
+        self._store.add_batch(batch, self._model_digest)
+        return batch
+
+    def cancel(self, batch_id: str) -> Batch:
+        """Whoever is running the batch will end it. If nobody is, it ends here and now."""
+        with self._store.editing(batch_id) as batch:
+            if batch["status"] in ("completed", "failed"):
+                raise InvalidRequest(f"the batch has {batch['status']}, and cannot be cancelled")
+            if batch["status"] in ("validating", "in_progress"):
+                batch["status"], batch["cancelling_at"] = "cancelling", int(time.time())
+        self._advance(batch_id)
+        return self._store.batch(batch_id)
+
+    def wake(self) -> None:
+        """Look for work. Nothing polls: this is called at launch and on each request about jobs."""
+        with self._lock:
+            self._woken = True
+            if not self._working and self._store.exists():
+                self._working = True
+                threading.Thread(target=self._work, name="paceline-jobs", daemon=False).start()
+
+    @cached_property
+    def _model_digest(self) -> str:
+        return model_mark(self._engine).digest
+
+    def _work(self) -> None:
+        while self._take_wake():
+            try:
+                self._run_what_is_ours()
+            except Unavailable:
+                pass  # the next launch, or the next request, takes it up again
+            except DiskTrouble as error:
+                _log.warning("Batches cannot run: %s.", error)
+            except Exception:
+                _log.exception("Batches have stopped because of a bug.")
+
+    def _take_wake(self) -> bool:
+        with self._lock:
+            self._working, self._woken = self._woken, False
+            return self._working
+
+    def _run_what_is_ours(self) -> None:
+        at_launch, self._swept = not self._swept, True
+        if at_launch:
+            self._store.sweep()
+        for batch_id, status, digest in self._store.unfinished():
+            if status == "cancelling" or digest == self._model_digest:
+                self._advance(batch_id)
+            elif at_launch:
+                model = self._store.batch(batch_id)["model"]
+                _log.info("%s is left for a server of its own model, %r.", batch_id, model)
+
+    def _advance(self, batch_id: str) -> None:
+        """Take a batch to its end, unless someone else has it or the disk is in the way."""
+        with suppress(InUse), self._store.claim(batch_id) as results_path:
+            batch = self._store.batch(batch_id)  # its last holder may have ended it
+            try:
+                if batch["status"] in UNFINISHED:
+                    self._run(batch, results_path)
+            except DiskTrouble as error:
+                if not batch["errors"]:
+                    _log.warning("%s is paused: %s.", batch_id, error)
+                with self._store.editing(batch_id) as batch:
+                    batch["errors"] = _errors("paused", error)
+                return
+            self._store.sweep()
+
+    def _run(self, batch: Batch, results_path: Path) -> None:
+        cancelled = batch["status"] == "cancelling"
+        if cancelled and not results_path.exists():
+            self._end(batch["id"], None, None)
+            return
+        if not cancelled:
+            self._store.check_room()
+        path = self._store.file_path(batch["input_file_id"])
+        try:
+            source = Source(path, partial(self._rows, path, batch["endpoint"]))
+            results = ResultFile(results_path, source.digest, source.count)
+        except (Unavailable, DiskTrouble):
+            raise
+        except PacelineError as error:
+            self._end(batch["id"], None, _errors("invalid_file", error))
+            return
+        with results:
+            errors = None if cancelled else self._answer(batch["id"], source, results)
+            self._end(batch["id"], results, errors)
+
+    def _rows(self, path: Path, endpoint: str) -> Iterator[Row]:
+        for row in request_rows(path, endpoint):
+            require_engine(self._engine)  # checking a large file must not hold up a shutdown
+            yield row
+
+    def _answer(self, batch_id: str, source: Source, results: ResultFile) -> BatchErrors | None:
+        """Returns when every row is done, the batch is cancelled, or the engine has failed it."""
+        if not self._report(batch_id, results):
+            return None
+        job = run_job(source, results, self._engine, most_sequences(self._engine.settings))
+        reported_at = time.monotonic()
+        try:
+            with closing(job):
+                for _ in job:
+                    if time.monotonic() - reported_at >= REPORT_SECONDS:
+                        self._store.check_room()
+                        if not self._report(batch_id, results):
+                            break
+                        reported_at = time.monotonic()
+        except (Unavailable, DiskTrouble):
+            raise
+        except PacelineError as error:
+            return _errors("server_error", error)
+        return None
+
+    def _report(self, batch_id: str, results: ResultFile) -> bool:
+        """Store the counts so far. False if the batch has been cancelled."""
+        with self._store.editing(batch_id) as batch:
+            _count(batch, results.tally, results.rows)
+            batch["errors"] = None
+            if batch["status"] == "validating":
+                batch["status"], batch["in_progress_at"] = "in_progress", int(time.time())
+        return batch["status"] == "in_progress"
+
+    def _end(self, batch_id: str, results: ResultFile | None, errors: BatchErrors | None) -> None:
+        """However it ended, the rows that were done are handed over."""
+        outputs: dict[OutputKey, Iterable[bytes]] = {}
+        if results and results.tally.completed:
+            outputs["output_file_id"] = (x for x in results.lines() if not parse_result(x).failed)
+        if results and results.tally.failed:
+            outputs["error_file_id"] = (x for x in results.lines() if parse_result(x).failed)
+        with self._store.editing(batch_id, outputs) as batch:
+            now, batch["errors"] = int(time.time()), errors
+            if results:
+                _count(batch, results.tally, results.rows)
+            if errors:
+                batch["status"], batch["failed_at"] = "failed", now
+            elif batch["status"] == "cancelling":
+                batch["status"], batch["cancelled_at"] = "cancelled", now
+            else:
+                batch["status"], batch["completed_at"] = "completed", now
+        counts = batch["request_counts"]
+        notice = "%s %s: %d of %d rows answered, %d failed."
+        numbers = counts["completed"], counts["total"], counts["failed"]
+        _log.info(notice, batch_id, batch["status"], *numbers)
+
+
+def _count(batch: Batch, tally: Tally, rows: int) -> None:
+    batch["request_counts"] = {"total": rows, "completed": tally.completed, "failed": tally.failed}
+    batch["usage"] = {
+        "input_tokens": tally.input_tokens,
+        "input_tokens_details": {"cached_tokens": tally.cached_tokens},
+        "output_tokens": tally.output_tokens,
+        "output_tokens_details": {"reasoning_tokens": 0},
+        "total_tokens": tally.input_tokens + tally.output_tokens,
+    }
+
+
+def _errors(code: str, error: PacelineError) -> BatchErrors:
+    return {"object": "list", "data": [{"code": code, "message": str(error)}]}

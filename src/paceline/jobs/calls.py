@@ -1,0 +1,75 @@
+"""A row as the engine takes it, by the same translation as its HTTP route."""
+
+import hashlib
+import json
+import logging
+import secrets
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from paceline.engine.engine import Engine
+from paceline.engine.outputs import Completion
+from paceline.engine.submission import Submission
+from paceline.errors import InvalidRequest, PacelineError
+from paceline.jobs.rows import DECISIONS, Result, Row
+from paceline.protocols.decisions import Decision, DecisionRequest
+from paceline.protocols.openai.endpoints import translate
+from paceline.protocols.openai.errors import describe
+
+_log = logging.getLogger(__name__)
+
+
+@dataclass(slots=True)
+class Call:
+    row: Row
+    submission: Submission
+    render: Callable[[Completion], Mapping[str, Any]]
+    tries: int = 0
+
+    @property
+    def sequences(self) -> int:
+        submission = self.submission
+        return len(submission.questions) or submission.params.n * max(len(submission.branches), 1)
+
+    def result(self, completion: Completion) -> Result:
+        return Result(self.row.number, self.row.line, self.row.id, 200, {**self.render(completion)})
+
+
+def prepare(row: Row, engine: Engine) -> Call | Result:
+    """The row's call, or the error that is its result."""
+    if row.problem:
+        return failure(row, InvalidRequest(row.problem))
+    try:
+        if row.url == DECISIONS:
+            request, request_id = DecisionRequest.of(row.body), secrets.token_hex(12)
+            decision = Decision(request, engine, request_id, time.monotonic(), background=True)
+            return Call(row, decision.submission, decision.reply)
+        reply = translate(row.url, _generation_body(row), engine, time.monotonic())
+        return Call(row, reply.submission, reply.whole)
+    except PacelineError as error:
+        return failure(row, error)
+    except RecursionError:
+        return failure(row, InvalidRequest("the request is nested too deeply"))
+    except Exception:  # or every rerun would stop at this same row
+        _log.exception("Line %d of a job met a bug.", row.line)
+        return failure(row, PacelineError("the row met a bug in Paceline; the log has the cause"))
+
+
+def failure(row: Row, error: PacelineError) -> Result:
+    status, body = describe(error)
+    return Result(row.number, row.line, row.id, status, {**body})
+
+
+def seed_of(row: Row) -> int:
+    """Every release must derive the same seed, or a resumed job would differ from a whole one."""
+    text = json.dumps([row.id, row.body], sort_keys=True, separators=(",", ":"))
+    return int.from_bytes(hashlib.sha256(text.encode()).digest()[:8])
+
+
+def _generation_body(row: Row) -> bytes:
+    body = row.body | {"service_tier": "flex", "stream": None, "stream_options": None}
+    if body.get("seed") is None:
+        body["seed"] = seed_of(row)
+    return json.dumps(body).encode()

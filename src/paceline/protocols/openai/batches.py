@@ -1,0 +1,117 @@
+"""The objects of OpenAI's Files and Batch APIs. The job store keeps them as they are sent."""
+
+from typing import Annotated, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field, StringConstraints, ValidationError
+from typing_extensions import TypedDict  # pydantic cannot read the standard one before Python 3.12
+
+from paceline.errors import InvalidRequest
+from paceline.protocols.wire import log_unknown, read_object, refuse_unsupported
+
+BatchStatus = Literal["validating", "in_progress", "cancelling", "completed", "cancelled", "failed"]
+
+
+class FileObject(TypedDict):
+    id: str
+    object: Literal["file"]
+    bytes: int
+    created_at: int
+    filename: str
+    purpose: Literal["batch", "batch_output"]
+    status: Literal["processed"]
+
+
+class FileDeleted(TypedDict):
+    id: str
+    object: Literal["file"]
+    deleted: bool
+
+
+class RequestCounts(TypedDict):
+    total: int
+    completed: int
+    failed: int
+
+
+class BatchUsage(TypedDict):
+    input_tokens: int
+    input_tokens_details: dict[str, int]
+    output_tokens: int
+    output_tokens_details: dict[str, int]
+    total_tokens: int
+
+
+class BatchError(TypedDict):
+    code: str
+    message: str
+
+
+class BatchErrors(TypedDict):
+    object: Literal["list"]
+    data: list[BatchError]
+
+
+class Batch(TypedDict):
+    id: str
+    object: Literal["batch"]
+    endpoint: str
+    model: str
+    input_file_id: str
+    completion_window: str
+    status: BatchStatus
+    output_file_id: str | None
+    error_file_id: str | None
+    errors: BatchErrors | None
+    created_at: int
+    in_progress_at: int | None
+    cancelling_at: int | None
+    completed_at: int | None
+    cancelled_at: int | None
+    failed_at: int | None
+    expires_at: None
+    request_counts: RequestCounts
+    usage: BatchUsage | None
+    metadata: dict[str, str] | None
+
+
+class _Page(TypedDict):
+    object: Literal["list"]
+    first_id: str | None
+    last_id: str | None
+    has_more: bool
+
+
+class FileList(_Page):
+    data: list[FileObject]
+
+
+class BatchList(_Page):
+    data: list[Batch]
+
+
+_MetadataKey = Annotated[str, StringConstraints(max_length=64)]
+_MetadataValue = Annotated[str, StringConstraints(max_length=512)]
+
+
+class BatchRequest(BaseModel):
+    """An uploaded file of requests to run."""
+
+    model_config = ConfigDict(strict=True, defer_build=True)
+
+    input_file_id: str
+    endpoint: Literal["/v1/chat/completions", "/v1/completions", "/v1/systemone"]
+    completion_window: Literal["24h"] = Field("24h", description="A batch never expires.")
+    metadata: dict[_MetadataKey, _MetadataValue] | None = Field(None, max_length=16)
+
+    @classmethod
+    def parse(cls, body: bytes) -> Self:
+        """Read a request's JSON, or raise `InvalidRequest`."""
+        given = read_object(body)
+        refuse_unsupported(given, {"output_expires_after": ()})
+        log_unknown(given.keys() - cls.model_fields.keys())
+        try:
+            return cls.model_validate(given)
+        except ValidationError as errors:
+            first = errors.errors()[0]
+            field = str(first["loc"][0])
+            raise InvalidRequest(f"{field}: {first['msg']}", field) from None

@@ -1,0 +1,136 @@
+import csv
+import io
+import json
+from pathlib import Path
+
+import pytest
+
+from paceline import LLM
+from tests.job_files import QUESTIONS, jsonl, parsed
+
+TEXTS = ["This is the third time!", "Thanks, all good", "Café\nclosed"]
+TABLE = 'id,Text\n1,This is the third time!\n2,"Thanks, all good"\n3,"Café\nclosed"\n'
+ASK = "in.csv --column text --question 'angry=Is the writer angry?'"
+
+
+@pytest.fixture(scope="module")
+def odds(tiny_model):
+    """What the Python API says of each text."""
+    with LLM(tiny_model(), threads=1) as llm:
+        return {text: llm.decide(text, QUESTIONS)["answers"]["angry"]["noul"] for text in TEXTS}
+
+
+@pytest.fixture
+def decide(paceline, tiny_model):
+    return lambda arguments: paceline(f"decide {arguments} --model {tiny_model()} --threads 1")
+
+
+def cells(text, delimiter=","):
+    return list(csv.reader(io.StringIO(text.removeprefix("\ufeff")), delimiter=delimiter))
+
+
+def test_one_request_gets_one_indented_reply(decide, odds):
+    request = {"model": "jev-latest", "state": TEXTS[0], "questions": QUESTIONS}
+    Path("one.json").write_text(json.dumps(request, indent=4))
+    printed = decide("one.json").out
+    assert printed.startswith('{\n  "model": ')
+    assert json.loads(printed)["answers"] == {"angry": {"type": "noul", "noul": odds[TEXTS[0]]}}
+
+    assert decide("one.json --output new/reply.json").error is None
+    assert [path.name for path in Path("new").iterdir()] == ["reply.json"]
+    assert "never overwritten" in decide("one.json --output new/reply.json").error
+
+
+def test_lines_of_requests_get_lines_of_answers_and_a_score(decide, odds):
+    rows = [
+        {"id": text, "state": text, "questions": QUESTIONS, "expected": p == max(odds.values())}
+        for text, p in odds.items()
+    ]
+    Path("in.jsonl").write_text(jsonl([*rows, "{oops", {"prompt": "Hi"}]))
+    outcome = decide("in.jsonl -o out.jsonl")
+    *good, broken, chat = parsed(Path("out.jsonl").read_text())
+    assert [(row["custom_id"], row["answers"]["angry"]["noul"]) for row in good] == [*odds.items()]
+    assert (broken["error"]["line"], chat["error"]["line"]) == (4, 5)
+    assert "2 of 5 rows failed" in outcome.error
+    assert outcome.line("'angry'") == "against the expected answers: 3 rows, 1 of them yes"
+    assert outcome.line("  AUC") == "1.000"
+    assert "accuracy of 100.0%" in outcome.line("  best threshold")
+
+
+@pytest.mark.parametrize(
+    ("data", "delimiter"),
+    [
+        (TABLE.encode(), ","),
+        (("Tickets\n\n" + TABLE).replace("\n", "\r\n").encode("utf-16"), ","),
+        (TABLE.replace(",", ";").replace("; ", ", ").encode("cp1252"), ";"),
+    ],
+)
+def test_a_table_comes_back_with_a_column_for_each_question(decide, odds, data, delimiter):
+    Path("in.csv").write_bytes(data)
+    header, *rows = cells(decide(f"{ASK} --question 'Is it late?'").out, delimiter)
+    assert header == ["id", "Text", "angry", "Is it late?"]
+    expected = [[str(n), text, f"{p:.6f}"] for n, (text, p) in enumerate(odds.items(), 1)]
+    assert [row[:3] for row in rows] == expected
+    assert all(0 < float(row[3]) < 1 and row[3] != row[2] for row in rows)
+
+
+def test_a_plain_list_of_texts_needs_no_quotes(decide):
+    Path("in.csv").write_text('text\nThanks, all good\n"Fine" he said\n')
+    assert [row[0] for row in cells(decide(ASK).out)[1:]] == ["Thanks, all good", '"Fine" he said']
+
+
+def test_bad_rows_stay_in_the_table_and_formulas_stay_text(decide):
+    Path("in.csv").write_text('id,text\n-1.5,=1+1\n2,\n3,a,b\n4,"open\n@5,fine\n')
+    outcome = decide(ASK)
+    header, *rows = cells(outcome.out)
+    assert header == ["id", "text", "angry", "error"]
+    assert [(*row[:2], bool(row[2]), row[3][:6]) for row in rows] == [
+        ("-1.5", "'=1+1", True, ""),
+        ("2", "", False, "line 3"),
+        ("3", "a,b", False, "line 4"),
+        ("4", '"open', False, "line 5"),
+        ("'@5", "fine", True, ""),
+    ]
+    assert "3 of 5 rows failed" in outcome.error
+
+
+def test_a_table_resumes_can_be_scored_again_and_is_never_overwritten(decide):
+    Path("in.csv").write_text("text,label,calm\nGrr,yes,0\nHi,no,1\nHm,,?\n")
+    command, out = f"{ASK} -o out.csv", Path("out.csv")
+    first = decide(command)
+    assert first.line("'angry'") == "against column 'label': 2 rows, 1 of them yes"
+    whole, results = out.read_bytes(), Path("out.csv.results.jsonl")
+    out.unlink()
+    results.write_bytes(results.read_bytes()[:-20])
+    assert "(2 from an earlier run)" in decide(command).out
+    assert out.read_bytes() == whole
+
+    again = decide(f"{command} --truth calm")
+    assert float(again.line("  AUC")) == 1 - float(first.line("  AUC"))
+    assert again.line("  left out").endswith("line 4")
+    assert "another input" in decide(f"{command} --question 'Is it late?'").error
+    out.write_bytes(whole + b"my note\n")
+    assert "never overwritten" in decide(command).error
+    assert "never overwritten" in decide(f"{ASK} -o in.csv").error
+    assert out.read_bytes() == whole + b"my note\n"
+    assert not Path("in.csv.results.jsonl").exists()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("in.csv", "needs --column and --question"),
+        ("in.csv --column text", "needs both"),
+        ("in.csv --column body --question Why?", "no header with the column 'body'"),
+        ("in.csv --column text --question id=Why?", "already has a column 'id'"),
+        (f"{ASK} --truth gold", "no columns called 'gold'; its columns are id, Text"),
+        (f"{ASK} --question Why? --truth id", "once for each --question"),
+        (f"{ASK} --question angry=Why?", "repeats another's name"),
+        ("one.json --column text --question Why?", "are for CSV"),
+        ("one.json", "questions: "),
+    ],
+)
+def test_a_mistake_is_named_before_any_model_is_loaded(paceline, arguments, message):
+    Path("in.csv").write_text(TABLE)
+    Path("one.json").write_text('{"state": "Hi"}')
+    assert message in paceline(f"decide {arguments} --model ./no/such").error

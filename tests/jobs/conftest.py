@@ -1,0 +1,16 @@
+from contextlib import closing
+
+import pytest
+
+from paceline.engine.launch import launch
+from paceline.settings import Settings
+from tests.serving import Gate
+
+
+@pytest.fixture
+def engine(tiny_model):
+    """A tiny model's engine, whose runner is a `Gate`."""
+    with closing(launch(tiny_model(), Settings(threads=1, max_num_seqs=4))) as engine:
+        engine.loop.runner = Gate(engine.loop.runner)
+        yield engine
+        engine.loop.runner.allow()

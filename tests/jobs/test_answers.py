@@ -1,0 +1,73 @@
+from itertools import count, islice
+
+import pytest
+
+from paceline.engine.outputs import StepFailed
+from paceline.jobs import answers
+from paceline.jobs.answers import answer_rows
+from paceline.jobs.calls import seed_of
+from paceline.jobs.rows import COMPLETIONS, Row
+from tests.serving import wait_until
+
+
+def rows(prompts, **body):
+    for n, prompt in enumerate(prompts, 1):
+        yield Row(n, n, str(n), COMPLETIONS, {"prompt": prompt, "max_tokens": 1, **body})
+
+
+def run(engine, given, most_sequences=8):
+    return [result for some in answer_rows(given, engine, most_sequences) for result in some]
+
+
+def test_rows_with_the_same_start_run_together(tiny_model, serve):
+    engine = serve(tiny_model(), kv_cache_tokens=256, max_num_seqs=1).engine  # two starts fit
+    prompts = [[10 + n % 8] * 96 + [100 + n] for n in range(32)]
+    results = run(engine, rows(prompts))
+    cached = sum(r.body["usage"]["prompt_tokens_details"]["cached_tokens"] for r in results)
+    assert cached == (32 - 8) * 96  # in the file's order, each would be evicted before its turn
+
+
+def test_the_batch_stays_full_while_rows_remain(engine):
+    run(engine, rows(map(str, range(40)), max_tokens=20, ignore_eos=True))
+    sizes = [len(step) for step in engine.loop.runner.steps]
+    assert sum(sizes) / len(sizes) > 3.6  # of 4 seats
+
+
+def test_input_is_read_only_a_little_ahead(engine, monkeypatch):
+    monkeypatch.setattr(answers, "SORTED_ROWS", 16)
+    endless = count()
+    job = answer_rows(rows(map(str, endless)), engine, 8)
+    done = sum(map(len, islice(job, 30)))
+    job.close()
+    assert 0 < done < next(endless) <= done + 16 + 8 + 2
+    wait_until(lambda: engine.open_requests == 0)
+
+
+def test_a_failed_step_is_tried_again(engine):
+    gate = engine.loop.runner
+    gate.error = RuntimeError("once")
+    gate.allow(1)
+    job = answer_rows(rows(["a"]), engine, 8)
+    while not engine.stats.failed_steps_in_a_row:
+        assert next(job) == []
+    gate.error = None
+    gate.allow()
+    assert [result.status for some in job for result in some] == [200]
+
+
+def test_a_broken_engine_stops_the_job_and_fails_no_row(engine):
+    engine.loop.runner.error = RuntimeError("always")
+    with pytest.raises(StepFailed, match="line 1"):
+        for some in answer_rows(rows(["a"]), engine, 8):
+            assert some == []
+
+
+def test_a_seed_comes_from_the_id_and_body_and_never_changes():
+    def seed(id, body):
+        return seed_of(Row(1, 1, id, COMPLETIONS, body))
+
+    assert seed("a", {"prompt": "x", "n": 2}) == seed("a", {"n": 2, "prompt": "x"}) == SEED
+    assert SEED not in (seed("b", {"prompt": "x", "n": 2}), seed("a", {"prompt": "y", "n": 2}))
+
+
+SEED = 0x988C3F3C9F3E0AC9  # the start of the SHA-256 of ["a",{"n":2,"prompt":"x"}]
