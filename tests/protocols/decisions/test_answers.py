@@ -42,7 +42,7 @@ def test_a_score_is_the_expected_level(shares, score, confidence):
 
 def test_answers_are_read_only_where_they_part():
     forks = find_forks([[9, 1, 5, 2], [9, 7, 7], [9, 1, 5, 3]])
-    assert [(fork.path, list(fork.answers)) for fork in forks] == [
+    assert [(fork.path, list(fork.onward)) for fork in forks] == [
         ([9], [1, 7]),
         ([9, 1, 5], [2, 3]),
     ]
@@ -50,18 +50,17 @@ def test_answers_are_read_only_where_they_part():
     assert probabilities(forks, map(list, readouts)) == pytest.approx([0.15, 0.25, 0.6])
 
 
-@pytest.mark.parametrize("answers", [[[1, 2], [1, 2]], [[3], [1], [1, 2]]])
-def test_answers_that_never_part_are_refused(answers):
-    with pytest.raises(ValueError, match="never part"):
-        find_forks(answers)
+def test_an_answer_that_begins_another_gets_what_the_other_leaves():
+    (fork,) = find_forks([[1, 2], [1]])
+    assert probabilities([fork], iter([[math.log(0.3)]])) == pytest.approx([0.3, 0.7])
 
 
 @pytest.mark.parametrize("seed", range(20))
 def test_the_probabilities_of_any_answers_add_up_to_one(seed):
     rng = random.Random(seed)
-    drawn = {(*rng.choices((1, 2, 3), k=rng.randrange(5)), 0) for _ in range(26)}
+    drawn = {tuple(rng.choices((1, 2, 3), k=rng.randrange(1, 5))) for _ in range(26)}
     forks = find_forks([list(tokens) for tokens in drawn])
-    readouts = ([rng.uniform(-2000, 0) for _ in fork.answers] for fork in forks)
+    readouts = ([rng.uniform(-2000, 0) for _ in fork.onward] for fork in forks)
     shares = probabilities(forks, readouts)
     assert len(forks) < len(drawn) == len(shares)
     assert sum(shares) == pytest.approx(1)

@@ -80,17 +80,16 @@ class Decision:
         asked = self._encoder.question(wording.question)
         self._check_length(name, len(asked))
         answers = [self._engine.model.tokenizer.encode_plain(text) for text in wording.answers]
-        try:
-            forks = self._forks[name] = find_forks(answers)
-        except ValueError:
+        if len(set(map(tuple, answers))) < len(answers):  # a tokenizer may normalise text
             rule = f"two criteria of question {reprlib.repr(name)} are the same to this model"
-            raise InvalidRequest(f"{rule}; reword one", "questions") from None
+            raise InvalidRequest(f"{rule}; reword one", "questions")
+        forks = self._forks[name] = find_forks(answers)
         self._check_length(name, len(asked) + max(len(fork.path) for fork in forks))
         self._total_tokens += sum(len(self._shared) + len(asked) + len(f.path) for f in forks)
         if self._total_tokens > MAX_TOTAL_TOKENS:
             rule = f"the state times the questions comes to over {MAX_TOTAL_TOKENS} tokens"
             raise InvalidRequest(f"{rule}; ask fewer questions at once", "questions")
-        return [Question(asked + fork.path, tuple(fork.answers)) for fork in forks]
+        return [Question(asked + fork.path, tuple(fork.onward)) for fork in forks]
 
     def _check_length(self, name: str, own_tokens: int) -> None:
         tokens, most = len(self._shared) + own_tokens, self._engine.max_model_len - 1

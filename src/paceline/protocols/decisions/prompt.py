@@ -3,7 +3,6 @@
 Whatever comes after the text is computed again for each question, so that part is kept short.
 """
 
-import json
 from dataclasses import dataclass
 
 from paceline.errors import InvalidRequest
@@ -18,6 +17,10 @@ from paceline.protocols.decisions.requests import (
 
 FRAME = "{state}\n\nQuestion: {question}"
 
+# The reply is begun for the model. Left to begin it, a small model leans to yes; told to "answer
+# No or Yes", it leans to no. This way neither label is named first, or at all.
+_LEAD_IN = "According to the text, the answer is"
+
 
 @dataclass(frozen=True, slots=True)
 class Wording:
@@ -27,24 +30,21 @@ class Wording:
 
 def word(question: AnyQuestion) -> Wording:
     asked = as_text(question.instructions)
+    asked += "?" if asked[-1:].isalnum() else ""
     if isinstance(question, NoulQuestion):
         criteria = question.criteria or NoulCriteria()
-        meanings = {"Yes": as_text(criteria.true), "No": as_text(criteria.false)}
-        lines = [f"{label}: {meaning}" for label, meaning in meanings.items() if meaning]
-        asked = asked or "Is the answer yes?"
-        return Wording("\n".join([asked, *lines, "Answer Yes or No."]), ["No", "Yes"])
+        meanings = {"yes": as_text(criteria.true), "no": as_text(criteria.false)}
+        lines = [f"({label} means: {meaning})" for label, meaning in meanings.items() if meaning]
+        question_text = "\n".join([asked or "Is this true?", *lines])
+        return Wording(question_text, [f"{_LEAD_IN} no", f"{_LEAD_IN} yes"])
     if isinstance(question, ChoiceQuestion):
         options = {name.strip(): as_text(meaning) for name, meaning in question.criteria.items()}
     else:
         options = {as_text(level): "" for level in question.criteria}
-    # The closing quotation mark ends a name, so that none is the start of another.
-    quoted = [json.dumps(name, ensure_ascii=False) for name in options]
-    lines = [
-        f"- {name}: {meaning}" if meaning else f"- {name}"
-        for name, meaning in zip(quoted, options.values(), strict=True)
-    ]
-    asked = asked or "Which of these fits the text best?"
-    return Wording("\n".join([asked, *lines]), [f"The answer is {name}" for name in quoted])
+    # An option is answered by its name. Letters for them were right less often.
+    lines = [f"- {name}: {means}" if means else f"- {name}" for name, means in options.items()]
+    question_text = "\n".join([asked or "Which fits the text best?", "Options:", *lines])
+    return Wording(question_text, [f"Answer: {name}" for name in options])
 
 
 class Encoder:
