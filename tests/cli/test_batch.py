@@ -7,10 +7,13 @@ import subprocess
 import sys
 import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
+from paceline.cli import jobs
 from paceline.errors import PacelineError
+from paceline.jobs.results import Tally
 from paceline.jobs.rows import request_rows
 from paceline.jobs.source import Source
 from tests.job_files import QUESTIONS, SAMPLES, answers, jsonl, parsed, sampled_rows
@@ -31,7 +34,7 @@ def batch(paceline, tiny_model):
 
 @pytest.fixture
 def start(tiny_model):
-    """Starts the same job as `batch` in a process, one row at a time."""
+    """Starts the same job as `batch` in a process, with few seats so that it lasts."""
     command = [sys.executable, "-m", "paceline.cli.main", "batch", "in.jsonl", "-o", "out.jsonl"]
     command += ["--model", tiny_model(), "--threads", "1", "--max-num-seqs", "2"]
     return lambda: subprocess.Popen(command, stderr=subprocess.PIPE, text=True)
@@ -95,7 +98,7 @@ def test_it_refuses_the_results_of_another_input_or_model(batch, tiny_model):
 
 def test_a_job_that_cannot_start_says_why_and_leaves_nothing(batch):
     assert "cannot read in.jsonl" in batch().error
-    assert "it is empty" in batch([]).error
+    assert batch([]).error == "paceline: in.jsonl has no row to run"
     assert "no row to run; line 1: not valid JSON" in batch(["id,text", "1,Hi"]).error
     assert "neither a folder" in batch(sampled_rows(1), options="--model ./no/such").error
     assert "not a regular file" in batch(output=os.devnull).error
@@ -133,6 +136,17 @@ def test_after_kills_an_interrupt_and_a_full_disk_each_id_has_its_undisturbed_an
     assert batch().line("Rows:") == f"400 answered, 0 failed ({done} from an earlier run)."
     assert answers(out.read_text()) == answers(Path("undisturbed.jsonl").read_text())
     assert [id for id, _ in answers(out.read_text())] == [f"id-{n}" for n in range(400)]
+
+
+@pytest.mark.parametrize("terminal", ["1", "0"])
+def test_progress_gives_this_runs_rate_and_the_time_left(monkeypatch, capsys, terminal):
+    monkeypatch.setenv("TTY_COMPATIBLE", terminal)
+    monkeypatch.setenv("TERM", "xterm")
+    monkeypatch.setenv("COLUMNS", "120")
+    monkeypatch.setattr(jobs, "time", SimpleNamespace(monotonic=iter([0, 20]).__next__))
+    with jobs._progress(total=1000, done_before=500) as show:
+        show(Tally(completed=599, failed=1))
+    assert "600 of 1,000 rows, 1 failed, 5 rows/s, 0:01:20 left" in capsys.readouterr().err
 
 
 def test_results_of_version_1_resume(paceline, smol):

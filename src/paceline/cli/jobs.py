@@ -27,7 +27,8 @@ def run(source: Source, results: ResultFile, model: str, settings: Settings) -> 
     """Run the rows that are left, and give the summary's lines."""
     logging.basicConfig(format="%(message)s")
     before = replace(results.tally)
-    engine = launch(model, replace(settings, preset=settings.preset or "offline"))
+    preset = settings.preset or "offline"
+    engine = launch(model, replace(settings, preset=preset, served_model_name=None))
     assert engine.settings.max_num_seqs
     began = time.monotonic()
     # One batch runs and another waits, so that a seat is never empty for a step.

@@ -182,6 +182,9 @@ class Batches:
             raise
         except PacelineError as error:
             return _errors("server_error", error)
+        except Exception:  # left unfinished, it would hold up every batch behind it
+            _log.exception("%s met a bug.", batch_id)
+            return _errors("server_error", PacelineError("the batch met a bug; see the log"))
         return None
 
     def _report(self, batch_id: str, results: ResultFile) -> bool:

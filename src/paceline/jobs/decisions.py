@@ -87,7 +87,11 @@ def _requests(path: Path, is_json: bool) -> Source:
     try:
         return Source(path, partial(request_rows, path, DECISIONS))
     except PacelineError as error:
-        hint = "" if is_json else "; a CSV of texts needs --column and --question"
+        hint = (
+            ""
+            if is_json or not path.stat().st_size
+            else "; a CSV of texts needs --column and --question"
+        )
         raise PacelineError(f"{error}{hint}") from None
 
 

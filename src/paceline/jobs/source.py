@@ -30,7 +30,8 @@ class Source:
             usable |= not row.problem
             first_problem = first_problem or f"line {row.line}: {row.problem}"
         if not usable:
-            raise PacelineError(f"{path.name} has no row to run; {first_problem or 'it is empty'}")
+            cause = f"; {first_problem}" if first_problem else ""
+            raise PacelineError(f"{path.name} has no row to run{cause}")
         self.count = len(ids)
         self._repeats = _repeats(ids)
         with path.open("rb") as file:
