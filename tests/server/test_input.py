@@ -94,9 +94,11 @@ BAD_VALUES = [
     ("logit_bias", {"-1": 1}), ("logit_bias", {"5": float("nan")}), ("logit_bias", [5]),
     ("logprobs", 21), ("ignore_eos", "yes"), ("stream", "yes"), ("stream_options", 1),
     ("service_tier", "gold"), ("user", 5), ("model", {}),
+    ("min_tokens", 3), ("min_tokens", -1), ("stop_token_ids", [49152]), ("stop_token_ids", 5),
+    ("tools", 5), ("tool_choice", "required"), ("tool_choice", "some"), ("echo", "yes"),
+    ("response_format", {"type": "json_schema"}), ("chat_template_kwargs", {"messages": []}),
     # Known, and not supported:
-    ("tools", [{"type": "function"}]), ("tool_choice", "required"), ("echo", True), ("best_of", 2),
-    ("response_format", {"type": "json_object"}), ("suffix", "end"), ("min_tokens", 3),
+    ("best_of", 2), ("suffix", "end"), ("guided_json", {}), ("prompt_logprobs", 1),
 ]  # fmt: skip
 
 
@@ -125,7 +127,13 @@ def user(content):
         (CHAT, {"messages": []}, "messages"),
         (CHAT, {"messages": "hi"}, "messages"),
         (CHAT, {"messages": ["hi"]}, "messages[0]"),
-        (CHAT, {"messages": [{"role": "tool", "content": "4"}]}, "messages[0].role"),
+        (CHAT, {"messages": [{"role": "robot", "content": "4"}]}, "messages[0].role"),
+        (
+            CHAT,
+            {"messages": [{"role": "assistant", "tool_calls": [5]}]},
+            "messages[0].tool_calls[0]",
+        ),
+        (CHAT, {"echo": True}, "echo"),
         (CHAT, user(None), "messages[0].content"),
         (
             CHAT,
@@ -147,7 +155,9 @@ def user(content):
         (TEXT, {"prompt": [1, 49152]}, "prompt"),
         (TEXT, {"prompt": [1, -1]}, "prompt"),
         (TEXT, {"prompt": [1, 2.5]}, "prompt"),
-        (TEXT, {"prompt": ["a", "b"]}, "prompt"),
+        (TEXT, {"prompt": ["a", ""]}, "prompt"),
+        (TEXT, {"prompt": ["a"] * 513, "n": 2}, "prompt"),
+        (TEXT, {"max_tokens": 0}, "max_tokens"),
     ],
 )
 def test_a_bad_prompt_is_named(server, path, changes, field):
@@ -184,7 +194,7 @@ def test_a_huge_body_is_refused_with_little_memory(server):
         assert "4 MiB" in error["message"]
     packed = gzip.compress(pieces[0]) * 100
     reply = server.http.post(CHAT, content=packed, headers={"Content-Encoding": "gzip"})
-    assert "Content-Encoding" in refusal(reply, 415)["message"]
+    assert "4 MiB" in refusal(reply, 413)["message"]
     assert process.memory_info().rss - before < 30 * 2**20
 
 

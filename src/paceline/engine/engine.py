@@ -9,6 +9,7 @@ from collections.abc import Callable
 from functools import partial
 from queue import SimpleQueue
 
+from paceline.engine.compiler import Compiler
 from paceline.engine.loop import StepLoop
 from paceline.engine.outputs import Listener, Unavailable
 from paceline.engine.params import draws
@@ -37,15 +38,17 @@ class Engine:
         self.settings = scheduler.settings
         self.max_model_len = scheduler.max_length
         self.prompts = Prompts(model, self.max_model_len)
+        self.compiler = Compiler(model)
         self.starting_cost = scheduler.cost
-        self.loop = StepLoop(scheduler, runner, self._count_ending)
+        self._messages: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
+        vocab_size = model.description.vocab_size
+        self.loop = StepLoop(scheduler, runner, vocab_size, self._messages.put, self._count_ending)
         self.stats = self.loop.stats
         self.open_requests = 0
         self._scheduler = scheduler
         self._refusal: str | None = None  # why no more requests are taken
         # Reentrant, because the garbage collector can close an engine from inside any thread.
         self._admission = threading.RLock()
-        self._messages: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
         self._turn_began: float | None = None
         self._thread = threading.Thread(target=self._serve, name="paceline-engine", daemon=True)
         self._thread.start()
@@ -53,6 +56,8 @@ class Engine:
     def check(self, submission: Submission) -> None:
         """Raise `InvalidRequest` if this engine could never serve the request."""
         self._request(submission)
+        if submission.grammar:
+            self.compiler.check(submission.grammar)
 
     def check_room(self) -> None:
         """Raise `Unavailable` or `Overloaded` if a request would be refused just now."""
@@ -66,6 +71,8 @@ class Engine:
     def submit(self, submission: Submission, listener: Listener) -> None:
         """Refuse a request at once, or see to it that `listener` is told of exactly one ending."""
         progress = Progress(submission, self._request(submission), listener, self.model)
+        if submission.grammar and not progress.guide:
+            progress.guide = self.compiler.compile(submission.grammar).result()
         with self._admission:
             self.check_room()
             self.open_requests += 1
@@ -111,14 +118,17 @@ class Engine:
         self.prompts.token_ids(params.logit_bias, "logit_bias")
         self.prompts.token_ids(params.stop_token_ids, "stop_token_ids")
         questions = submission.questions
+        # Each prompt of a list draws as it would alone.
+        prompts = submission.branches or [submission.prompt]
+        own_draws = [draw for _ in prompts for draw in draws(params, self.model.sampling_defaults)]
         request = Request(
             submission.id,
             submission.prompt,
-            [Draw(labels=question.labels) for question in questions]
-            or draws(params, self.model.sampling_defaults),
+            [Draw(labels=question.labels) for question in questions] or own_draws,
             # The scheduler cuts the answer to the room left.
             max_tokens=1 if questions else params.max_tokens or sys.maxsize,
-            branches=[question.tokens for question in questions],
+            branches=[question.tokens for question in questions] or submission.branches,
+            prompt_logprobs=params.prompt_logprobs,
             arrival=submission.received,
             background=submission.background,
             user=submission.user,

@@ -12,10 +12,14 @@ from dataclasses import dataclass
 from paceline.errors import InvalidRequest
 
 MAX_GRAMMAR_CHARACTERS = 262_144
+# Compiling takes time in the square of an object's properties, and of a pattern's length.
+MAX_SCHEMA_KEYS = 5000
+MAX_STRING_CHARACTERS = 16_384
 
 # One space after a comma or a colon and none elsewhere, so no answer runs on in whitespace. This
 # replaces any options in the schema, some of which would let an invalid answer through.
 _JSON_OPTIONS = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+_JSON_STRING = re.compile(r'"(?:[^"\\]++|\\.)*+"')
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,6 +44,7 @@ def regex_grammar(pattern: object, field: str) -> Grammar:
     if not isinstance(pattern, str) or not pattern:
         rule = f"{field} must be a regular expression"
         raise InvalidRequest(f"{rule}; got {reprlib.repr(pattern)}", field)
+    _check_string(pattern, field)
     # Lark ends a pattern at a slash or with the line. Other escapes pass through as they are.
     escapes = {"/": r"\/", "\n": r"\n", "\r": r"\r", "\\\n": r"\n", "\\\r": r"\r"}
     quoted = re.sub(r"\\.|[/\n\r]", lambda m: escapes.get(m[0], m[0]), pattern, flags=re.DOTALL)
@@ -52,6 +57,17 @@ def json_rule(schema: object, field: str) -> str:
         rule = f"{field} must hold a JSON Schema, which is an object"
         raise InvalidRequest(f"{rule}; got {reprlib.repr(schema)}", field)
     try:
-        return "%json " + json.dumps({**schema, "x-guidance": _JSON_OPTIONS}, allow_nan=False)
+        text = json.dumps({**schema, "x-guidance": _JSON_OPTIONS}, allow_nan=False)
     except (TypeError, ValueError, RecursionError) as error:
         raise InvalidRequest(f"{field} is not valid JSON: {error}", field) from None
+    if text.count('": ') > MAX_SCHEMA_KEYS:
+        raise InvalidRequest(f"{field} has a schema of more than {MAX_SCHEMA_KEYS} keys", field)
+    _check_string(max(_JSON_STRING.findall(text), key=len), field)
+    return f"%json {text}"
+
+
+def _check_string(text: str, field: str) -> None:
+    if len(text) > MAX_STRING_CHARACTERS:
+        raise InvalidRequest(
+            f"{field} has a string of over {MAX_STRING_CHARACTERS} characters", field
+        )

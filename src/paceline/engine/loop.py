@@ -5,6 +5,7 @@ import time
 from collections import defaultdict
 from collections.abc import Callable
 
+from paceline.engine.masks import Masks
 from paceline.engine.outputs import Delta, Listener, Report, StepFailed
 from paceline.engine.progress import Progress
 from paceline.engine.stats import Stats
@@ -17,12 +18,21 @@ _log = logging.getLogger(__name__)
 
 
 class StepLoop:
-    def __init__(self, scheduler: Scheduler, runner: Runner, on_end: Callable[[], None]) -> None:
-        """`on_end` is called once for each request, before its listener hears of the ending."""
+    def __init__(
+        self,
+        scheduler: Scheduler,
+        runner: Runner,
+        vocab_size: int,
+        post: Callable[[Callable[[], None]], None],
+        on_end: Callable[[], None],
+    ) -> None:
+        """`post` has this thread call a function between steps. `on_end` is called once for each
+        request, before its listener hears of the ending."""
         self.runner = runner
         self.stats = Stats(scheduler.load())
         self._scheduler = scheduler
         self._on_end = on_end
+        self._masks = Masks(vocab_size, post, self.abort)
         self._open: dict[str, Progress] = {}
         self._reports: defaultdict[Listener, Report] = defaultdict(list)
         self._work = Work()  # of the latest step
@@ -30,6 +40,7 @@ class StepLoop:
     def add(self, progress: Progress) -> None:
         self._open[progress.request.id] = progress
         self._scheduler.add(progress.request)
+        self._masks.add(progress)
         self.stats.add_arrival(progress.request, progress.received)
 
     def abort(self, request_id: str, error: PacelineError) -> None:
@@ -41,6 +52,8 @@ class StepLoop:
         """Run one step, if there is one to run."""
         stats = self.stats
         step = self._scheduler.plan(time.monotonic())
+        if step and self._masks:
+            self._masks.apply(step)
         stats.load = self._scheduler.load()
         stats.lap("plan")
         # The last step's tokens go out only now. The runner is about to let go of the GIL, so
@@ -69,6 +82,8 @@ class StepLoop:
         self._send_reports()
 
     def _commit(self, step: PlannedStep, result: StepResult, now: float) -> None:
+        if result.prompt_logprobs:
+            self._read_prompt_logprobs(step, result)
         # Tokens become text before the commit, because a stop string can end a sequence.
         deltas = self._read_tokens(step, result, now)
         self.stats.add_step(step, now)
@@ -82,7 +97,15 @@ class StepLoop:
             if ready and progress.stream:
                 self._reports[progress.listener].append((progress.request.id, ready))
         self._end(ended)
+        if self._masks:
+            self._masks.advance(step)
         self.stats.lap("deliver")
+
+    def _read_prompt_logprobs(self, step: PlannedStep, result: StepResult) -> None:
+        for sequence, row in zip(step.sequences, step.rows, strict=True):
+            if row.prompt_logprobs is not None:
+                answer = self._open[sequence.request.id].answers[sequence.index]
+                answer.score_prompt(row.start, result.prompt_logprobs[sequence.id])
 
     def _read_tokens(
         self, step: PlannedStep, result: StepResult, now: float
@@ -121,6 +144,7 @@ class StepLoop:
         progress = self._open[request_id]
         ending = error or progress.completion(time.monotonic())
         del self._open[request_id]
+        self._masks.remove(progress.request)
         self.stats.add_ending(ending)
         self._reports[progress.listener] += progress.last_words(ending)
         self._on_end()

@@ -17,6 +17,7 @@ class Progress:
         self.received = submission.received
         self.listener = listener
         self.stream = submission.stream
+        self.guide = submission.guide
         self.answers = [Answer(index, submission, model) for index in range(len(request.draws))]
         self._prompt_tokens = submission.prompt_tokens
         self._unfinished = len(self.answers)

@@ -2,15 +2,16 @@
 
 import reprlib
 from collections.abc import Collection, Iterable, Mapping, Sequence, Set
+from functools import cached_property
 from numbers import Integral
 from typing import Any
 
+from paceline.engine.messages import CALL_OPEN, Message, Tool, plain, spell_out_tools
 from paceline.errors import InvalidRequest
 from paceline.models import Model
 
-Message = Mapping[str, Any]
+__all__ = ["Message", "Prompts"]
 
-_ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant"}
 _SLICE_CHARACTERS = 32_768
 
 
@@ -37,15 +38,32 @@ class Prompts:
             raise InvalidRequest("prompt is empty; the model needs at least one token", "prompt")
         return tokens
 
-    def from_chat(self, messages: Sequence[Message]) -> list[int]:
+    def from_chat(
+        self,
+        messages: Sequence[Message],
+        tools: Sequence[Tool] | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+    ) -> list[int]:
         """The tokens of a conversation in the model's chat template, ready for the reply."""
         if not isinstance(messages, list | tuple) or not messages:
             raise InvalidRequest("messages must be a list of at least one message", "messages")
         if len(messages) > self._max_model_len:
             raise self._far_too_long(len(messages), "messages")
-        plain = [_plain(message, f"messages[{at}]") for at, message in enumerate(messages)]
-        self._check_text("\n".join(text for one in plain for text in one.values()), "messages")
-        return self._tokenizer.encode_chat(plain)
+        given: list[Message] = [plain(one, f"messages[{at}]") for at, one in enumerate(messages)]
+        parts = [*(part for one in given for part in one.values()), tools, chat_template_kwargs]
+        self._check_text("\n".join(str(part) for part in parts if part), "messages")
+        has_tools = tools or any(one["role"] == "tool" or "tool_calls" in one for one in given)
+        if has_tools and not self._tokenizer.takes_tools:
+            given, tools = spell_out_tools(given, tools or ()), None
+        return self._tokenizer.encode_chat(given, tools, chat_template_kwargs)
+
+    @cached_property
+    def asks_for_call_tags(self) -> bool:
+        """Whether a prompt with tools tells the model to write its calls in `<tool_call>` tags."""
+        function = {"name": "f", "description": "A tool.", "parameters": {"properties": {}}}
+        tools = [{"type": "function", "function": function}]
+        tokens = self.from_chat([{"role": "user", "content": "Hi"}], tools)
+        return CALL_OPEN.encode() in b"".join(map(self._tokenizer.token_bytes, tokens))
 
     def token_ids(self, tokens: Iterable[Any], field: str) -> list[int]:
         """`tokens` as a list, if every one is in the vocabulary. The kernels rely on that."""
@@ -79,39 +97,3 @@ class Prompts:
             f"in {self._max_model_len}",
             field,
         )
-
-
-def _plain(message: object, where: str) -> dict[str, str]:
-    """A message as chat templates expect it: a role that they know, and one string."""
-    if not isinstance(message, Mapping):
-        raise InvalidRequest(f"{where} must be an object with a role and content", where)
-    role = message.get("role")
-    if not isinstance(role, str) or role not in _ROLES:
-        rule = f"{where}.role must be one of {', '.join(_ROLES)}"
-        raise InvalidRequest(f"{rule}; got {reprlib.repr(role)}", f"{where}.role")
-    for key in ("tool_calls", "function_call", "audio"):
-        if message.get(key):
-            raise InvalidRequest(f"{where}.{key} is not supported", f"{where}.{key}")
-    content = message.get("content")
-    if content is None and role == "assistant":
-        content = ""
-    plain = {"role": _ROLES[role], "content": _text_of(content, f"{where}.content")}
-    if isinstance(name := message.get("name"), str):
-        plain["name"] = name
-    return plain
-
-
-def _text_of(content: object, where: str) -> str:
-    if isinstance(content, str):
-        return content
-    if not isinstance(content, list | tuple):
-        raise InvalidRequest(f"{where} must be a string or a list of text parts", where)
-    texts = []
-    for at, part in enumerate(content):
-        kind = part.get("type") if isinstance(part, Mapping) else None
-        if kind != "text" or not isinstance(part.get("text"), str):
-            rule = 'only parts such as {"type": "text", "text": "..."} are supported'
-            place = f"{where}[{at}]"
-            raise InvalidRequest(f"{place} has type {reprlib.repr(kind)}, but {rule}", place)
-        texts.append(part["text"])
-    return "\n".join(texts)

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 from paceline.engine.grammar import Grammar
 from paceline.engine.params import SamplingParams, grammar_of
+from paceline.errors import InvalidRequest
 
 if TYPE_CHECKING:
     from paceline.engine.guides import Guide
@@ -36,10 +37,15 @@ class Submission:
     # If there are any, each is put after the prompt, which may be empty, and gets `n` choices.
     branches: Sequence[list[int]] = ()
     grammar: Grammar | None = None  # by default, the schema or regex in `params`
-    guide: "Guide | None" = None  # that grammar, once the engine has compiled it
+    guide: "Guide | None" = (
+        None  # that grammar, compiled; without it, `Engine.submit` waits for that
+    )
 
     def __post_init__(self) -> None:
         self.grammar = self.grammar or grammar_of(self.params)
+        if self.grammar and self.params.ignore_eos:
+            rule = f"ignore_eos cannot be used with {self.grammar.field}, which ends the answer"
+            raise InvalidRequest(rule, "ignore_eos")
 
     @property
     def prompt_tokens(self) -> int:

@@ -71,7 +71,7 @@ class Batch:
     def add_streams(self, streams: list[Sequence], seconds: float = math.inf) -> None:
         """Give each stream its next token, preempting others if the cache is full."""
         # A stream whose token is still being made, by a step that overlaps this one, sits out.
-        streams = [stream for stream in streams if stream.computed < len(stream.tokens)]
+        streams = [s for s in streams if s.computed < len(s.tokens) and s.ready]
         streams = streams[: self._streams_that_fit(streams, seconds)]
         for stream in streams:
             if stream.computed == len(stream.blocks) * BLOCK_TOKENS:
@@ -100,7 +100,7 @@ class Batch:
         self, sequence: Sequence, seconds: float = math.inf, yielder: Yielder | None = None
     ) -> bool:
         """Add the longest chunk that fits. False means that those behind it should wait too."""
-        if sequence in self.chunks or sequence.computed == sequence.length:
+        if sequence in self.chunks or sequence.computed == sequence.length or not sequence.ready:
             return True
         has_room = self._longest_chunk(sequence.expected_start, 1, seconds) > 0
         # Nobody is admitted, or put out, for a step that has no room for the newcomer.
@@ -144,6 +144,7 @@ class Batch:
         readout = sequence.draw if count == left else None
         s = sequence
         row = self.chunks[s] = Row(s.id, s.tokens, s.prompt_tokens, start, count, s.blocks, readout)
+        row.prompt_logprobs = sequence.scoring
         step.rows.append(row)
         step.sequences.append(sequence)
         if is_decode(row):  # a preempted stream that found all the rest still cached

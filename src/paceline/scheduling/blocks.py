@@ -150,13 +150,15 @@ class BlockPool:
 
 
 def _reusable_blocks(sequence: Sequence) -> int:
-    """The last token is always computed, because the cache holds no logits."""
+    """The cache holds no logits, so the last token is always computed, and a scored prompt too."""
+    if sequence.scoring is not None:
+        return 0
     return min(sequence.length - 1, sequence.cacheable_tokens) // BLOCK_TOKENS
 
 
 def _in_shared_tail(sequence: Sequence) -> bool:
     shared = sequence.shared_tokens
-    return shared - shared % BLOCK_TOKENS <= sequence.computed < shared
+    return shared - shared % BLOCK_TOKENS <= sequence.computed < shared and sequence.scoring is None
 
 
 def _block_key(sequence: Sequence, index: int) -> bytes:

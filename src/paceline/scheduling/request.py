@@ -18,13 +18,14 @@ class Request:
     id: str
     prompt: abc.Sequence[int]
     draws: list[Draw]
-    max_tokens: int  # clamped, when the request is added, to the room after its prompt
+    max_tokens: int  # clamped, when the request is added, to the room after its shortest prompt
     arrival: float
     background: bool = False
     user: str | None = None
     cacheable_tokens: int | None = None
-    # If there are any, each draw has its own: tokens that end the prompt for its sequence alone.
+    # Different ends for the prompt. If there are any, each takes an equal run of the draws.
     branches: abc.Sequence[abc.Sequence[int]] = ()
+    prompt_logprobs: int | None = None  # score the prompt too, with this many alternatives
 
     sequences: list["Sequence"] = field(init=False, default_factory=list)
     outcome: Literal["finished", "aborted", "failed"] | None = field(init=False, default=None)
@@ -109,12 +110,16 @@ class Sequence:
     blocks: list[int] = field(default_factory=list)  # empty unless it has a seat
     streaming: bool = False  # seated, with only its newest token left to compute
     finish_reason: Literal["stop", "length"] | None = None
+    max_length: int = 0  # of its prompt and answer
+    scoring: int | None = None  # its request's `prompt_logprobs`, until its prompt is done
+    ready: bool = True  # its driver clears this while it prepares the next draw
 
     # For the prefix cache.
     cacheable_tokens: int = 0
     salt: bytes = b""  # only sequences with equal salt share blocks
     keys: list[bytes] = field(default_factory=list, repr=False)  # of its first full blocks
     cached_on_arrival: int = 0
+    counted_to: int = 0  # how far its branch is counted in its request's `cached_tokens`
 
     # The scheduler's tally of held steps when it last joined the queue.
     queued_at: dict[Limit, int] = field(default_factory=dict, repr=False)

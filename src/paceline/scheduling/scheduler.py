@@ -82,8 +82,8 @@ class Scheduler:
             )
         self._requests += 1
         if self.max_length is not None:
-            room = self.max_length - request.longest_prompt_tokens
-            request.max_tokens = min(request.max_tokens, room)
+            shortest = len(request.prompt) + min(map(len, request.branches), default=0)
+            request.max_tokens = min(request.max_tokens, self.max_length - shortest)
         self._make_sequences(request)
         for sequence in request.sequences:
             self._seats.wait(sequence)
@@ -123,7 +123,7 @@ class Scheduler:
             sequence.tokens.append(result.tokens[sequence.id])
             if sequence.id in result.stopped:
                 self._finish(sequence, "stop")
-            elif len(sequence.tokens) - sequence.prompt_tokens >= request.max_tokens:
+            elif len(sequence.tokens) >= sequence.max_length:
                 self._finish(sequence, "length")
         return self._release_answered(now)
 
@@ -148,18 +148,22 @@ class Scheduler:
 
     def _make_sequences(self, request: Request) -> None:
         draws = request.draws
-        prompts = [request.prompt] * len(draws)
+        prompts = [request.prompt]
         if request.branches:
             prompts = [[*request.prompt, *branch] for branch in request.branches]
+        draws_each = len(draws) // len(prompts)
         # Each sibling computes its last token itself, to get logits of its own to draw from.
         shared = min(len(request.prompt), *(len(prompt) - 1 for prompt in prompts))
         if len(draws) == 1 and not request.branches:
             shared = 0
-        for index, (prompt, draw) in enumerate(zip(prompts, draws, strict=True)):
-            id = next(self._sequence_ids)
-            request.sequences.append(
-                Sequence(id, request, index, prompt, draw, request.background, shared, len(prompt))
-            )
+        for index, draw in enumerate(draws):
+            id, prompt = next(self._sequence_ids), prompts[index // draws_each]
+            s = Sequence(id, request, index, prompt, draw, request.background, shared, len(prompt))
+            s.max_length = min(len(prompt) + request.max_tokens, self.max_length or sys.maxsize)
+            s.scoring = request.prompt_logprobs
+            # The first of those that share a branch speaks for it.
+            s.counted_to = len(prompt if index % draws_each else request.prompt)
+            request.sequences.append(s)
         cacheable, salt = request.cacheable_tokens, b""
         if not self.settings.prefix_cache:  # siblings still share, under keys that are theirs alone
             cacheable, salt = 0, (request.sequences[0].id + 1).to_bytes(16)
@@ -201,9 +205,12 @@ class Scheduler:
         skipped_to = min(row.start, len(request.prompt))
         request.cached_tokens += max(0, skipped_to - request.prompt_reached)
         request.prompt_reached = max(request.prompt_reached, end)
+        if sequence.counted_to < sequence.prompt_tokens:
+            request.cached_tokens += max(0, row.start - sequence.counted_to)
+            sequence.counted_to = max(sequence.counted_to, end)
         self._blocks.publish(sequence, row.start, end)
         if row.readout is not None:
-            sequence.streaming = True
+            sequence.streaming, sequence.scoring = True, None
             self._policy.dequeue(sequence)
 
     def _finish(self, sequence: Sequence, reason: Literal["stop", "length"]) -> None:

@@ -22,9 +22,8 @@ from paceline.server.responses import EventStream, wait_for_ending
 SHORT_BODY_BYTES = 2048
 _FEW_LOGPROBS = 256
 
-# One thread each, so that a burst takes little from the batch, and a slow schema delays no prompt.
+# One thread, so that a burst of long prompts takes at most one core from the batch.
 _text_worker = ThreadPoolExecutor(1, "paceline-text")
-_grammar_worker = ThreadPoolExecutor(1, "paceline-grammar")
 
 _Result = TypeVar("_Result")
 
@@ -66,8 +65,8 @@ class Flow:
     async def answer(self, request: Request, exchange: Exchange) -> Response:
         submission = exchange.submission
         if submission.grammar:  # a short schema can still be slow to compile
-            loop = asyncio.get_running_loop()
-            await loop.run_in_executor(_grammar_worker, self._engine.check, submission)
+            compiling = self._engine.compiler.compile(submission.grammar)
+            submission.guide = await asyncio.wrap_future(compiling)
         inbox = self._relay.open(submission)
         if submission.stream:
             assert exchange.event

@@ -1,12 +1,13 @@
 """From a request's body to its reply-to-be. The server and batch jobs both start here."""
 
 from paceline.engine.engine import Engine
+from paceline.protocols.openai.chat import ChatReply
 from paceline.protocols.openai.errors import UnknownModel
-from paceline.protocols.openai.replies import ChatReply, CompletionReply, Reply
-from paceline.protocols.openai.requests import ChatRequest, CompletionRequest
+from paceline.protocols.openai.replies import Reply
+from paceline.protocols.openai.requests import CHAT, COMPLETIONS, ChatRequest, CompletionRequest
+from paceline.protocols.openai.text import CompletionReply
 
-CHAT = "/v1/chat/completions"
-COMPLETIONS = "/v1/completions"
+__all__ = ["CHAT", "COMPLETIONS", "served_name", "translate"]
 
 
 def translate(path: str, body: bytes, engine: Engine, received: float) -> Reply:

@@ -8,11 +8,24 @@ from typing import Annotated, Any, ClassVar, Literal, NotRequired, Self
 from pydantic import BaseModel, ConfigDict, Field, SkipValidation
 from typing_extensions import TypedDict  # pydantic cannot read the standard one before Python 3.12
 
+from paceline.engine.grammar import Grammar
 from paceline.engine.params import SamplingParams
 from paceline.engine.prompts import Prompts
 from paceline.engine.submission import Submission
 from paceline.errors import InvalidRequest
+from paceline.protocols.openai import shapes
+from paceline.protocols.openai.forms import (
+    MAX_TOOLS,
+    ResponseFormat,
+    Tool,
+    ToolChoice,
+    tools_grammar,
+)
 from paceline.protocols.wire import log_unknown, read_object, refuse_unsupported, validated
+
+CHAT = "/v1/chat/completions"
+COMPLETIONS = "/v1/completions"
+MAX_CHOICES_OF_A_LIST = 1024
 
 # Keys of OpenAI, vLLM and llama.cpp that would change the answer, so that to ignore one would hide
 # a wrong result. Beside each are the values that ask for nothing, which clients send by habit.
@@ -24,9 +37,7 @@ _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "best_of": (1,),
     "cache_salt": (),
     "chat_template": (),
-    "chat_template_kwargs": ({},),
     "continue_final_message": (False,),
-    "echo": (False,),
     "function_call": ("none", "auto"),
     "functions": ([],),
     "grammar": ("",),
@@ -36,21 +47,17 @@ _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "guided_regex": (),
     "json_schema": (),
     "length_penalty": (1,),
-    "min_tokens": (0,),
     "modalities": (["text"],),
     "moderation": (),
     "prediction": (),
     "priority": (0,),
     "prompt_logprobs": (),
     "reasoning_effort": ("none",),
-    "response_format": ({"type": "text"},),
     "return_token_ids": (False,),
     "skip_special_tokens": (True,),
     "store": (False,),
     "structured_outputs": (),
     "suffix": ("",),
-    "tool_choice": ("none", "auto"),
-    "tools": ([],),
     "truncate_prompt_tokens": (),
     "typical_p": (1,),
     "use_beam_search": (False,),
@@ -58,16 +65,20 @@ _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "web_search_options": (),
 }
 
-_ROUTE_OF_KEY = {
-    "prompt": "/v1/completions",
-    **dict.fromkeys(("messages", "max_completion_tokens", "top_logprobs"), "/v1/chat/completions"),
+# Keys that only one of the routes has, and the values that ask nothing of the other.
+_OF_ONE_ROUTE: dict[str, tuple[Any, ...]] = {
+    **dict.fromkeys(("prompt", "messages", "max_completion_tokens", "top_logprobs"), ()),
+    "chat_template_kwargs": ({},),
+    "echo": (False,),
+    "parallel_tool_calls": (True, False),
+    "tool_choice": ("none", "auto"),
+    "tools": ([],),
 }
 
 # Labels and hints: no value of these asks for a different answer.
 _WITHOUT_EFFECT = frozenset(
     {
         "metadata",
-        "parallel_tool_calls",
         "prompt_cache_key",
         "prompt_cache_options",
         "prompt_cache_retention",
@@ -84,9 +95,11 @@ class TextPart(TypedDict):
 
 
 class ChatMessage(TypedDict):
-    role: Literal["system", "developer", "user", "assistant"]
-    content: str | list[TextPart]
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: str | list[TextPart] | None
     name: NotRequired[str]
+    tool_calls: NotRequired[list[shapes.ToolCall]]
+    tool_call_id: NotRequired[str]
 
 
 class StreamOptions(BaseModel):
@@ -108,7 +121,7 @@ class GenerationRequest(BaseModel, ABC):
     model_config = ConfigDict(strict=True)
 
     ID_PREFIX: ClassVar[str]
-    PROMPT_FIELD: ClassVar[str]
+    OTHER_ROUTE: ClassVar[str]
 
     model: str | None = Field(None, description="Any name, unless --served-model-name is set.")
     stream: bool = False
@@ -123,6 +136,8 @@ class GenerationRequest(BaseModel, ABC):
     min_p: SkipValidation[float | None] = None
     seed: SkipValidation[int | None] = None
     n: SkipValidation[int] = 1
+    min_tokens: SkipValidation[int] = Field(0, description="The answer does not stop sooner.")
+    response_format: ResponseFormat | None = None
     stop: SkipValidation[str | list[str] | None] = None
     stop_token_ids: SkipValidation[list[int] | None] = None
     include_stop_str_in_output: SkipValidation[bool] = False
@@ -137,8 +152,9 @@ class GenerationRequest(BaseModel, ABC):
         """Read a request's JSON, or raise `InvalidRequest`."""
         given = read_object(body)
         refuse_unsupported(given, _UNSUPPORTED)
-        for key in given.keys() & _ROUTE_OF_KEY.keys() - cls.model_fields.keys():
-            raise InvalidRequest(f"{key} is supported only by {_ROUTE_OF_KEY[key]}", key)
+        for key in given.keys() & _OF_ONE_ROUTE.keys() - cls.model_fields.keys():
+            if given.pop(key) not in _OF_ONE_ROUTE[key]:
+                raise InvalidRequest(f"{key} is supported only by {cls.OTHER_ROUTE}", key)
         request = validated(cls, given)
         log_unknown(given.keys() - cls.model_fields.keys() - _UNSUPPORTED.keys() - _WITHOUT_EFFECT)
         return request
@@ -147,24 +163,19 @@ class GenerationRequest(BaseModel, ABC):
     def background(self) -> bool:
         return self.service_tier == "flex"
 
+    @abstractmethod
     def submission(self, prompts: Prompts, received: float) -> Submission:
         """The request as the engine takes it. This tokenises, so it can take a while."""
+
+    def _submission(self, received: float, **parts: Any) -> Submission:
         return Submission(
             id=f"{self.ID_PREFIX}-{secrets.token_hex(12)}",
-            params=self.sampling_params(),
-            prompt=self.prompt_tokens(prompts),
             received=received,
             stream=self.stream,
             background=self.background,
             user=self.user or None,
-            prompt_field=self.PROMPT_FIELD,
+            **parts,
         )
-
-    @abstractmethod
-    def prompt_tokens(self, prompts: Prompts) -> list[int]: ...
-
-    @abstractmethod
-    def sampling_params(self) -> SamplingParams: ...
 
     def _sampling_values(self) -> dict[str, Any]:
         return {key: value for key, value in self if key in _SAMPLING_KEYS and value is not None}
@@ -174,7 +185,7 @@ class ChatRequest(GenerationRequest):
     """A conversation to answer."""
 
     ID_PREFIX = "chatcmpl"
-    PROMPT_FIELD = "messages"
+    OTHER_ROUTE = COMPLETIONS
 
     messages: Annotated[
         SkipValidation[list[ChatMessage]], Field(examples=[[{"role": "user", "content": "Hello"}]])
@@ -185,11 +196,39 @@ class ChatRequest(GenerationRequest):
     max_tokens: SkipValidation[int | None] = Field(None, description="Its older name.")
     logprobs: bool = False
     top_logprobs: SkipValidation[int | None] = Field(None, description="Needs `logprobs`.")
+    tools: list[Tool] = Field([], max_length=MAX_TOOLS)
+    tool_choice: ToolChoice = "auto"
+    parallel_tool_calls: bool = True
+    chat_template_kwargs: dict[str, Any] | None = Field(None, description="Template variables.")
 
-    def prompt_tokens(self, prompts: Prompts) -> list[int]:
-        return prompts.from_chat(self.messages)
+    @property
+    def calls_tools(self) -> bool:
+        return bool(self.tools) and self.tool_choice != "none"
 
-    def sampling_params(self) -> SamplingParams:
+    def submission(self, prompts: Prompts, received: float) -> Submission:
+        params = self._sampling_params()
+        tools = [tool.for_template() for tool in self.tools] if self.calls_tools else None
+        prompt = prompts.from_chat(self.messages, tools, self.chat_template_kwargs)
+        grammar = self._grammar(prompts)
+        return self._submission(
+            received, prompt=prompt, params=params, grammar=grammar, prompt_field="messages"
+        )
+
+    def _grammar(self, prompts: Prompts) -> Grammar | None:
+        choice = self.tool_choice
+        if not self.tools and choice not in ("none", "auto"):
+            raise InvalidRequest("tool_choice asks for a call, but tools is empty", "tool_choice")
+        if not self.tools or choice == "none":
+            return self.response_format.grammar() if self.response_format else None
+        if choice == "auto" and not prompts.asks_for_call_tags:
+            raise InvalidRequest(
+                "this model's chat template asks for tool calls in a form other than <tool_call>, "
+                "so tool_choice cannot be auto; send required, or name a function",
+                "tool_choice",
+            )
+        return tools_grammar(self.tools, choice, self.parallel_tool_calls, self.response_format)
+
+    def _sampling_params(self) -> SamplingParams:
         if self.top_logprobs and not self.logprobs:
             raise InvalidRequest("top_logprobs needs logprobs to be true", "top_logprobs")
         values = self._sampling_values()
@@ -211,25 +250,52 @@ class CompletionRequest(GenerationRequest):
     """A text to continue, with no chat template."""
 
     ID_PREFIX = "cmpl"
-    PROMPT_FIELD = "prompt"
+    OTHER_ROUTE = CHAT
 
     prompt: Annotated[
-        SkipValidation[str | list[int]],
-        Field(description="Text or token ids.", examples=["Once upon a time"]),
+        SkipValidation[str | list[int] | list[str] | list[list[int]]],
+        Field(description="Text or token ids, or a list of those.", examples=["Once upon a time"]),
     ]
     max_tokens: SkipValidation[int] = Field(16, description="Cut to the room left in the context.")
     logprobs: SkipValidation[int | None] = Field(None, description="Alternatives for each token.")
+    echo: bool = Field(False, description="Put the prompt, and its logprobs, before the answer.")
 
-    def prompt_tokens(self, prompts: Prompts) -> list[int]:
-        prompt: Any = self.prompt
-        if isinstance(prompt, list) and prompt and isinstance(prompt[0], str | list):
-            if len(prompt) > 1:
-                raise InvalidRequest("prompt holds several prompts; send one a request", "prompt")
-            prompt = prompt[0]  # some clients always send a list
-        return prompts.from_text(prompt)
+    @property
+    def listed_prompts(self) -> list[Any]:
+        prompt = self.prompt
+        is_list = isinstance(prompt, list) and prompt and isinstance(prompt[0], str | list)
+        return list(prompt) if is_list else [prompt]
 
-    def sampling_params(self) -> SamplingParams:
+    @property
+    def echoes_only(self) -> bool:
+        """The engine still draws a token, since its step is the one that ends the prompt."""
+        return self.echo and type(self.max_tokens) is int and self.max_tokens == 0
+
+    def submission(self, prompts: Prompts, received: float) -> Submission:
+        params, listed = self._sampling_params(), self.listed_prompts
+        grammar = self.response_format.grammar() if self.response_format else None
+        if len(listed) == 1:
+            prompt = prompts.from_text(listed[0])
+            return self._submission(received, prompt=prompt, params=params, grammar=grammar)
+        if len(listed) * params.n > MAX_CHOICES_OF_A_LIST:
+            rule = f"the number of prompts times n must be at most {MAX_CHOICES_OF_A_LIST}"
+            raise InvalidRequest(f"{rule}; got {len(listed)} times {params.n}", "prompt")
+        branches = []
+        for at, one in enumerate(listed):
+            try:
+                branches.append(prompts.from_text(one))
+            except InvalidRequest as error:
+                raise InvalidRequest(f"item {at} of the list: {error}", "prompt") from None
+        return self._submission(
+            received, prompt=[], branches=branches, params=params, grammar=grammar
+        )
+
+    def _sampling_params(self) -> SamplingParams:
         values = self._sampling_values()
         if values.get("logprobs") is False:  # the chat route's way to ask for none
             del values["logprobs"]
+        if self.echo:
+            values["prompt_logprobs"] = values.get("logprobs")
+        if self.echoes_only:
+            values["max_tokens"] = 1
         return SamplingParams(**values)

@@ -7,6 +7,8 @@ from typing_extensions import TypedDict  # pydantic cannot read the standard one
 from paceline.engine.outputs import FinishReason
 from paceline.records import Limit
 
+ChatFinishReason = Literal["stop", "length", "tool_calls"]
+
 
 class RequestTiming(TypedDict):
     """Where the request's time went. The first five fields add up to `total_ms`."""
@@ -49,33 +51,49 @@ class ChatLogprobs(TypedDict):
 
 class TextLogprobs(TypedDict):
     tokens: list[str]
-    token_logprobs: list[float]
-    top_logprobs: list[dict[str, float]]
+    token_logprobs: list[float | None]  # None for an echoed prompt's first token
+    top_logprobs: list[dict[str, float] | None]
     text_offset: list[int]
+
+
+class FunctionCall(TypedDict):
+    name: NotRequired[str]
+    arguments: str  # JSON
+
+
+class ToolCall(TypedDict):
+    """In a stream it has an `index`, and its later pieces only add to `arguments`."""
+
+    index: NotRequired[int]
+    id: NotRequired[str]
+    type: NotRequired[Literal["function"]]
+    function: FunctionCall
 
 
 class AssistantMessage(TypedDict):
     role: Literal["assistant"]
-    content: str
+    content: str | None
+    tool_calls: NotRequired[list[ToolCall]]
 
 
 class MessageDelta(TypedDict):
     role: NotRequired[Literal["assistant"]]
-    content: str
+    content: str | None
+    tool_calls: NotRequired[list[ToolCall]]
 
 
 class ChatChoice(TypedDict):
     index: int
     message: AssistantMessage
     logprobs: ChatLogprobs | None
-    finish_reason: FinishReason
+    finish_reason: ChatFinishReason
 
 
 class ChatChunkChoice(TypedDict):
     index: int
     delta: MessageDelta
     logprobs: ChatLogprobs | None
-    finish_reason: FinishReason | None
+    finish_reason: ChatFinishReason | None
 
 
 class TextChoice(TypedDict):
