@@ -4,14 +4,12 @@ import secrets
 from functools import partial
 
 from fastapi import APIRouter, Request, Response
-from starlette.types import Scope
 
 from paceline.engine.engine import Engine
 from paceline.engine.outputs import Completion
 from paceline.protocols.decisions import Decision, DecisionRequest
 from paceline.protocols.decisions.shapes import DecisionError, DecisionReply
 from paceline.records import Timing
-from paceline.server.failures import error_response
 from paceline.server.flow import Exchange, Flow
 from paceline.server.reference import documented
 from paceline.server.relay import Relay
@@ -31,13 +29,12 @@ class DecisionRoutes:
 
     async def decide(self, request: Request) -> Response:
         """Answer yes/no, choice and score questions about one text, with probabilities."""
-        return await self._flow.serve(request, partial(self._exchange, request.scope))
+        return await self._flow.serve(request, self._exchange)
 
-    def _exchange(self, scope: Scope, body: bytes, received: float) -> Exchange:
+    def _exchange(self, body: bytes, received: float) -> Exchange:
         request_id = f"decision-{secrets.token_hex(12)}"
         decision = Decision(DecisionRequest.parse(body), self._engine, request_id, received)
-        whole = partial(_whole, decision)
-        return Exchange(decision.submission, whole, partial(error_response, scope))
+        return Exchange(decision.submission, partial(_whole, decision))
 
 
 def _whole(decision: Decision, completion: Completion) -> Response:

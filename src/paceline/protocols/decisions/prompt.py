@@ -33,7 +33,8 @@ def word(question: AnyQuestion) -> Wording:
     asked += "?" if asked[-1:].isalnum() else ""
     if isinstance(question, NoulQuestion):
         criteria = question.criteria or NoulCriteria()
-        meanings = {"yes": as_text(criteria.true), "no": as_text(criteria.false)}
+        # With "no" named last, a small model leans to it.
+        meanings = {"no": as_text(criteria.false), "yes": as_text(criteria.true)}
         lines = [f"({label} means: {meaning})" for label, meaning in meanings.items() if meaning]
         question_text = "\n".join([asked or "Is this true?", *lines])
         return Wording(question_text, [f"{_LEAD_IN} no", f"{_LEAD_IN} yes"])

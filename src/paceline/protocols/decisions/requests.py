@@ -81,8 +81,8 @@ class _Strict(BaseModel):
 
 
 class NoulCriteria(_Strict):
-    true: Text | None = Field(None, description="When the answer is yes.")
-    false: Text | None = Field(None, description="When the answer is no.")
+    true: Text | None = Field(default=None, description="When the answer is yes.")
+    false: Text | None = Field(default=None, description="When the answer is no.")
 
 
 class NoulQuestion(_Strict):
