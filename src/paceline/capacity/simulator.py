@@ -114,6 +114,7 @@ class Simulator:
         for request in ended:
             flight = self._flights.pop(request)
             self._records[flight.number] = _served(flight, request)
+            request.sequences.clear()  # a cycle, which would keep its tokens until a collection
             self._free_client(end)
         return end
 
