@@ -46,7 +46,7 @@ def with_settings(*names: str) -> Callable[[Command], Command]:
 
 def _parameter(option: Option, several: bool) -> inspect.Parameter:
     """Values stay text here: `Settings` parses them, so every way in gives the same errors."""
-    text = list[str] | None if several else str | None
+    text = list[str] | None if several or option.repeatable else str | None
     declaration = typer.Option(
         option.flag, *option.aliases, metavar=option.metavar, help=option.help, show_default=False
     )
