@@ -173,3 +173,12 @@ def test_work_grows_in_proportion_to_the_requests_however_long_the_queue(policy)
         return lines_run(lambda: simulate(traffic, cost=COST, policy=policy, max_num_seqs=8))
 
     assert work(800) < 12 * work(80)
+
+
+def test_a_decision_computes_its_text_once_and_is_answered_by_its_last_question():
+    rows = [{"id": "d", "arrival": 0, "prompt_tokens": 70, "questions": 3}]
+    run = simulate(rows, cost="prompt_token=1", policy="continuous", steps=True)
+    [request] = run.requests
+    assert sum(step.prefill["d"] for step in run.steps) == request.prompt_tokens == 70 + 3 * 24
+    assert (request.ttft, request.latency, request.output_tokens) == (142, 142, 0)
+    assert simulate(run, cost="prompt_token=1", policy="continuous").requests == run.requests

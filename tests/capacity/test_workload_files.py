@@ -80,7 +80,7 @@ def test_a_file_reads_the_same_however_it_was_saved(read, form):
         (json.dumps({**OBJECTS[0], "service_tier": "gold"}), "expected default or flex"),
         (json.dumps({**OBJECTS[0], "prefix_tokens": 5}), "column prefix_id"),
         (json.dumps({**OBJECTS[0], "prefix_id": 1, "prefix_tokens": 1201}), "more than the prompt"),
-        (json.dumps({**OBJECTS[0], "questions": 3}), "column questions"),
+        (json.dumps({**OBJECTS[0], "questions": 1.5}), "column questions"),
     ],
 )
 def test_a_fault_is_named_with_its_place(read, content, message):

@@ -20,6 +20,7 @@ from paceline.settings import SCHEDULING_OPTIONS, Settings, checked, share, whol
 
 _MOST_TOKENS = 10_000_000  # in one request
 _MOST_SECONDS = 1e9  # beyond this a float cannot count microseconds
+_SEED = whole_number(0, 2**64 - 1)
 
 FilePath = str | os.PathLike[str]
 
@@ -54,6 +55,18 @@ def simulate(
     return Experiment.of(source, profile, **settings).run(steps)
 
 
+def prepared(
+    source: Workload | Traffic,
+    seed: int | str = 0,
+    time_scale: float | str = 1.0,
+    length_scale: float | str = 1.0,
+) -> Workload:
+    """The calls to make, for the simulator and the load generator alike."""
+    number = checked("--seed", _SEED, seed)
+    workload = generate(source, number) if isinstance(source, Traffic) else source
+    return workload.scaled(time_scale, length_scale)
+
+
 @dataclass(frozen=True)
 class Experiment:
     """Everything that decides a run. Making one finds any mistake before time is spent on it."""
@@ -82,10 +95,13 @@ class Experiment:
         }
         if profile.measured_on.get("device") == "cuda":
             unset["device"] = "cuda"  # for the seats and step budget that a server has there
-        number = checked("--seed", whole_number(0, 2**64 - 1), seed)
-        workload = generate(source, number) if isinstance(source, Traffic) else source
+        if "prefix_cache" in profile.limits and given.get("prefix_cache") is None:
+            unset["prefix_cache"] = settings.prefix_cache and profile.limits["prefix_cache"]
+        if settings.waiting_served_ratio is not None or settings.max_waiting_tokens is not None:
+            unset.pop("policy", None)  # giving either selects its policy
+        number = checked("--seed", _SEED, seed)
         return cls(
-            workload.scaled(time_scale, length_scale),
+            prepared(source, number, time_scale, length_scale),
             replace(settings, **unset).resolved(),
             profile,
             checked("--noise", share, noise),
@@ -105,9 +121,10 @@ class Experiment:
         simulator = Simulator(self.workload, scheduler, step_seconds, keep_steps)
         requests = simulator.run(progress)
         open_loop = self.workload.clients is None
+        settings = {name: getattr(self.settings, name) for name in SCHEDULING_OPTIONS}
         return Run(
             source="simulated",
-            settings={name: getattr(self.settings, name) for name in SCHEDULING_OPTIONS},
+            settings=settings,
             simulation={
                 "workload": self.workload.name,
                 "notes": list(self.workload.notes),
@@ -116,7 +133,9 @@ class Experiment:
                 "noise": self.noise,
                 "seed": self.seed,
             },
-            summary=summarize(requests, simulator.tally, scheduler.targets, open_loop),
+            summary=summarize(
+                requests, simulator.tally, scheduler.targets, settings, cost, open_loop
+            ),
             requests=requests,
             steps=simulator.steps,
         )

@@ -6,16 +6,16 @@ The file is public. A field may be added, with a default, but never renamed or g
 import json
 import logging
 import os
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from paceline.capacity import tables
-from paceline.capacity.run import write_whole
+from paceline.capacity.run import Run, write_whole
 from paceline.errors import PacelineError
 from paceline.machine import cache_dir
 from paceline.scheduling import StepCost
-from paceline.settings import OPTIONS, checked
+from paceline.settings import OPTIONS, SCHEDULING_OPTIONS, checked
 
 VERSION = 1
 
@@ -30,10 +30,13 @@ _log = logging.getLogger(__name__)
 @dataclass(frozen=True)
 class Profile:
     cost: StepCost
-    limits: dict[str, int] = field(default_factory=dict)
+    limits: dict[str, Any] = field(default_factory=dict)  # settings for any that are not given
     measured_on: dict[str, Any] = field(default_factory=dict)  # model, threads and so on
     held_out_error: dict[str, float] = field(default_factory=dict)
     origin: str = field(default="", compare=False)  # where it came from, in words
+
+    def without(self, setting: str) -> "Profile":
+        return replace(self, limits={k: v for k, v in self.limits.items() if k != setting})
 
     def save(self, path: Path) -> None:
         document = {
@@ -90,6 +93,18 @@ def choose_cost(given: str | os.PathLike[str] | StepCost | None) -> Profile:
         StepCost.parse(DEFAULT_COST),
         origin="a default, like a small model on two cores; `paceline calibrate` measures yours",
     )
+
+
+def profile_of_run(run: Run, origin: str) -> Profile:
+    """The step cost that a live server had measured, with all of its settings."""
+    measurement = run.measurement or {}
+    settings = {
+        name: checked(name, OPTIONS[name].parse, value)
+        for name, value in run.settings.items()
+        if name in SCHEDULING_OPTIONS and value is not None
+    }
+    model = {"model": measurement["model"]} if "model" in measurement else {}
+    return Profile(StepCost.from_terms(_section(measurement, "cost")), settings, model, {}, origin)
 
 
 def saved_path(key: str) -> Path:

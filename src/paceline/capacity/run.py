@@ -18,6 +18,7 @@ from paceline.records import Limit
 VERSION = 1
 
 ServiceTier = Literal["default", "flex"]
+Cause = Literal["seats", "memory", "compute", "admission", "interruptions", "failures", "unknown"]
 
 Prefix = tuple[tuple[int, int], ...]
 """The (part, tokens) pairs that a prompt starts with. Prompts share the parts that both name."""
@@ -34,10 +35,11 @@ class RequestRecord:
     wait: float | None = None
     ttft: float | None = None
     latency: float | None = None
+    inference: float | None = None  # in steps
     paused: float | None = None  # left out of steps after its first, preemption included
     mean_gap: float | None = None
     max_gap: float | None = None
-    failure: str | None = None  # "too_long" or "queue_full"
+    failure: str | None = None  # "too_long", "queue_full", "timeout", "aborted" or "error"
     waited_for: Limit | None = None
     preemptions: int = 0
     cached_tokens: int = 0
@@ -46,6 +48,12 @@ class RequestRecord:
     max_tokens: int | None = None
     wanted_tokens: int | None = None  # the answer's length had nothing refused it or cut it short
     prefix: Prefix = ()
+    questions: tuple[int, ...] = ()  # of a decision: each one's tokens, counted in prompt_tokens
+
+    @property
+    def first_output(self) -> float | None:
+        """When its client first had something: a reply that is not streamed comes all at once."""
+        return self.latency if self.ttft is None else self.ttft
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -59,7 +67,9 @@ class StepRecord:
     preempted: list[str]
     finished: list[str]
     kv_tokens: int | None = None
+    running: int | None = None
     waiting: int | None = None
+    held_by: Limit | None = None  # why those who wait were not let in
 
 
 @dataclass(frozen=True)
@@ -97,6 +107,7 @@ class Service:
     ttft: Stats
     gap: Stats
     latency: Stats
+    inference: Stats = Stats()
     failures: dict[str, int] = field(default_factory=dict)
     prompt_tokens_per_second: float | None = None
     cached_share: float | None = None  # of prompt tokens
@@ -111,10 +122,21 @@ class Service:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Diagnosis:
+    """What bound a run, if anything did. Giving `setting` this `value` should improve `figure`."""
+
+    cause: Cause | None
+    text: str
+    setting: str | None = None  # a field of `Settings`, or "replicas"
+    value: int | float | str | None = None
+    figure: str | None = None  # a path in the summary, such as "ttft.mean"
+
+
+@dataclass(frozen=True, kw_only=True)
 class Summary(Service):
     """How all requests were served, and what the server did to serve them."""
 
-    peak_running: int
+    peak_running: int | None = None  # a load generator cannot see these
     steps: int | None = None
     batch_size: Stats = Stats()
     peak_waiting: int | None = None
@@ -123,22 +145,78 @@ class Summary(Service):
     ttft_target: float | None = None
     gap_target: float | None = None
     tiers: dict[ServiceTier, Service] = field(default_factory=dict)
+    diagnosis: Diagnosis | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Budget:
+    """Limits that `percentile` percent of requests must meet together. `gap` is for every gap."""
+
+    ttft: float | None = None
+    gap: float | None = None
+    mean_gap: float | None = None
+    latency: float | None = None
+    percentile: float = 90.0
+
+
+@dataclass(frozen=True, kw_only=True)
+class KneeStep:
+    """One load of a search. A time is its median over requests, then the budget's percentile."""
+
+    rate: float  # offered; 0 for the baseline
+    requests: int
+    failed: int
+    requests_per_second: float
+    output_tokens_per_second: float
+    ttft: tuple[float, float] | None
+    gap: tuple[float, float] | None  # each request's largest
+    latency: tuple[float, float] | None
+    inside: float  # the share of requests within the budget; a failed one is a miss
+    overloaded: bool
+    holds: bool
+    diagnosis: Diagnosis | None = None
+
+
+@dataclass(frozen=True)
+class Sizing:
+    headroom: float
+    rate: float  # to plan for
+    think_time: float
+    users: int
+    peak_rate: float | None = None
+    replicas: int | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Knee:
+    """A search for the highest rate at which a budget holds. Steps are in order of rate."""
+
+    budget: Budget
+    baseline: KneeStep | None  # one request at a time
+    steps: list[KneeStep]
+    capacity: float  # 0 if no rate held
+    fails_at: float | None  # None if every rate held
+    complete: bool  # whether it narrowed in, or was stopped first
+    sizing: Sizing | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
 class Run:
     """The outcome of a workload under one choice of settings."""
 
-    source: str | None = None  # "simulated"
+    source: str | None = None  # "simulated", "bench" or "live"
     settings: dict[str, Any]
     simulation: dict[str, Any] | None = None  # the step cost, noise and seed
+    measurement: dict[str, Any] | None = None  # what was measured, if it was not simulated
     summary: Summary
+    knee: Knee | None = None  # the search that this run came from
     requests: list[RequestRecord] = field(repr=False)
+    open: list[RequestRecord] | None = field(default=None, repr=False)  # live: not yet ended
     steps: list[StepRecord] | None = field(default=None, repr=False)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the run file. Whatever stops the write, an earlier file at `path` stays whole."""
-        write_whole(Path(path), self._lines())
+        write_whole(Path(path), self.lines())
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "Run":
@@ -170,7 +248,7 @@ class Run:
         _check_requests(run.requests, source)
         return run
 
-    def _lines(self) -> Iterator[str]:
+    def lines(self) -> Iterator[str]:
         """JSON with a line for each request and step, which reads and compares well."""
         encode = json.JSONEncoder(default=vars, allow_nan=False).encode
         yield f'{{"version": {VERSION}'
@@ -200,6 +278,8 @@ def _check_requests(requests: list[RequestRecord], source: str) -> None:
                 raise PacelineError(f"{place}.{name}: {value} is out of range")
         if any(tokens < 0 for _, tokens in request.prefix):
             raise PacelineError(f"{place}.prefix: a part has a negative length")
+        if min(request.questions, default=0) < 0 or sum(request.questions) > request.prompt_tokens:
+            raise PacelineError(f"{place}.questions: these must be parts of prompt_tokens")
         if request.id in ids:
             raise PacelineError(f"{place}.id: {request.id!r} appears twice")
         ids.add(request.id)

@@ -6,17 +6,16 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import islice
-from typing import Any
 
+from paceline.capacity.recording import request_outcome, step_record
 from paceline.capacity.run import RequestRecord, StepRecord
 from paceline.capacity.summary import Tally, to_nanosecond
-from paceline.capacity.workload import Call, Workload
+from paceline.capacity.workload import MOST_QUESTIONS, RETRY_AFTER_SECONDS, Call, Workload
 from paceline.errors import InvalidRequest, Overloaded
 from paceline.records import Draw, StepResult
-from paceline.scheduling import Load, PlannedStep, Request, Scheduler, Work, is_decode
+from paceline.scheduling import PlannedStep, Request, Scheduler, Work
 
 _GREEDY = Draw()
-_RETRY_AFTER_SECONDS = 1.0  # what the server tells a client that found the queue full
 
 
 @dataclass(slots=True)
@@ -47,6 +46,7 @@ class Simulator:
         self._step_seconds = step_seconds
         self._flights: dict[Request, _Flight] = {}
         self._records: dict[int, RequestRecord] = {}
+        self._last_endings = (0.0, 0)  # when the latest step ended, and how many requests with it
         # An open loop sends everything on schedule; a closed one keeps the rest for later.
         self._unsent = enumerate(workload.calls)
         self._due = [
@@ -80,24 +80,33 @@ class Simulator:
         request = Request(
             call.id,
             _prompt(call, number),
-            [_GREEDY],
+            [_GREEDY] * (len(call.questions) or 1),
             call.max_tokens,
             arrival,
             background=call.service_tier == "flex",
             user=call.user,
             cacheable_tokens=None if self._cache_everything else call.prefix_tokens,
+            branches=_branches(call, number),
         )
         try:
+            self._check_room(arrival)
             self._scheduler.add(request)
         except InvalidRequest:
-            self._records[number] = _record(call, arrival, output_tokens=0, failure="too_long")
+            self._records[number] = call.record(arrival, output_tokens=0, failure="too_long")
             self._free_client(arrival)
         except Overloaded:
-            self._records[number] = _record(call, arrival, output_tokens=0, failure="queue_full")
-            self._free_client(arrival + _RETRY_AFTER_SECONDS)
+            self._records[number] = call.record(arrival, output_tokens=0, failure="queue_full")
+            self._free_client(arrival + RETRY_AFTER_SECONDS)
         else:
             gaps = self.tally.gaps[call.service_tier]
             self._flights[request] = _Flight(call, number, call.output_tokens, gaps)
+
+    def _check_room(self, arrival: float) -> None:
+        """A server refuses at once, so those that the step then running was to end still count."""
+        moment, count = self._last_endings
+        limit = self._scheduler.settings.max_concurrent_requests
+        if limit and arrival < moment and len(self._flights) + count >= limit:
+            raise Overloaded
 
     def _free_client(self, now: float) -> None:
         """In a closed loop, a client who has had its reply thinks, and sends the next call."""
@@ -109,8 +118,9 @@ class Simulator:
         load = self._scheduler.load()
         self.tally.add_step(end - start, len(step.rows), load)
         ended = self._scheduler.commit(step, self._make_tokens(step, start, end), end)
+        self._last_endings = (end, len(ended))
         if self.steps is not None:
-            self.steps.append(_step_record(step, start, end, ended, load))
+            self.steps.append(step_record(step, start, end, ended, load))
         for request in ended:
             flight = self._flights.pop(request)
             self._records[flight.number] = _served(flight, request)
@@ -126,6 +136,8 @@ class Simulator:
                 continue
             flight = flights[sequence.request]
             result.tokens[sequence.id] = ~flight.number
+            if flight.call.questions:  # each ends at its one token, so there are no gaps
+                continue
             flight.tokens_left -= 1
             if not flight.tokens_left:
                 result.stopped.add(sequence.id)
@@ -152,54 +164,18 @@ def _prompt(call: Call, number: int) -> Sequence[int]:
     return tokens
 
 
-def _record(call: Call, arrival: float, **outcome: Any) -> RequestRecord:
-    return RequestRecord(
-        id=call.id,
-        arrival=arrival,
-        prompt_tokens=call.prompt_tokens,
-        service_tier=call.service_tier,
-        user=call.user,
-        max_tokens=call.max_tokens,
-        wanted_tokens=call.output_tokens,
-        prefix=call.prefix,
-        **outcome,
-    )
+def _branches(call: Call, number: int) -> list[list[int]]:
+    """Tokens that no other question has, whether of this request or of another."""
+    return [
+        [~(number * MOST_QUESTIONS + index)] * tokens for index, tokens in enumerate(call.questions)
+    ]
 
 
 def _served(flight: _Flight, request: Request) -> RequestRecord:
-    def since_arrival(moment: float | None) -> float:
-        assert moment is not None
-        return to_nanosecond(moment - request.arrival)
-
     output_tokens = flight.call.output_tokens - flight.tokens_left
-    ttft, gaps = since_arrival(request.first_token_at), output_tokens - 1
-    return _record(
-        flight.call,
-        request.arrival,
-        output_tokens=output_tokens,
-        wait=since_arrival(request.started_at),
-        ttft=ttft,
-        latency=since_arrival(request.ended_at),
-        paused=request.paused_seconds,
-        mean_gap=round((since_arrival(flight.last_token_at) - ttft) / gaps, 6) if gaps else None,
-        max_gap=flight.max_gap if gaps else None,
-        waited_for=request.waited_for,
-        preemptions=request.preemptions,
-        cached_tokens=request.cached_tokens,
-    )
-
-
-def _step_record(
-    step: PlannedStep, start: float, end: float, ended: list[Request], load: Load
-) -> StepRecord:
-    rows = [(s.request.id, row) for s, row in zip(step.sequences, step.rows, strict=True)]
-    return StepRecord(
-        start=start,
-        end=end,
-        prefill={id: row.count for id, row in rows if not is_decode(row)},
-        decode=[id for id, row in rows if is_decode(row)],
-        preempted=[sequence.request.id for sequence in step.preempted],
-        finished=[request.id for request in ended],
-        kv_tokens=load.kv_tokens,
-        waiting=load.waiting,
-    )
+    outcome = request_outcome(request)
+    if output_tokens > 1:
+        assert flight.last_token_at is not None and request.first_token_at is not None
+        answering = to_nanosecond(flight.last_token_at - request.first_token_at)
+        outcome.update(mean_gap=round(answering / (output_tokens - 1), 6), max_gap=flight.max_gap)
+    return flight.call.record(request.arrival, output_tokens=output_tokens, **outcome)

@@ -4,13 +4,15 @@ import math
 from bisect import bisect_left
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import accumulate, pairwise
 from statistics import fmean
+from typing import Any
 
+from paceline.capacity.diagnosis import diagnose
 from paceline.capacity.run import LittlesLaw, RequestRecord, Service, ServiceTier, Stats, Summary
 from paceline.records import Limit
-from paceline.scheduling import Load, Targets
+from paceline.scheduling import Load, StepCost, Targets
 
 _FEWEST_REQUESTS_FOR_A_TREND = 10
 
@@ -32,6 +34,8 @@ class Tally:
     peak_running: int = 0
     peak_waiting: int = 0
     peak_kv_tokens: int = 0
+    sees_steps: bool = True  # a load generator does not
+    seconds: float | None = None  # that the steps span, if not the same as the requests
 
     def add_step(self, seconds: float, batch_size: int, load: Load) -> None:
         self.busy_seconds += seconds
@@ -42,7 +46,12 @@ class Tally:
 
 
 def summarize(
-    requests: Sequence[RequestRecord], tally: Tally, targets: Targets, open_loop: bool
+    requests: Sequence[RequestRecord],
+    tally: Tally,
+    targets: Targets,
+    settings: Mapping[str, Any],
+    cost: StepCost | None,
+    open_loop: bool = True,
 ) -> Summary:
     """Summarize `requests`, which are in arrival order, as a whole and for each tier.
 
@@ -58,28 +67,41 @@ def summarize(
         [whole] = by_tier.values()
     else:
         whole = _service(requests, sum(tally.gaps.values(), Counter()), targets, open_loop)
-    return Summary(
-        **vars(whole),
-        peak_running=tally.peak_running,
-        steps=tally.batch_sizes.total(),
-        batch_size=_stats(Counter({float(n): steps for n, steps in tally.batch_sizes.items()})),
-        peak_waiting=tally.peak_waiting,
-        peak_kv_tokens=tally.peak_kv_tokens,
-        busy_share=_ratio(tally.busy_seconds, whole.finished_at - requests[0].arrival),
-        ttft_target=targets.ttft,
-        gap_target=targets.gap,
-        tiers=by_tier,
+    summary = Summary(
+        **vars(whole), ttft_target=targets.ttft, gap_target=targets.gap, tiers=by_tier
     )
+    if tally.sees_steps:
+        span = tally.seconds or whole.finished_at - (requests[0].arrival if requests else 0)
+        summary = replace(
+            summary,
+            peak_running=tally.peak_running,
+            steps=tally.batch_sizes.total(),
+            batch_size=_stats({float(n): steps for n, steps in tally.batch_sizes.items()}),
+            peak_waiting=tally.peak_waiting,
+            peak_kv_tokens=tally.peak_kv_tokens,
+            busy_share=_ratio(tally.busy_seconds, span),
+        )
+    return replace(summary, diagnosis=diagnose(summary, judged(requests), settings, cost))
+
+
+def judged(requests: Sequence[RequestRecord]) -> Sequence[RequestRecord]:
+    """Background work is meant to wait, so it is held to targets only if there is nothing else."""
+    return [request for request in requests if request.service_tier != "flex"] or requests
+
+
+def percentile(values: Sequence[float], rank: float) -> float:
+    """By nearest rank, like those of a summary."""
+    return sorted(values)[max(0, math.ceil(round(len(values) * rank / 100, 9)) - 1)]
 
 
 def _service(
     requests: Sequence[RequestRecord], gaps: Counter[float], targets: Targets, open_loop: bool
 ) -> Service:
     served = [request for request in requests if request.failure is None]
-    finished_at = to_nanosecond(max(r.arrival + (r.latency or 0) for r in requests))
-    seconds = finished_at - requests[0].arrival
+    finished_at = to_nanosecond(max((r.arrival + (r.latency or 0) for r in requests), default=0))
+    seconds = finished_at - requests[0].arrival if requests else 0
     prompt_tokens = sum(request.prompt_tokens for request in served)
-    inside_ttft = {r.id for r in served if (r.ttft or 0) <= targets.ttft}
+    inside_ttft = {r.id for r in served if (r.first_output or 0) <= targets.ttft}
     inside_gap = {r.id for r in served if (r.max_gap or 0) <= targets.gap}
     overloaded = open_loop and _is_overloaded(requests)
     return Service(
@@ -93,12 +115,13 @@ def _service(
         ttft=_stats_of(request.ttft for request in served),
         gap=_stats(gaps),
         latency=_stats_of(request.latency for request in served),
+        inference=_stats_of(request.inference for request in served),
         failures=dict(Counter(request.failure for request in requests if request.failure)),
         prompt_tokens_per_second=_ratio(prompt_tokens, seconds),
         cached_share=_ratio(sum(request.cached_tokens for request in served), prompt_tokens),
-        inside_ttft=len(inside_ttft) / len(requests),
-        inside_gap=len(inside_gap) / len(requests),
-        inside_targets=len(inside_ttft & inside_gap) / len(requests),
+        inside_ttft=len(inside_ttft) / len(requests) if requests else None,
+        inside_gap=len(inside_gap) / len(requests) if requests else None,
+        inside_targets=len(inside_ttft & inside_gap) / len(requests) if requests else None,
         waited_for=dict(Counter(r.waited_for for r in served if r.waited_for).most_common()),
         bound_by=_binding_limit(served),
         arrival_rate=_arrival_rate(requests),
@@ -164,12 +187,13 @@ def _is_overloaded(requests: Sequence[RequestRecord]) -> bool:
 
     Chance alone moves the queue of a server that just keeps up by about the square root of the
     number of requests, and by more if they come in bursts, so growth counts only beyond that. A
-    request that found the queue full stays in the backlog: turning work away is not keeping up.
+    request that found the queue full or timed out stays in the backlog: losing work is not
+    keeping up.
     """
-    offered = [request for request in requests if request.failure in (None, "queue_full")]
+    offered = [r for r in requests if r.failure in (None, "queue_full", "timeout")]
     if len(offered) < _FEWEST_REQUESTS_FOR_A_TREND or _arrival_rate(offered) is None:
         return False
-    stays = [(r.arrival, math.inf if r.ttft is None else r.ttft) for r in offered]
+    stays = [(r.arrival, math.inf if r.failure else r.first_output or 0) for r in offered]
     start, quarter = offered[0].arrival, (offered[-1].arrival - offered[0].arrival) / 4
     first, third, last = (
         _mean_present(stays, start + index * quarter, start + (index + 1) * quarter)

@@ -2,13 +2,14 @@
 
 import math
 import re
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
 from itertools import accumulate
 from random import Random
 from typing import Literal
 
-from paceline.capacity.workload import Call, Workload
+from paceline.capacity.workload import MOST_QUESTIONS, QUESTION_TOKENS, Call, Workload
+from paceline.capacity.workload_files import with_prompts
 from paceline.errors import PacelineError
 from paceline.settings import checked, duration, one_of, positive_number, whole_number
 
@@ -27,6 +28,7 @@ class Traffic:
 
     A length is a number, a uniform range such as "50-200", "exp:MEAN" or "lognormal:MEDIAN:SIGMA".
     `arrivals` shapes the pauses: between arrivals, or a client's thinking after each answer.
+    With `questions` each request is a decision, and `prompts` are real texts to take in turn.
     """
 
     rate: float | None = None
@@ -36,6 +38,8 @@ class Traffic:
     requests: int = 200
     prompt_tokens: int | str = 96
     output_tokens: int | str = 48
+    questions: int = 0
+    prompts: Sequence[str] = field(default=(), repr=False)
 
     def __post_init__(self) -> None:
         if (self.rate is None) == (self.clients is None):
@@ -45,11 +49,14 @@ class Traffic:
             ("think_time", duration),
             ("arrivals", one_of(tuple(_PAUSES))),
             ("requests", whole_number(1, 10_000_000)),
+            ("questions", whole_number(0, MOST_QUESTIONS)),
         ):
             value = checked("--" + name.replace("_", "-"), parse, getattr(self, name))
             object.__setattr__(self, name, value)
         if self.rate is not None and self.think_time:
             raise PacelineError("--think-time needs --clients; at a --rate nobody waits to send")
+        if isinstance(self.prompts, str) or not all(isinstance(p, str) and p for p in self.prompts):
+            raise PacelineError("prompts must be a list of texts, none of them empty")
         checked("--prompt-tokens", _lengths, self.prompt_tokens)
         checked("--output-tokens", _lengths, self.output_tokens)
 
@@ -66,7 +73,12 @@ def generate(traffic: Traffic, seed: int) -> Workload:
     else:
         arrivals = pauses
         name = f"closed loop, clients {traffic.clients}, think time {mean_pause:g}s"
-    name += f", {traffic.prompt_tokens} tokens in, {traffic.output_tokens} out"
+    name += ", real prompts" if traffic.prompts else f", {traffic.prompt_tokens} tokens in"
+    name += (
+        f", questions {traffic.questions}"
+        if traffic.questions
+        else f", {traffic.output_tokens} out"
+    )
     calls = [
         Call(
             id=str(number),
@@ -77,6 +89,11 @@ def generate(traffic: Traffic, seed: int) -> Workload:
         )
         for number, arrival in enumerate(arrivals, 1)
     ]
+    if traffic.questions:
+        questions = (QUESTION_TOKENS,) * traffic.questions
+        calls = [replace(c, questions=questions, output_tokens=1, max_tokens=1) for c in calls]
+    if traffic.prompts:
+        calls = with_prompts(calls, traffic.prompts)
     return Workload(calls, name, clients=traffic.clients)
 
 

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import takewhile
 from pathlib import Path
@@ -11,7 +11,7 @@ from typing import Any
 from paceline.capacity import tables
 from paceline.capacity.run import Prefix, Run, ServiceTier, is_run
 from paceline.capacity.tables import Row, Table
-from paceline.capacity.workload import Call, Workload
+from paceline.capacity.workload import MOST_QUESTIONS, QUESTION_TOKENS, Call, Workload
 from paceline.errors import PacelineError
 from paceline.records import BLOCK_TOKENS
 
@@ -44,24 +44,51 @@ class _Prefixes:
 
 
 def _own_call(row: Row, prefixes: _Prefixes) -> Call:
-    if row.get("questions") is not None:
-        raise row.error("questions", "decision requests cannot be simulated; remove the column")
+    questions = _questions(row)
     text = (row.text("prompt") or "").encode(errors="surrogatepass")
     if text and row.get("prompt_tokens") is None:
         prompt_tokens = math.ceil(len(text) / BYTES_PER_TOKEN)
     else:
         prompt_tokens = row.count("prompt_tokens")
-    output_tokens = row.count("output_tokens")
+    output_tokens = 1 if questions else row.count("output_tokens")
+    asks_for_more = row.get("max_tokens") is not None and not questions
     return Call(
         id=row.text("id") or "",
         arrival=row.number("arrival"),
         prompt_tokens=prompt_tokens,
         output_tokens=output_tokens,
-        max_tokens=output_tokens if row.get("max_tokens") is None else row.count("max_tokens"),
+        max_tokens=row.count("max_tokens") if asks_for_more else output_tokens,
         prefix=prefixes.number(_named_start(row, prompt_tokens) or _blocks(text), prompt_tokens),
         service_tier=_tier(row),
         user=row.text("user"),
+        questions=questions,
+        text=row.text("prompt"),
     )
+
+
+def _questions(row: Row) -> tuple[int, ...]:
+    """A count, or a request's own questions, which are only counted."""
+    given = row.get("questions")
+    if given is None:
+        return ()
+    count = len(given) if isinstance(given, list | dict) else row.count("questions", least=0)
+    if count > MOST_QUESTIONS:
+        raise row.error("questions", f"a request has at most {MOST_QUESTIONS}, not {count}")
+    return (QUESTION_TOKENS,) * count
+
+
+def with_prompts(calls: list[Call], prompts: Sequence[str]) -> list[Call]:
+    """Give the calls these texts in turn. One that comes round again gets a new start, or it
+    would be found whole in the cache."""
+    prefixes, given = _Prefixes(), []
+    for number, call in enumerate(calls):
+        turn, index = divmod(number, len(prompts))
+        text = f"({turn + 1}) " * bool(turn) + prompts[index]
+        data = text.encode(errors="surrogatepass")
+        tokens = math.ceil(len(data) / BYTES_PER_TOKEN)
+        prefix = prefixes.number(_blocks(data), tokens)
+        given.append(replace(call, text=text, prompt_tokens=tokens, prefix=prefix))
+    return _with_shared_prefixes_only(given)
 
 
 def _named_start(row: Row, prompt_tokens: int) -> list[tuple[Hashable, int]]:
@@ -157,13 +184,18 @@ _FORMATS = (
 
 def read_workload(path: Path) -> Workload:
     """Read a file in any of the formats, which is recognised by its content and not its name."""
+    found = read_file(path)
+    return workload_of_run(found, str(path)) if isinstance(found, Run) else found
+
+
+def read_file(path: Path) -> Workload | Run:
     source, text = str(path), tables.read_text(path)
     if not tables.is_json(text):
         known = [name for form in _FORMATS for name in form.required] + ["prompt"]
         return _workload(tables.table_of_csv(source, text, known + list(_OWN.optional)))
     values = list(tables.json_values(source, text))
     if len(values) == 1 and is_run(values[0][1]):
-        return workload_of_run(Run.from_document(values[0][1], source), source)
+        return Run.from_document(values[0][1], source)
     return _workload(tables.table_of_objects(source, values))
 
 
@@ -175,20 +207,25 @@ def workload_of_rows(rows: Iterable[Mapping[str, Any]]) -> Workload:
 
 def workload_of_run(run: Run, name: str) -> Workload:
     """The same requests at the same times, including those that were refused or cut short."""
+    if not run.requests:
+        raise PacelineError(f"{name} has no requests to replay")
     prefixes = _Prefixes()
+    start = run.requests[0].arrival if run.source == "live" else 0  # its clock began at launch
     calls = [
         Call(
             id=request.id,
-            arrival=request.arrival,
-            prompt_tokens=request.prompt_tokens,
+            arrival=request.arrival - start,
+            prompt_tokens=prompt_tokens,
             output_tokens=wanted,
             max_tokens=request.max_tokens or wanted,
-            prefix=prefixes.number(request.prefix, request.prompt_tokens),
+            prefix=prefixes.number(request.prefix, prompt_tokens),
             service_tier=request.service_tier,
             user=request.user,
+            questions=request.questions,
         )
         for request in run.requests
-        for wanted in [request.wanted_tokens or request.output_tokens]
+        for prompt_tokens in [request.prompt_tokens - sum(request.questions)]
+        for wanted in [1 if request.questions else request.wanted_tokens or request.output_tokens]
     ]
     return _tidied(calls, name, [])
 
@@ -211,13 +248,16 @@ def _workload(table: Table) -> Workload:
 def _recognise(table: Table) -> _Format:
     def missing(form: _Format) -> list[str]:
         absent = [name for name in form.required if not table.has(name)]
-        return [name for name in absent if not (name == "prompt_tokens" and table.has("prompt"))]
+        stand_ins = {"prompt_tokens": "prompt", "output_tokens": "questions"}
+        return [name for name in absent if not table.has(stand_ins.get(name, name))]
 
     form = min(_FORMATS, key=lambda form: len(missing(form)))
     if missing(form):
         raise PacelineError(
             f"{table.source} has no column {' or '.join(missing(form))}: it needs "
             f"{', '.join(form.required)}, and has {list(table.columns.values())!r:.200}"
+            + "; a file of prompts alone goes to --prompts"
+            * table.has("prompt")
         )
     return form
 
@@ -257,9 +297,13 @@ def _tidied(calls: list[Call], name: str, notes: list[str]) -> Workload:
         raise PacelineError(f"{name} has no request with both a prompt and an answer")
     if len(kept) < len(calls):
         notes = [*notes, f"Left out as failed, having no tokens: {len(calls) - len(kept):,}."]
-    uses = Counter(part for call in kept for part, _ in call.prefix)
-    kept = [
+    kept.sort(key=lambda call: call.arrival)
+    return Workload(_with_shared_prefixes_only(kept), name, notes=tuple(notes))
+
+
+def _with_shared_prefixes_only(calls: list[Call]) -> list[Call]:
+    uses = Counter(part for call in calls for part, _ in call.prefix)
+    return [
         replace(call, prefix=tuple(takewhile(lambda part: uses[part[0]] > 1, call.prefix)))
-        for call in sorted(kept, key=lambda call: call.arrival)
+        for call in calls
     ]
-    return Workload(kept, name, notes=tuple(notes))

@@ -1,137 +1,135 @@
 """Runs as plain text for an 80-column terminal: one in full, or several side by side."""
 
-import math
-import textwrap
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import groupby, zip_longest
 from typing import Any, get_args
 
-from paceline.capacity.run import RequestRecord, Run, Service, StepRecord, Summary
+from paceline.capacity.knee import describe, fewest_samples, measure
+from paceline.capacity.run import Budget, RequestRecord, Run, Service, StepRecord, Summary
+from paceline.capacity.words import figure, percent, seconds, target
+from paceline.cli.text import (
+    Cells,
+    count,
+    fits,
+    labelled,
+    paragraph,
+    printable,
+    sentence,
+    side_by_side,
+    table,
+)
 from paceline.records import Limit
 from paceline.settings import DEFAULT_GAP_SECONDS, DEFAULT_TTFT_SECONDS
 
-WIDTH = 80
 MOST_REQUESTS_LISTED = 16
 MOST_STEP_LINES = 40
 _MOST_IDS_NAMED = 3
 
-Cells = Sequence[str]
 _BLANK: Cells = ()
-_TIMES = {"wait": "Wait", "ttft": "First token", "gap": "Gap", "latency": "Latency"}
+_TIMES = {
+    "wait": "Wait",
+    "inference": "Inference",
+    "ttft": "First token",
+    "gap": "Gap",
+    "latency": "Latency",
+}
 _COMPARED_TIMES = {
     "wait": ("mean",),
     "ttft": ("p50", "p90", "max"),
     "gap": ("p50", "p99", "max"),
     "latency": ("mean", "p99"),
 }
-_FAILURES = {"too_long": "Refused as too long", "queue_full": "Refused, queue full"}
+_FAILURES = {
+    "too_long": "Refused as too long",
+    "queue_full": "Refused, queue full",
+    "timeout": "Timed out",
+    "aborted": "Left by their clients",
+    "error": "Failed with an error",
+}
 
 
-def report(runs: Sequence[Run], varied: Mapping[str, Cells]) -> str:
+def report(runs: Sequence[Run], varied: Mapping[str, Cells], budget: Budget | None = None) -> str:
     """`varied` gives each option that had several values, with its value in each of the runs."""
     headings = [[flag, *values] for flag, values in varied.items()]
     titles = [
         " ".join(f"{flag} {values[index]}" for flag, values in varied.items())
         for index in range(len(runs))
     ]
-    parts = [_preamble(runs)]
+    parts = [preamble(runs)]
     parts += _compared(runs, headings) if len(runs) > 1 else _alone(runs[0].summary)
     for run, title in zip(runs, titles, strict=True):
         lead = f"With {title}: " if title else ""
         findings = _findings(run, alone=len(runs) == 1)
-        parts += [textwrap.fill(lead + text, WIDTH, break_on_hyphens=False) for text in findings]
+        parts += [paragraph(lead + text) for text in findings]
     for run, title in zip(runs, titles, strict=True):
         details = (
             [_request_table(run.requests)] if len(run.requests) <= MOST_REQUESTS_LISTED else []
         )
         details += [_step_table(run.steps)] if run.steps else []
         parts += [f"With {title}:", *details] if title and details else details
+    for run, title in zip(runs, titles, strict=True):
+        parts += [paragraph(_verdict(run, budget))] if budget else []
+        if diagnosis := run.summary.diagnosis:
+            parts.append(sentence("Diagnosis", f"With {title}: " * bool(title) + diagnosis.text))
     return "\n\n".join(parts)
 
 
-def seconds(value: float | None) -> str:
-    if value is None:
-        return "-"
-    return f"{_figure(value * 1000)} ms" if 0 < value < 0.9995 else f"{_figure(value)} s"
+def littles_law(summary: Summary) -> str | None:
+    if not (law := summary.littles_law):
+        return None
+    return (
+        f"Little's law: {figure(law.arrival_rate)} arrivals a second x "
+        f"{seconds(law.mean_latency)} each = {figure(law.in_system)} in the system. "
+        f"Counting them over time gives {figure(law.counted_in_system)}."
+    )
 
 
-def _figure(value: float) -> str:
-    """Three significant figures, without exponents."""
-    exponent = int(f"{value:.2e}".partition("e")[2])
-    return f"{value:,.{max(0, 2 - exponent) if value else 0}f}"
-
-
-def _count(value: int | None) -> str:
-    return "-" if value is None else f"{value:,}"
-
-
-def _percent(share: float | None) -> str:
-    """Rounded down, so that 100% means all of them and 90% means at least that."""
-    return "-" if share is None else f"{int(share * 1000 + 1e-6) / 10:g}%"
+def _verdict(run: Run, budget: Budget) -> str:
+    step = measure(run, 0, budget)
+    few = f" That is too few requests for p{budget.percentile:g}."
+    return (
+        f"The budget ({describe(budget)}) {'holds' if step.holds else 'does not hold'}: "
+        f"{percent(step.inside)} of {step.requests:,} were inside it."
+    ) + few * (step.requests < fewest_samples(budget))
 
 
 def _limit(name: str | None) -> str:
     return (name or "-").replace("_", " ")
 
 
-def _printable(text: str) -> str:
-    """Names come from files, and must not be able to drive the terminal."""
-    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
-
-
-def _table(rows: Sequence[Cells], left: Sequence[int] = (0,)) -> str:
-    """Align cells, to the right except in the `left` columns."""
-    widths = [
-        max(len(row[column]) for row in rows if column < len(row))
-        for column in range(max(map(len, rows)))
-    ]
-    return "\n".join(
-        "   ".join(
-            cell.ljust(width) if column in left else cell.rjust(width)
-            for column, (cell, width) in enumerate(zip(row, widths, strict=False))
-        ).rstrip()
-        for row in rows
-    )
-
-
-def _labelled(label: str, pieces: Sequence[str], separator: str = ",") -> str:
-    """Lines under a label, broken only between pieces."""
-    lines = [f"{label:<10}"]
-    for index, piece in enumerate(pieces):
-        text = " " + _printable(piece) + separator * (index < len(pieces) - 1)
-        if index and len(lines[-1] + text) > WIDTH:
-            lines.append(" " * 10)
-        lines[-1] += text
-    return "\n".join(lines)
-
-
-def _preamble(runs: Sequence[Run]) -> str:
+def preamble(runs: Sequence[Run]) -> str:
     """What the runs have in common."""
 
-    def shared(describe: Callable[[Run], list[str]]) -> list[str]:
-        return [text for text in describe(runs[0]) if all(text in describe(run) for run in runs)]
+    def shared(phrases: Callable[[Run], list[str]]) -> list[str]:
+        return [text for text in phrases(runs[0]) if all(text in phrases(run) for run in runs)]
 
-    simulation = runs[0].simulation or {}
-    source = simulation["cost_source"]
-    remarks = [] if source == "as given" else [("Cost from", source)]
-    remarks += [("Note", note) for note in simulation["notes"]]
-    lines = [
-        _labelled("Simulated", shared(_workload_phrases) or ["synthetic traffic"]),
-        _labelled("Settings", shared(_setting_phrases)),
-        _labelled("Step cost", shared(_cost_phrases)),
-        *(_labelled(label, text.split(" "), separator="") for label, text in remarks),
-    ]
-    return "\n".join(lines)
+    about = _about(runs[0])
+    if runs[0].simulation:
+        lines = [labelled("Simulated", shared(_workload_phrases) or ["synthetic traffic"])]
+    else:
+        server = [str(about[key]) for key in ("url", "model") if key in about]
+        lines = [labelled("Measured", server), labelled("Load", shared(_workload_phrases))]
+    if runs[0].settings:
+        lines.append(labelled("Settings", shared(_setting_phrases)))
+    if about.get("cost"):
+        lines.append(labelled("Step cost", shared(_cost_phrases)))
+    if about.get("cost_source", "as given") != "as given":
+        lines.append(sentence("Cost from", about["cost_source"]))
+    return "\n".join([*lines, *(sentence("Note", note) for note in about.get("notes", ()))])
+
+
+def _about(run: Run) -> Mapping[str, Any]:
+    return run.simulation or run.measurement or {}
 
 
 def _workload_phrases(run: Run) -> list[str]:
-    return str((run.simulation or {})["workload"]).split(", ")
+    return str(_about(run).get("workload", "")).split(", ")
 
 
 def _cost_phrases(run: Run) -> list[str]:
-    simulation = run.simulation or {}
-    terms = [f"{term}={value:.4g}" for term, value in simulation["cost"].items()]
-    return terms + [f"noise {_percent(simulation['noise'])}"] * bool(simulation["noise"])
+    noise = _about(run).get("noise")
+    terms = [f"{term}={value:.4g}" for term, value in _about(run)["cost"].items()]
+    return terms + [f"noise {percent(noise)}"] * bool(noise)
 
 
 def _setting_phrases(run: Run) -> list[str]:
@@ -151,13 +149,15 @@ def _setting_phrases(run: Run) -> list[str]:
         "ttft {}": _target(summary.ttft_target, given["ttft"], DEFAULT_TTFT_SECONDS),
         "gap {}": _target(summary.gap_target, given["gap"], DEFAULT_GAP_SECONDS),
     }
+    if run.source == "bench":  # its summary's targets may be the budget, and not the server's
+        phrases |= {f"{name} {{}}": given[name] and target(given[name]) for name in ("ttft", "gap")}
     return [form.format(value) for form, value in phrases.items() if value is not None]
 
 
-def _target(target: float | None, given: float | None, default: float) -> str:
-    assert target is not None
-    text = f"{target:g}s" if target >= 1 else f"{target * 1000:g}ms"
-    return f"{text} (relaxed)" if given is None and target != default else text
+def _target(chosen: float | None, given: float | None, default: float) -> str | None:
+    if not chosen:
+        return None
+    return target(chosen) + " (relaxed)" * (given is None and chosen != default)
 
 
 def _alone(summary: Summary) -> list[str]:
@@ -169,17 +169,17 @@ def _alone(summary: Summary) -> list[str]:
         times += [
             [label, *(_time(service, name, statistic) for statistic in statistics)]
             for name, label in _TIMES.items()
+            if getattr(service, name).max is not None
         ]
     services = [summary] + [service for tier, [service] in tiers.items() if tier]
     heading = [["Tier", "all", *tiers]] if len(services) > 1 else []
-    served, server = _table([*heading, *_service_rows(services)]), _table(_server_rows([summary]))
+    served = table([*heading, *_service_rows(services)])
+    if not summary.steps:
+        return [table(times[1:]), served]
+    server = table(_server_rows([summary]))
     pairs = zip_longest(served.splitlines(), server.splitlines(), fillvalue="")
-    beside = _table([[left, "", right] for left, right in pairs], left=(0, 2))
-    return [_table(times[1:]), *([beside] if _fits(beside) else [served, server])]
-
-
-def _fits(*tables: str) -> bool:
-    return all(len(line) <= WIDTH for table in tables for line in table.splitlines())
+    beside = table([[left, "", right] for left, right in pairs], left=(0, 2))
+    return [table(times[1:]), *([beside] if fits(beside) else [served, server])]
 
 
 def _compared(runs: Sequence[Run], headings: Sequence[Cells]) -> list[str]:
@@ -194,14 +194,7 @@ def _compared(runs: Sequence[Run], headings: Sequence[Cells]) -> list[str]:
         ]
         rows += [_BLANK, *_service_rows(services)]
     rows += [_BLANK, *_server_rows(summaries)]
-
-    def tables(count: int) -> list[str]:
-        size = math.ceil(len(runs) / count)
-        starts = range(1, len(runs) + 1, size)
-        return [_table([[*row[:1], *row[at : at + size]] for row in rows]) for at in starts]
-
-    attempts = (tables(count) for count in range(1, len(runs)))
-    return next((each for each in attempts if _fits(*each)), None) or tables(len(runs))
+    return side_by_side(rows)
 
 
 def _tiers(summaries: Sequence[Summary]) -> dict[str, list[Service]]:
@@ -217,7 +210,7 @@ def _tier_title(tier: str) -> str:
 
 def _time(service: Service, name: str, statistic: str) -> str:
     """While a queue grows, only the maximum means anything: the rest depend on the run's length."""
-    if service.overloaded and name != "gap" and statistic != "max":
+    if service.overloaded and name not in ("gap", "inference") and statistic != "max":
         return "grows"
     return seconds(getattr(getattr(service, name), statistic))
 
@@ -231,38 +224,38 @@ def _service_rows(services: Sequence[Service]) -> list[Cells]:
             label: [getattr(s, field).get(key, 0) for s in services]
             for key, label in labels.items()
         }
-        return [[label, *map(_count, each)] for label, each in found.items() if any(each)]
+        return [[label, *map(count, each)] for label, each in found.items() if any(each)]
 
-    cached = [row("  share found in cache", lambda s: _percent(s.cached_share))]
+    cached = [row("  share found in cache", lambda s: percent(s.cached_share))]
     return [
-        row("Requests served", lambda s: _count(s.requests - s.failed)),
+        row("Requests served", lambda s: count(s.requests - s.failed)),
         *counts("failures", _FAILURES),
-        row("Inside both targets", lambda s: _percent(s.inside_targets)),
-        row("  first token", lambda s: _percent(s.inside_ttft)),
-        row("  every gap", lambda s: _percent(s.inside_gap)),
+        row("Inside both targets", lambda s: percent(s.inside_targets)),
+        row("  first token", lambda s: percent(s.inside_ttft)),
+        row("  every gap", lambda s: percent(s.inside_gap)),
         row("Finished at", lambda s: seconds(s.finished_at)),
-        row("Requests a second", lambda s: _figure(s.requests_per_second)),
-        row("Output tokens a second", lambda s: _figure(s.output_tokens_per_second)),
-        row("Prompt tokens a second", lambda s: _figure(s.prompt_tokens_per_second)),
+        row("Requests a second", lambda s: figure(s.requests_per_second)),
+        row("Output tokens a second", lambda s: figure(s.output_tokens_per_second)),
+        row("Prompt tokens a second", lambda s: figure(s.prompt_tokens_per_second)),
         *(cached if any(service.cached_share for service in services) else []),
         row("Bound by", lambda s: _limit(s.bound_by)),
         *counts("waited_for", {name: f"  waited for {_limit(name)}" for name in get_args(Limit)}),
-        row("Preemptions", lambda s: _count(s.preemptions)),
+        row("Preemptions", lambda s: count(s.preemptions)),
     ]
 
 
 def _server_rows(summaries: Sequence[Summary]) -> list[Cells]:
     cells: dict[str, Callable[[Summary], str]] = {
-        "Peak running": lambda s: _count(s.peak_running),
-        "Peak waiting": lambda s: _count(s.peak_waiting),
-        "Peak cache tokens": lambda s: _count(s.peak_kv_tokens),
-        "Mean batch size": lambda s: _figure(s.batch_size.mean or 0),
-        "Steps": lambda s: _count(s.steps),
-        "Busy": lambda s: _percent(s.busy_share),
+        "Peak running": lambda s: count(s.peak_running),
+        "Peak waiting": lambda s: count(s.peak_waiting),
+        "Peak cache tokens": lambda s: count(s.peak_kv_tokens),
+        "Mean batch size": lambda s: figure(s.batch_size.mean or 0),
+        "Steps": lambda s: count(s.steps),
+        "Busy": lambda s: percent(s.busy_share),
     }
     if len(summaries) > 1 and any(summary.littles_law for summary in summaries):
         cells["In system (Little's law)"] = lambda s: (
-            _figure(s.littles_law.in_system) if s.littles_law else "-"
+            figure(s.littles_law.in_system) if s.littles_law else "-"
         )
     return [[label, *map(cell, summaries)] for label, cell in cells.items()]
 
@@ -273,26 +266,23 @@ def _findings(run: Run, alone: bool) -> Iterator[str]:
         if service.overloaded:
             yield (
                 f"{f'Tier {tier} is overloaded' if tier else 'Overloaded'}: "
-                f"{_figure(service.arrival_rate or 0)} requests arrive a second and "
-                f"{_figure(service.requests_per_second)} finish. "
+                f"{figure(service.arrival_rate or 0)} requests arrive a second and "
+                f"{figure(service.requests_per_second)} finish. "
                 + (
                     "The queue limit turns the rest away."
                     if "queue_full" in service.failures
                     else "The queue grows without limit, so there is no steady latency."
                 )
             )
-    if alone and (law := summary.littles_law):
-        yield (
-            f"Little's law: {_figure(law.arrival_rate)} arrivals a second x "
-            f"{seconds(law.mean_latency)} each = {_figure(law.in_system)} in the system. "
-            f"Counting them over time gives {_figure(law.counted_in_system)}."
-        )
+    if alone and (law := littles_law(summary)):
+        yield law
     cut = sum(
         not r.failure and r.output_tokens < min(r.wanted_tokens or 0, r.max_tokens or 0)
         for r in run.requests
     )
     if cut:
-        yield f"Answers cut short by the context or the cache: {cut:,}."
+        by = "by the context or the cache" if run.simulation else "of the length asked for"
+        yield f"Answers cut short {by}: {cut:,}."
 
 
 def _request_table(requests: Sequence[RequestRecord]) -> str:
@@ -301,14 +291,14 @@ def _request_table(requests: Sequence[RequestRecord]) -> str:
         [
             _short(request.id),
             seconds(request.arrival),
-            _count(request.prompt_tokens),
-            _count(request.output_tokens),
+            count(request.prompt_tokens),
+            count(request.output_tokens),
             *map(seconds, (request.wait, request.ttft, request.latency)),
             "preempted" if request.preemptions else _limit(request.failure or request.waited_for),
         ]
         for request in requests
     ]
-    return _table(rows, left=(0, 7))
+    return table(rows, left=(0, 7))
 
 
 def _step_table(steps: Sequence[StepRecord]) -> str:
@@ -320,11 +310,11 @@ def _step_table(steps: Sequence[StepRecord]) -> str:
         (first, start), (last, end) = numbered[0], numbered[-1]
         if len(rows) > MOST_STEP_LINES:
             return (
-                f"{_table(rows, left=(0, 3, 4))}\nSteps from {first:,} on are in the run file (-o)."
+                f"{table(rows, left=(0, 3, 4))}\nSteps from {first:,} on are in the run file (-o)."
             )
         number = f"{first}-{last}" if last > first else str(first)
         rows.append([number, seconds(start.start), seconds(end.end), batch, finished])
-    return _table(rows, left=(0, 3, 4))
+    return table(rows, left=(0, 3, 4))
 
 
 def _batch_and_finished(step: StepRecord) -> tuple[str, str]:
@@ -341,5 +331,5 @@ def _batch_and_finished(step: StepRecord) -> tuple[str, str]:
 
 
 def _short(id: str) -> str:
-    text = _printable(id)
+    text = printable(id)
     return text if len(text) <= 10 else ".." + text[-8:]
