@@ -6,6 +6,8 @@ from operator import attrgetter
 import pytest
 
 from paceline import Traffic, simulate
+from paceline.capacity.knee import measure
+from paceline.capacity.run import Budget
 
 CPU = "step=0.005,prompt_token=0.001,decode_token=0.001"  # batching gains little
 GPU = "step=0.02,prompt_token=0.0001,decode_token=0.0001"  # batching is nearly free
@@ -40,6 +42,9 @@ SITUATIONS = {
         "admission", "max_num_batched_tokens",
     ),
     "a tight gap": (traffic(3, 400), GPU, {"gap": "27ms"}, "admission", "gap"),
+    "a short queue": (
+        traffic(2), GPU, {"max_concurrent_requests": 2}, "admission", "max_concurrent_requests",
+    ),
     "long prompts beside streams": (
         traffic(1.5, 300, 80), CPU, {"policy": "continuous"},
         "interruptions", "max_num_batched_tokens",
@@ -75,6 +80,14 @@ def test_following_the_advice_improves_the_named_figure(name):
 def test_a_light_load_gets_no_advice():
     diagnosis = simulate(traffic(0.5), cost=CPU).summary.diagnosis
     assert (diagnosis.cause, diagnosis.setting) == (None, None)
+
+
+def test_a_budget_takes_the_place_of_the_targets():
+    run = simulate(traffic(1.5, 300, 80), cost=CPU, policy="continuous")
+    assert run.summary.diagnosis.cause == "interruptions"
+    assert measure(run, 0, Budget(ttft=60)).diagnosis.cause is None
+    slow = measure(run, 0, Budget(latency=0.5)).diagnosis
+    assert slow.cause == "compute" and "answers took" in slow.text
 
 
 def test_background_work_that_waits_is_no_trouble():

@@ -12,13 +12,12 @@ from dataclasses import dataclass
 from statistics import fmean
 from typing import Any
 
-from paceline.capacity.run import Cause, Diagnosis, RequestRecord, Service, Summary
+from paceline.capacity.run import Budget, Cause, Diagnosis, RequestRecord, Service, Summary
 from paceline.capacity.words import figure, flag, percent, seconds, target
 from paceline.records import BLOCK_TOKENS
 from paceline.scheduling import StepCost, Work
 from paceline.scheduling.targets import PLANNED_SHARE
 
-_GOAL = 0.9  # the share of requests that should be inside a target
 _NOTABLE = 0.1  # a share of requests, or of their time, that is worth a word
 _WORTHWHILE_GAIN = 1.1  # in work done a second
 _SATURATED = 0.9  # the share of the time spent in steps
@@ -36,14 +35,19 @@ def diagnose(
     requests: Sequence[RequestRecord],
     settings: Mapping[str, Any],
     cost: StepCost | None,
+    budget: Budget | None = None,
 ) -> Diagnosis:
-    """`requests` are of one tier. Settings and cost are missing if a server does not tell them."""
+    """`requests` are of one tier. Settings and cost are missing if a server does not tell them.
+
+    A `budget` takes the place of the summary's targets.
+    """
     served = [request for request in requests if request.failure is None]
     if failure := _failures(requests, settings):
         return failure
     if not served:
         return Diagnosis(cause=None, text="No request has finished, so there is nothing to judge.")
-    return _Case(summary, summary.tiers[served[0].service_tier], served, settings, cost).diagnose()
+    service = summary.tiers[served[0].service_tier]
+    return _Case(summary, service, served, settings, cost, budget).diagnose()
 
 
 def _failures(requests: Sequence[RequestRecord], settings: Mapping[str, Any]) -> Diagnosis | None:
@@ -71,19 +75,26 @@ class _Case:
     served: Sequence[RequestRecord]
     settings: Mapping[str, Any]
     cost: StepCost | None
+    budget: Budget | None
 
     def diagnose(self) -> Diagnosis:
         service, policy = self.service, self.settings.get("policy")
-        late = self._share_over("first_output", self.summary.ttft_target)
-        jerky = self._share_over("max_gap", self.summary.gap_target)
+        goal = self._goal
+        late = max(
+            self._share_over("first_output", goal.ttft), self._share_over("latency", goal.latency)
+        )
+        jerky = self._share_over("max_gap", goal.gap)
+        refused = self.service.failures.get("queue_full", 0) / self.service.requests
         waited = math.fsum(request.wait or 0 for request in self.served)
         paused = math.fsum(request.paused or 0 for request in self.served)
         held = (waited + paused) / (math.fsum(r.latency or 0 for r in self.served) or 1)
-        troubled = (
-            service.overloaded or max(late, jerky) > 1 - _GOAL or "timeout" in service.failures
-        )
+        wanted = service.requests - service.failures.get("aborted", 0)
+        inside = sum(map(goal.admits, self.served))
+        troubled = service.overloaded or 100 * inside < goal.percentile * wanted
         if not troubled and not (service.bound_by and held > 2 * _NOTABLE):
             return self._healthy(held)
+        if refused > max(late, jerky) and not self._is_saturated:
+            return self._short_queue(refused)
         if service.bound_by == "memory" and self._has_room(self._largest_batch):
             return self._memory()
         if service.bound_by == "seats" and policy != "static" and self._has_room(self._seats):
@@ -99,10 +110,20 @@ class _Case:
         return self._compute()
 
     def _healthy(self, held: float) -> Diagnosis:
-        text = f"Nothing bound it: {percent(self.service.inside_targets)} met the targets"
+        met = (
+            "the budget holds"
+            if self.budget
+            else f"{percent(self.service.inside_targets)} met the targets"
+        )
+        text = f"Nothing bound it: {met}"
         if self.service.wait.mean is not None:
             text += f", and requests spent {percent(1 - held)} of their time in steps"
         return Diagnosis(cause=None, text=f"{text}. There is nothing to change.")
+
+    def _short_queue(self, refused: float) -> Diagnosis:
+        why = f"Admission is too strict: {percent(refused)} of requests found the queue full."
+        limit = 2 * (self.settings.get("max_concurrent_requests") or 1)
+        return self._advise("admission", why, "max_concurrent_requests", limit, "failed")
 
     def _more_seats(self) -> Diagnosis:
         why = f"Bound by seats: all {self._seats:,} were taken, and {self._who('seats')}."
@@ -129,7 +150,7 @@ class _Case:
             why = why.format(f"prompts wait for up to {steps} decode steps")
             return self._advise("admission", why, "max_waiting_tokens", steps // 4, "wait.mean")
         gap = self.summary.gap_target
-        if policy == "deadline" and gap and self.cost:
+        if policy == "deadline" and gap and self.cost and not (self.budget and self.budget.gap):
             # What every step costs whatever it holds is paid half as often at twice the gap.
             fixed = (self.cost.step + self.cost.prefill_step) / (PLANNED_SHARE * gap)
             if fixed >= 1 or (1 - fixed / 2) / (1 - fixed) >= _WORTHWHILE_GAIN:
@@ -151,7 +172,7 @@ class _Case:
         return self._advise("admission", why, "max_num_batched_tokens", 2 * budget, "ttft.mean")
 
     def _interruptions(self, jerky: float) -> Diagnosis:
-        gaps, gap, given = self.service.gap, self.summary.gap_target, self.settings
+        gaps, gap, given = self.service.gap, self._goal.gap, self.settings
         if gaps.p50 is None or not gap:
             return self._compute()
         if gaps.p50 > gap:
@@ -194,7 +215,7 @@ class _Case:
         service, busy = self.service, self.summary.busy_share
         paid = (
             f"first tokens took {seconds(service.ttft.p90)} at p90"
-            if service.ttft.p90 is not None
+            if service.ttft.p90 is not None and not self._goal.latency
             else f"answers took {seconds(service.latency.p90)} at p90"
         )
         if service.overloaded:
@@ -202,7 +223,7 @@ class _Case:
                 f"{figure(service.arrival_rate or 0)} requests arrive a second and "
                 f"{figure(service.requests_per_second)} finish, so later ones wait longer"
             )
-        elif service.inside_ttft is not None and service.inside_ttft >= _GOAL and service.gap.max:
+        elif (service.gap.max or 0) > (self._goal.gap or math.inf):
             paid += f", and the longest gap was {seconds(service.gap.max)}"
         if service.wait.mean is None:
             text = (
@@ -258,6 +279,10 @@ class _Case:
         return sum((time or 0) > (limit or math.inf) for time in times) / len(self.served)
 
     @property
+    def _goal(self) -> Budget:
+        return self.budget or Budget(ttft=self.summary.ttft_target, gap=self.summary.gap_target)
+
+    @property
     def _seats(self) -> int:
         return self.settings.get("max_num_seqs") or self._largest_batch
 
@@ -269,10 +294,13 @@ class _Case:
         tokens = fmean(request.prompt_tokens + request.output_tokens for request in self.served)
         return max(1, min(int(cache / tokens), self.settings.get("max_num_seqs") or 1))
 
+    @property
+    def _is_saturated(self) -> bool:
+        return self.service.overloaded and (self.summary.busy_share or 1) > _SATURATED
+
     def _has_room(self, batch: int) -> bool:
         """Whether letting more in at once would do more than move the queue."""
-        saturated = self.service.overloaded and (self.summary.busy_share or 1) > _SATURATED
-        if not self.cost or not saturated:
+        if not self.cost or not self._is_saturated:
             return True
         return self._seconds_each(batch) >= _WORTHWHILE_GAIN * self._seconds_each(2 * batch)
 

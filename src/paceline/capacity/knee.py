@@ -8,9 +8,11 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 
-from paceline.capacity.run import Budget, Knee, KneeStep, RequestRecord, Run, Sizing
+from paceline.capacity.diagnosis import diagnose
+from paceline.capacity.run import Budget, Knee, KneeStep, Run, Sizing
 from paceline.capacity.summary import judged, percentile
 from paceline.capacity.words import seconds
+from paceline.scheduling import StepCost
 
 Trial = Callable[[float], Run | None]
 """Offers requests at a rate. None means that there will be no more runs, as after Ctrl-C."""
@@ -83,8 +85,10 @@ class Search:
 def measure(run: Run, rate: float, budget: Budget) -> KneeStep:
     """Judge one run. Background requests are load, and are not held to the budget."""
     requests = judged(run.requests)
-    inside = sum(_is_inside(request, budget) for request in requests)
+    inside = sum(map(budget.admits, requests))
     service = run.summary.tiers[requests[0].service_tier]
+    terms = (run.simulation or run.measurement or {}).get("cost")
+    cost = StepCost.from_terms(terms) if terms else None
 
     def times(name: str) -> tuple[float, float] | None:
         known = [time for request in requests if (time := getattr(request, name)) is not None]
@@ -102,7 +106,7 @@ def measure(run: Run, rate: float, budget: Budget) -> KneeStep:
         inside=inside / len(requests),
         overloaded=service.overloaded,
         holds=100 * inside >= budget.percentile * len(requests) and not service.overloaded,
-        diagnosis=run.summary.diagnosis,
+        diagnosis=diagnose(run.summary, requests, run.settings, cost, budget),
     )
 
 
@@ -134,16 +138,6 @@ def describe(budget: Budget) -> str:
     }
     parts = [f"{name} within {seconds(limit)}" for name, limit in limits.items() if limit]
     return f"{' and '.join(parts)}, for {budget.percentile:g}% of requests"
-
-
-def _is_inside(request: RequestRecord, budget: Budget) -> bool:
-    pairs = (
-        (request.first_output, budget.ttft),
-        (request.max_gap, budget.gap),
-        (request.mean_gap, budget.mean_gap),
-        (request.latency, budget.latency),
-    )
-    return request.failure is None and all((time or 0) <= limit for time, limit in pairs if limit)
 
 
 def _worth_loading(baseline: KneeStep, budget: Budget) -> bool:

@@ -158,6 +158,15 @@ class Budget:
     latency: float | None = None
     percentile: float = 90.0
 
+    def admits(self, request: RequestRecord) -> bool:
+        pairs = (
+            (request.first_output, self.ttft),
+            (request.max_gap, self.gap),
+            (request.mean_gap, self.mean_gap),
+            (request.latency, self.latency),
+        )
+        return not request.failure and all((time or 0) <= limit for time, limit in pairs if limit)
+
 
 @dataclass(frozen=True, kw_only=True)
 class KneeStep:

@@ -87,6 +87,7 @@ def bench(
     (--ttft, --gap or --latency), the load is raised in steps to find the knee.
     """
     from paceline.capacity.experiment import prepared
+    from paceline.capacity.knee import measure
     from paceline.capacity.load import LoadGenerator, find_knee
     from paceline.capacity.remote import Remote
     from paceline.cli.knee_report import knee_report
@@ -144,7 +145,11 @@ def bench(
     if run is None:
         typer.echo("Interrupted before any reply had come.", err=True)
         raise typer.Exit(_INTERRUPTED)
-    run = size(run) if searching else run
+    if searching:
+        run = size(run)
+    elif has_budget:
+        diagnosis = measure(run, 0, budget).diagnosis
+        run = replace(run, summary=replace(run.summary, diagnosis=diagnosis))
     _warn_of(generator.problems)
     verdict = budget if has_budget else None
     text = knee_report(run) if searching else report([run], {}, verdict)

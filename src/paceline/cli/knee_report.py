@@ -67,8 +67,8 @@ def _knee_parts(run: Run) -> Iterator[str]:
     beyond = next((step for step in knee.steps if not step.holds), None)
     if beyond and beyond.diagnosis:
         yield sentence("Diagnosis", f"At {figure(beyond.rate)} a second: {beyond.diagnosis.text}")
-    elif run.summary.diagnosis:
-        yield sentence("Diagnosis", run.summary.diagnosis.text)
+    elif (last := [knee.baseline, *knee.steps][-1]) and last.diagnosis:
+        yield sentence("Diagnosis", last.diagnosis.text)
 
 
 def _baseline(step: KneeStep, knee: Knee) -> str:

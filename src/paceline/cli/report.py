@@ -19,7 +19,7 @@ from paceline.cli.text import (
     table,
 )
 from paceline.records import Limit
-from paceline.settings import DEFAULT_GAP_SECONDS, DEFAULT_TTFT_SECONDS
+from paceline.settings import DEFAULT_GAP_SECONDS, DEFAULT_TTFT_SECONDS, SCHEDULING_OPTIONS
 
 MOST_REQUESTS_LISTED = 16
 MOST_STEP_LINES = 40
@@ -133,7 +133,7 @@ def _cost_phrases(run: Run) -> list[str]:
 
 
 def _setting_phrases(run: Run) -> list[str]:
-    given, summary = run.settings, run.summary
+    given, summary = dict.fromkeys(SCHEDULING_OPTIONS) | run.settings, run.summary
     by_ratio = given["policy"] == "waiting-ratio"
     phrases: dict[str, Any] = {
         "{}": given["policy"],
@@ -145,12 +145,12 @@ def _setting_phrases(run: Run) -> list[str]:
         "cache {:,}": given["kv_cache_tokens"],
         "context {:,}": given["max_model_len"],
         "queue limit {:,}": given["max_concurrent_requests"],
-        "no prefix cache": None if given["prefix_cache"] else "",
+        "no prefix cache": "" if given["prefix_cache"] is False else None,
         "ttft {}": _target(summary.ttft_target, given["ttft"], DEFAULT_TTFT_SECONDS),
         "gap {}": _target(summary.gap_target, given["gap"], DEFAULT_GAP_SECONDS),
     }
     if run.source == "bench":  # its summary's targets may be the budget, and not the server's
-        phrases |= {f"{name} {{}}": given[name] and target(given[name]) for name in ("ttft", "gap")}
+        phrases |= {f"{name} {{}}": (it := given[name]) and target(it) for name in ("ttft", "gap")}
     return [form.format(value) for form, value in phrases.items() if value is not None]
 
 
