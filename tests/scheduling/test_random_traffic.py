@@ -160,14 +160,16 @@ class Trial:
             assert timing.total_ms == pytest.approx(
                 1000 * (ended.ended_at - ended.arrival), abs=0.01
             )
-            assert ended.cached_tokens <= min(len(ended.prompt), ended.longest_prompt_tokens - 1)
+            assert ended.cached_tokens < ended.prompt_tokens
             assert self.settings.prefix_cache or not ended.cached_tokens
             assert self.scheduler.abort(ended, self.now) == []
             if ended.outcome == "finished":
                 assert timing.other_ms == pytest.approx(0, abs=0.01)
                 for sequence in ended.sequences:
                     branch = ended.branches[sequence.index] if ended.branches else []
-                    alone = answer_alone(ended.prompt + branch, sequence.index, ended.max_tokens)
+                    prompt = ended.prompt + branch
+                    room = self.scheduler.max_length - len(prompt)
+                    alone = answer_alone(prompt, sequence.index, min(ended.max_tokens, room))
                     assert (sequence.tokens, sequence.finish_reason) == alone
 
     def check_that_every_block_is_free(self):
