@@ -9,7 +9,11 @@ from typing import Annotated
 
 import typer
 
+from paceline.cli.batch import batch
+from paceline.cli.bench import bench
 from paceline.cli.calibrate import calibrate
+from paceline.cli.decide import decide
+from paceline.cli.plan import plan
 from paceline.cli.serve import serve
 from paceline.cli.simulate import simulate
 from paceline.errors import PacelineError
@@ -21,7 +25,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
-for _command in (serve, calibrate, simulate):
+for _command in (serve, batch, decide, bench, calibrate, simulate, plan):
     app.command()(_command)
 
 
