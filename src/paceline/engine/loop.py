@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Callable
 
 from paceline.engine.masks import Masks
+from paceline.engine.history import History
 from paceline.engine.outputs import Delta, Listener, Report, StepFailed
 from paceline.engine.progress import Progress
 from paceline.engine.stats import Stats
@@ -30,6 +31,7 @@ class StepLoop:
         request, before its listener hears of the ending."""
         self.runner = runner
         self.stats = Stats(scheduler.load())
+        self.history = History(scheduler)
         self._scheduler = scheduler
         self._on_end = on_end
         self._masks = Masks(vocab_size, post, self.abort)
@@ -40,6 +42,7 @@ class StepLoop:
     def add(self, progress: Progress) -> None:
         self._open[progress.request.id] = progress
         self._scheduler.add(progress.request)
+        self.history.add_request(progress.request, progress.received)
         self._masks.add(progress)
         self.stats.add_arrival(progress.request, progress.received)
 
@@ -91,6 +94,7 @@ class StepLoop:
         self.stats.lap("deliver")
         ended = self._scheduler.commit(step, result, now)
         self.stats.lap("plan")
+        self.history.add_step(step, now, self.stats.load, ended)
         for progress, delta in deltas:
             finished = progress.request.sequences[delta.index].finish_reason
             ready = progress.finish_answer(delta) if finished else delta
@@ -144,6 +148,7 @@ class StepLoop:
         progress = self._open[request_id]
         ending = error or progress.completion(time.monotonic())
         del self._open[request_id]
+        self.history.add_ending(progress.request, time.monotonic())
         self._masks.remove(progress.request)
         self.stats.add_ending(ending)
         self._reports[progress.listener] += progress.last_words(ending)

@@ -99,7 +99,7 @@ class WaitingRatio(Policy):
         reserved = self._reserved_blocks = {s: self._reserved_blocks[s] for s in seats.running}
         room = seats.blocks.capacity - sum(max(n, len(s.blocks)) for s, n in reserved.items())
         for sequence in self._queue:
-            answer = min(sequence.request.max_tokens - sequence.output_tokens, MOST_RESERVED_TOKENS)
+            answer = min(sequence.max_length - sequence.length, MOST_RESERVED_TOKENS)
             needed = blocks_for(sequence.length + answer)
             if needed > room and len(seats.running) < seats.capacity:
                 batch.hold("memory")

@@ -14,6 +14,7 @@ from paceline.server.batches import BatchRoutes
 from paceline.server.decisions import DecisionRoutes
 from paceline.server.failures import error_response, refusal
 from paceline.server.health import HealthRoutes
+from paceline.server.history import history_routes
 from paceline.server.metrics import Metrics
 from paceline.server.openai import OpenAIRoutes
 from paceline.server.reference import describe_api
@@ -32,6 +33,7 @@ def create_app(engine: Engine, relay: Relay) -> FastAPI:
         BatchRoutes(engine).router(),
         tgi_routes(engine, relay),
         token_routes(engine),
+        history_routes(engine),
         HealthRoutes(engine).router(),
     ):
         app.include_router(router)
