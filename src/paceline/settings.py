@@ -214,7 +214,7 @@ class Settings:
         whole_number(0, 65535), "PORT", "Port to listen on. Default 8000.", default=8000
     )
     api_key: str | None = _option(
-        _text, "KEY", "Bearer key for every route but /health and /metrics.", repr=False
+        _text, "KEY", "Bearer key for every route but /health, /metrics and the page.", repr=False
     )
     cors_allow_origin: tuple[str, ...] | None = _option(
         _origins, "ORIGIN...", "Let web pages from this origin call the server. Default: none."

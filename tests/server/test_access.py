@@ -22,7 +22,7 @@ def route_table(server):
             yield from ((method, path) for method in route.methods)
 
 
-def test_the_key_guards_every_route_but_health_and_metrics(serve, tiny_model):
+def test_the_key_guards_every_route_but_health_metrics_and_the_page(serve, tiny_model):
     server = serve(tiny_model(), api_key="Secret", cors_allow_origin="*")
     routes = set(route_table(server))
     assert {("POST", "/"), ("GET", "/openapi.json"), ("GET", "/docs/static/x")} <= routes
@@ -38,7 +38,8 @@ def test_the_key_guards_every_route_but_health_and_metrics(serve, tiny_model):
         headers = {"Authorization": wrong} if wrong else {}
         replies = {route: server.http.request(*route, headers=headers) for route in routes}
         let_in = {path for (_, path), reply in replies.items() if reply.status_code != 401}
-        assert let_in == {"/health", "/metrics"}
+        assert replies["POST", "/"].status_code == 401
+        assert let_in == {"/health", "/metrics", "/", "/ui", "/ui/"}
     assert replies["GET", "/v1/models"].headers["www-authenticate"] == "Bearer"
     right = {"Authorization": "bearer Secret"}
     assert 401 not in {server.http.request(*route, headers=right).status_code for route in routes}

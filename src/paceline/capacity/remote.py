@@ -77,12 +77,12 @@ class Remote:
     def unreachable(self, why: str) -> PacelineError:
         return PacelineError(f"cannot reach {self.root}: {why}")
 
-    def recent_run(self) -> Run:
-        """A Paceline server's recent past, without its steps."""
+    def recent_run(self, steps: bool = False) -> Run:
+        """A Paceline server's recent past."""
 
         async def fetch() -> Any:
             async with self.session() as session:
-                return await self.get(session, "/run?steps=0")
+                return await self.get(session, "/run" if steps else "/run?steps=0")
 
         if not is_run(document := asyncio.run(fetch())):
             raise PacelineError(f"{self.root} has no GET /run, so it is not a Paceline server")

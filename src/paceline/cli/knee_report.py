@@ -61,7 +61,7 @@ def _knee_parts(run: Run) -> Iterator[str]:
         yield _baseline(knee.baseline, knee)
     if knee.steps:
         yield _step_table(knee)
-    yield "\n".join(sentence(label, text) for label, text in _conclusions(run, knee))
+    yield "\n".join(sentence(label, text) for label, text in conclusions(run, knee))
     if law := littles_law(run.summary):
         yield paragraph(law)
     beyond = next((step for step in knee.steps if not step.holds), None)
@@ -105,7 +105,7 @@ def _step_table(knee: Knee) -> str:
     return table(rows, left=(len(shown) + 5,), space=2)
 
 
-def _conclusions(run: Run, knee: Knee) -> Iterator[tuple[str, str]]:
+def conclusions(run: Run, knee: Knee) -> Iterator[tuple[str, str]]:
     unfinished = "" if knee.complete else " The search stopped before it had narrowed this."
     if knee.capacity:
         bound = "at least " * (knee.fails_at is None)

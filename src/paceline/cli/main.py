@@ -16,6 +16,7 @@ from paceline.cli.decide import decide
 from paceline.cli.plan import plan
 from paceline.cli.serve import serve
 from paceline.cli.simulate import simulate
+from paceline.cli.view import view
 from paceline.errors import PacelineError
 
 app = typer.Typer(
@@ -25,7 +26,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
-for _command in (serve, batch, decide, bench, calibrate, simulate, plan):
+for _command in (serve, batch, decide, bench, calibrate, simulate, plan, view):
     app.command()(_command)
 
 

@@ -127,10 +127,10 @@ class Source:
         return replace(theirs, cost=chosen.cost, origin=chosen.origin)
 
 
-def recent_run(url: str, api_key: Value) -> "Run":
+def recent_run(url: str, api_key: Value, steps: bool = False) -> "Run":
     from paceline.capacity.remote import Remote
 
-    return Remote.at(url, Settings.from_env(api_key=api_key).api_key).recent_run()
+    return Remote.at(url, Settings.from_env(api_key=api_key).api_key).recent_run(steps)
 
 
 def one_of_each(values: Mapping[str, Values]) -> dict[str, Any]:

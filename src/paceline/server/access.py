@@ -18,6 +18,7 @@ from paceline.server.failures import refusal
 from paceline.settings import Settings
 
 OPEN_PATHS = frozenset({"/health", "/metrics"})
+_PAGE_PATHS = frozenset({"/", "/ui", "/ui/"})  # open to GET: the page holds no data, only code
 
 
 def guard(app: Starlette, settings: Settings) -> None:
@@ -56,7 +57,8 @@ class RequireKey:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         answer = self._app
-        if scope["path"] not in OPEN_PATHS and not self._has_key(scope):
+        is_page = scope["method"] == "GET" and scope["path"] in _PAGE_PATHS
+        if not (is_page or scope["path"] in OPEN_PATHS or self._has_key(scope)):
             message = "this server needs its API key, in the header Authorization: Bearer KEY"
             answer = refusal(scope, 401, message, {"WWW-Authenticate": "Bearer"})
         await answer(scope, receive, send)

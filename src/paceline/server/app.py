@@ -11,12 +11,14 @@ from paceline.engine.engine import Engine
 from paceline.errors import PacelineError
 from paceline.server.access import guard
 from paceline.server.batches import BatchRoutes
+from paceline.server.burst import burst_routes
 from paceline.server.decisions import DecisionRoutes
 from paceline.server.failures import error_response, refusal
 from paceline.server.health import HealthRoutes
 from paceline.server.history import history_routes
 from paceline.server.metrics import Metrics
 from paceline.server.openai import OpenAIRoutes
+from paceline.server.page import page_routes
 from paceline.server.reference import describe_api
 from paceline.server.relay import Relay
 from paceline.server.tgi import tgi_routes
@@ -34,6 +36,8 @@ def create_app(engine: Engine, relay: Relay) -> FastAPI:
         tgi_routes(engine, relay),
         token_routes(engine),
         history_routes(engine),
+        page_routes(live=True, needs_key=bool(engine.settings.api_key)),
+        burst_routes(engine, relay),
         HealthRoutes(engine).router(),
     ):
         app.include_router(router)

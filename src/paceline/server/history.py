@@ -1,6 +1,7 @@
 """The routes that look back: the recent past as a run file, and one request's story."""
 
 import asyncio
+import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict
@@ -33,11 +34,15 @@ def history_routes(engine: Engine) -> APIRouter:
         """
         seconds = None if last is None else _parameter("last", duration, last)
         most = MOST_STEPS if steps is None else _parameter("steps", whole_number(0), steps)
-        return await in_turn(
-            lambda: Response(
-                "".join(history.run(name, seconds, most).lines()), media_type="application/json"
-            )
-        )
+
+        def write() -> Response:
+            began = time.thread_time()
+            text = "".join(history.run(name, seconds, most).lines())
+            # What this cost, by which the page paces its polling.
+            cost = {"Server-Timing": f"cpu;dur={1000 * (time.thread_time() - began):.3f}"}
+            return Response(text, headers=cost, media_type="application/json")
+
+        return await in_turn(write)
 
     @router.get("/requests/{id:path}")
     async def request(id: str) -> Response:

@@ -12,7 +12,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from paceline.engine.outputs import Aborted, Completion, Ending
 
-_POLLED_PATHS = frozenset({"/health", "/metrics"})  # logged only when they fail
+_POLLED_PATHS = frozenset({"/health", "/metrics", "/run"})  # logged only when they fail
 _MAX_PATH_BYTES = 200
 _ENDINGS = "paceline.endings"
 

@@ -1,0 +1,104 @@
+"""`paceline view`."""
+
+import os
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from paceline.cli import workloads
+from paceline.cli.workloads import Value, option
+from paceline.errors import PacelineError
+from paceline.settings import OPTIONS, checked
+
+if TYPE_CHECKING:
+    from paceline.web.report import Shown
+
+_RUNS_HELP = "Run files, or the URL of a Paceline server for its recent past."
+
+
+def view(
+    runs: Annotated[list[str] | None, typer.Argument(metavar="[RUN]...", help=_RUNS_HELP)] = None,
+    *,
+    output: Annotated[
+        Path | None,
+        option("PAGE.html", "Write the report as one self-contained file.", "--output", "-o"),
+    ] = None,
+    port: Annotated[
+        Value, option("PORT", "Serve the page on this port. Default: any free one.", "--port")
+    ] = None,
+    api_key: workloads.ApiKey = None,
+) -> None:
+    """Show runs as a report with a step-by-step player, or with no RUN, try settings on sliders.
+
+    The figures are printed too, and several runs are compared with the first. Without -o the page
+    is served until Ctrl-C, unless there are runs and the output is not a terminal.
+    """
+    from paceline.capacity.run import write_whole
+    from paceline.web.page import page
+    from paceline.web.report import report_json
+
+    number = checked("--port", OPTIONS["port"].parse, port or 0)
+    if output:
+        _check_output(output, runs or [], port)
+    shown = [_read(name, api_key) for name in runs or []]
+    report = report_json(shown) if shown else "null"
+    if output:
+        write_whole(output, [page(f'{{"report": {report}}}')])
+        typer.echo(f"Wrote {output}\n", err=True)
+    if shown:
+        typer.echo(_as_text(shown))
+    if not output and (port or not shown or sys.stdout.isatty()):
+        _serve(report, number)
+
+
+def _check_output(output: Path, runs: Sequence[str], port: Value) -> None:
+    if not runs:
+        raise PacelineError("-o needs a run file to report on; `paceline simulate -o` writes one")
+    if port:
+        raise PacelineError("-o writes the page and --port serves it; give only one")
+    workloads.check_output(output, workloads.Source())
+    if output.suffix == ".json" or output.resolve() in (Path(name).resolve() for name in runs):
+        raise PacelineError(f"the page must not replace a run; name it {output.stem}.html")
+
+
+def _read(name: str, api_key: Value) -> "Shown":
+    from paceline.capacity.knee import describe
+    from paceline.capacity.run import Run
+    from paceline.cli.knee_report import conclusions
+    from paceline.web.report import Shown
+
+    run = workloads.recent_run(name, api_key, steps=True) if "://" in name else Run.load(name)
+    if not run.knee:
+        return Shown(name, run)
+    return Shown(name, run, [("Budget", describe(run.knee.budget)), *conclusions(run, run.knee)])
+
+
+def _as_text(shown: Sequence["Shown"]) -> str:
+    from paceline.cli.comparison import comparison
+    from paceline.cli.knee_report import knee_report
+    from paceline.cli.report import report
+
+    runs = [each.run for each in shown]
+    if len(runs) > 1:
+        return comparison(runs, [each.name for each in shown])
+    return knee_report(runs[0]) if runs[0].knee else report(runs, {})
+
+
+def _serve(report: str, port: int) -> None:
+    import threading
+    import webbrowser
+
+    from paceline.server.sockets import listen, url_of
+    from paceline.server.viewer import serve_page
+
+    with listen("127.0.0.1", port) as listener:
+        url = f"{url_of(listener)}/ui"
+        typer.echo(f"\nThe page is at {url} until Ctrl-C.", err=True)
+        # With no desktop, `webbrowser` would take over the terminal with a text browser.
+        desktop = sys.platform != "linux" or {"DISPLAY", "WAYLAND_DISPLAY"} & os.environ.keys()
+        if desktop and sys.stdout.isatty():
+            threading.Thread(target=webbrowser.open, args=[url], daemon=True).start()
+        serve_page(report, listener)

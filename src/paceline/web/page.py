@@ -1,0 +1,75 @@
+"""Builds the page as one document, so that the server's page and a saved report are one thing.
+
+Each script is a JavaScript module, carried in an import map. There is no build step.
+"""
+
+import json
+from base64 import b64encode
+from functools import cache
+from hashlib import sha256
+from pathlib import Path
+
+_HERE = Path(__file__).parent
+_CHARTS = _HERE / "vendor" / "uplot"
+_START = 'import "paceline/main.js";'
+
+
+def page(contents: str) -> str:
+    """`contents` is the JSON that `main.js` reads to learn what to show."""
+    data = contents.replace("<", "\\u003c")  # so that no id can close the element
+    return f"""{_head()}
+<body>
+<noscript>This page needs JavaScript.</noscript>
+<script type="application/json" id="contents">{data}</script>
+</body>
+</html>
+"""
+
+
+@cache
+def _head() -> str:
+    modules = {f"paceline/{path.name}": _module(path) for path in _files("scripts", "*.js")}
+    imports = json.dumps({"imports": modules})
+    charts = f"/*\n{_read(_CHARTS / 'LICENSE')}*/\n{_read(_CHARTS / 'uPlot.iife.min.js')}"
+    styles = "\n".join(map(_read, [_CHARTS / "uPlot.min.css", *_files("styles", "*.css")]))
+    # The browser itself then keeps the page from every other host.
+    policy = (
+        "default-src 'none'; connect-src 'self'; img-src data:; style-src 'unsafe-inline'; "
+        f"script-src data: {' '.join(map(_hash, (imports, charts, _START)))}; "
+        "base-uri 'none'; form-action 'none'"
+    )
+    return f"""<!doctype html>
+<html lang="en">
+<head>
+<meta charset="utf-8">
+<meta name="viewport" content="width=device-width, initial-scale=1">
+<meta http-equiv="Content-Security-Policy" content="{policy}">
+<title>Paceline</title>
+<link rel="icon" href="{_data_url("image/svg+xml", _read(_HERE / "icon.svg"))}">
+<style>{styles}</style>
+<script type="importmap">{imports}</script>
+<script>{charts}</script>
+<script type="module">{_START}</script>
+</head>"""
+
+
+def _module(path: Path) -> str:
+    """A module at a data URL has no folder, so it names its neighbours through the import map."""
+    source = _read(path).replace('from "./', 'from "paceline/')
+    return _data_url("text/javascript", f"{source}//# sourceURL={path.name}\n")
+
+
+def _files(folder: str, pattern: str) -> list[Path]:
+    return sorted((_HERE / folder).glob(pattern))
+
+
+def _read(path: Path) -> str:
+    return path.read_text(encoding="utf-8")
+
+
+def _data_url(media_type: str, text: str) -> str:
+    return f"data:{media_type};base64,{b64encode(text.encode()).decode()}"
+
+
+def _hash(script: str) -> str:
+    return f"'sha256-{b64encode(sha256(script.encode()).digest()).decode()}'"

@@ -1,0 +1,148 @@
+// One line chart, drawn by uPlot. It follows the theme and the text size, and has its data as text.
+
+import { fill, h, table } from "./dom.js";
+
+const DASHES = [[], [7, 4], [2, 3], [10, 3, 2, 3]]; // so that lines differ by more than colour
+const COLOURS = 5;
+const MOST_TABLE_ROWS = 30;
+
+const theme = (name) => getComputedStyle(document.documentElement).getPropertyValue(`--${name}`);
+const rem = () => parseFloat(getComputedStyle(document.documentElement).fontSize);
+const font = (scale = 1) => `${Math.round(0.75 * rem() * scale)}px ${theme("font")}`;
+
+export class Chart {
+  #holder = h(".plot", { role: "img" });
+  #readout = h("p.note.line.readout", { "aria-hidden": "true" });
+  #table = h("div");
+  #details = h("details", { ontoggle: () => this.#tabulate() }, h("summary", {}, "As a table"), this.#table);
+  #plot = null;
+  #data = [];
+  #marks = [];
+
+  /**
+   * `x` and `y` each have a `format` for values and a `tick` for the axis; `x` also has a `label`.
+   * `style` is "lines", "both" or "points".
+   */
+  constructor(title, { x, y, series, style = "lines" }) {
+    Object.assign(this, { title, x, y, series, style });
+    const key = series.map((label, n) =>
+      h("li", {}, h(`span.stroke.colour-${n % COLOURS}.dash-${n % DASHES.length}`), label),
+    );
+    const caption = h("figcaption.split", {}, h("h3", {}, title), series.length > 1 && h("ul.legend", {}, key));
+    this.element = h("figure", {}, caption, this.#holder, this.#readout, this.#details);
+
+    const scheme = matchMedia("(prefers-color-scheme: dark)");
+    const rebuild = () => {
+      this.#plot?.destroy();
+      this.#plot = this.#holder.clientWidth ? this.#build() : null;
+      if (this.element.isConnected) return;
+      observer.disconnect();
+      scheme.removeEventListener("change", rebuild);
+    };
+    const observer = new ResizeObserver(() => requestAnimationFrame(rebuild));
+    observer.observe(this.#holder);
+    scheme.addEventListener("change", rebuild);
+  }
+
+  /**
+   * `data` is the x values in order, and then each series. A mark has a `label`, and an `x`, a `y`
+   * or both: a vertical line, a horizontal one, or a point's name.
+   */
+  show(data, marks = []) {
+    [this.#data, this.#marks] = [data, marks];
+    const ranges = this.series.map((label, n) => {
+      const values = data[n + 1].filter((value) => value != null);
+      const [least, most] = [Math.min(...values), Math.max(...values)].map((v) => this.y.format(v));
+      return values.length ? `${label} from ${least} to ${most}` : `${label} unknown`;
+    });
+    this.#holder.ariaLabel = `${this.title}: ${[...ranges, ...marks.map((m) => m.label)].join("; ")}.`;
+    this.#plot?.setData(data);
+    this.#read(null);
+    this.#tabulate();
+    return this;
+  }
+
+  #build() {
+    const highest = (axis, most) => Math.max(most ?? 0, ...this.#marks.map((mark) => mark[axis] ?? 0));
+    const fromZero = (axis) => (_, __, most) => [0, 1.12 * highest(axis, most) || 1];
+    const axis = ({ tick }, more) => ({
+      stroke: theme("muted"),
+      font: font(),
+      grid: { stroke: theme("grid"), width: 1 },
+      ticks: { show: false },
+      values: (_, values) => values.map((value) => tick(value)),
+      ...more,
+    });
+    const line = (_, n) => ({
+      stroke: theme(`series-${n % COLOURS}`),
+      dash: DASHES[n % DASHES.length].map((length) => length * devicePixelRatio),
+      width: 2,
+      spanGaps: true,
+      points: { show: this.style !== "lines", size: 7, fill: theme(`series-${n % COLOURS}`) },
+      ...(this.style === "points" && { paths: () => null }),
+    });
+    const options = {
+      width: this.#holder.clientWidth,
+      height: this.#holder.clientHeight,
+      padding: [0.6 * rem(), rem(), 0, 0],
+      legend: { show: false },
+      cursor: { y: false, drag: { x: false } },
+      scales: {
+        x: { time: false, ...(this.style !== "lines" && { range: fromZero("x") }) },
+        y: { range: fromZero("y") },
+      },
+      axes: [
+        axis(this.x, { size: 1.6 * rem(), space: 4 * rem() }),
+        axis(this.y, { size: 3.6 * rem(), space: 2.2 * rem() }),
+      ],
+      series: [{}, ...this.series.map(line)],
+      hooks: {
+        draw: [(plot) => this.#marks.forEach((mark) => drawMark(plot, mark))],
+        setCursor: [(plot) => this.#read(plot.cursor.idx)],
+      },
+    };
+    return new uPlot(options, this.#data, this.#holder);
+  }
+
+  #row(index) {
+    const [at, ...values] = this.#data.map((column) => column[index]);
+    return [this.x.format(at), ...values.map((value) => this.y.format(value))];
+  }
+
+  /** Under the chart: the values at the pointer, or else what the axis is. */
+  #read(index) {
+    if (index == null || index >= this.#data[0].length) return fill(this.#readout, this.x.label);
+    const [at, ...values] = this.#row(index);
+    fill(this.#readout, `${at}: ${values.map((text, n) => `${this.series[n]} ${text}`).join(", ")}`);
+  }
+
+  #tabulate() {
+    if (!this.#details.open) return;
+    const { length } = this.#data[0];
+    const stride = Math.ceil(length / MOST_TABLE_ROWS);
+    const indexes = [...Array(length).keys()].filter((n) => (length - 1 - n) % stride === 0);
+    fill(this.#table, table([this.x.label, ...this.series], indexes.map((n) => this.#row(n))));
+  }
+}
+
+function drawMark(plot, { x, y, label }) {
+  const { ctx, bbox } = plot;
+  const [pad, right] = [5 * devicePixelRatio, bbox.left + bbox.width];
+  const left = x == null ? bbox.left : plot.valToPos(x, "x", true);
+  const top = y == null ? bbox.top : plot.valToPos(y, "y", true);
+  ctx.save();
+  ctx.strokeStyle = ctx.fillStyle = theme("ink");
+  ctx.lineWidth = devicePixelRatio;
+  ctx.setLineDash([pad / 2, pad / 2]);
+  ctx.beginPath();
+  ctx.moveTo(left, top);
+  if (x == null) ctx.lineTo(right, top);
+  if (y == null) ctx.lineTo(left, bbox.top + bbox.height);
+  ctx.stroke();
+  ctx.font = font(devicePixelRatio);
+  const fits = left + pad + ctx.measureText(label).width < right;
+  ctx.textAlign = fits ? "left" : "right";
+  ctx.textBaseline = y == null ? "top" : "bottom";
+  ctx.fillText(label, fits ? left + pad : left - pad, y == null ? top : top - pad / 2);
+  ctx.restore();
+}

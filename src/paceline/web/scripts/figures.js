@@ -1,0 +1,100 @@
+// The charts of a report, each from one run or several.
+
+import { Chart } from "./chart.js";
+import { card, h, note, table } from "./dom.js";
+import { RANKS, overTime, percentiles } from "./series.js";
+import { count, figure, percent, round, seconds } from "./words.js";
+
+export const AMOUNT = { format: (value) => figure(value), tick: round };
+const TIME = { format: (value) => seconds(value), tick: (value) => seconds(value, round) };
+const SERVED = { ...AMOUNT, label: "Requests served a second" };
+const TIMES = { ttft: "First token", gap: "Largest gap", latency: "Latency" };
+const SLICES = 200;
+
+const row = (charts) => h(".charts", {}, charts.map((chart) => chart && chart.element));
+const limit = (name, time) => (time ? [{ y: time, label: `${name} ${seconds(time, round)}` }] : []);
+
+export function kneeCard({ run: { knee }, findings }) {
+  const steps = knee.steps.toSorted((a, b) => a.requests_per_second - b.requests_per_second);
+  const best = knee.steps.find((step) => step.rate === knee.capacity);
+  const mark = best ? [{ x: best.requests_per_second, label: `knee at ${figure(knee.capacity)} offered` }] : [];
+  const rank = `p${knee.budget.percentile}`;
+  const measured = Object.keys(TIMES).filter((name) => steps.some((step) => step[name]));
+  const charts = measured.map((name) => {
+    const column = (n) => steps.map((step) => step[name]?.[n] ?? null);
+    return new Chart(TIMES[name], { x: SERVED, y: TIME, series: [rank, "median"], style: "both" }).show(
+      [steps.map((step) => step.requests_per_second), column(1), column(0)],
+      [...mark, ...limit("budget", knee.budget[name])],
+    );
+  });
+  const loads = knee.steps.map((step) => [
+    figure(step.rate),
+    figure(step.requests_per_second),
+    count(step.requests),
+    ...measured.map((name) => seconds(step[name]?.[1])),
+    percent(step.inside),
+    step.holds ? h("span.good", {}, "✓ holds") : h("span.bad", {}, step.overloaded ? "▲ overload" : "▲ misses"),
+  ]);
+  const times = measured.map((name) => `${TIMES[name]}, ${rank}`);
+  const headings = ["Offered a second", "Served", "Sent", ...times, "Inside budget", "Verdict"];
+  return card(
+    "Latency against throughput",
+    h("dl.findings", {}, findings.map(([label, text]) => [h("dt", {}, label), h("dd", {}, text)])),
+    row(charts),
+    loads.length > 0 && table(headings, loads),
+  );
+}
+
+/** With no search to draw, each run is one point. */
+export function pointsCard(shown) {
+  const points = shown
+    .map(({ name, run }) => ({ name, summary: run.summary, x: run.summary.requests_per_second }))
+    .sort((a, b) => a.x - b.x);
+  const charts = ["ttft", "latency"].map((field) => {
+    const known = points.filter(({ summary }) => summary[field].p90 != null);
+    if (!known.length) return null;
+    const marks = known.map(({ name, summary, x }) => ({ x, y: summary[field].p90, label: name }));
+    const target = field === "ttft" ? limit("target", shown[0].run.summary.ttft_target) : [];
+    const chart = new Chart(`${TIMES[field]}, p90`, { x: SERVED, y: TIME, series: ["p90"], style: "points" });
+    return chart.show([marks.map((mark) => mark.x), marks.map((mark) => mark.y)], [...marks, ...target]);
+  });
+  return card("Latency against throughput", row(charts));
+}
+
+export function distributionsCard(shown) {
+  const rank = (value) => `p${value}`;
+  const x = { label: "Percentile of requests", format: rank, tick: rank };
+  const series = shown.map(({ name }) => name);
+  const charts = Object.entries(TIMES).map(([name, title]) => {
+    const columns = shown.map(({ run }) => percentiles(run, name === "gap" ? "max_gap" : name));
+    if (columns.every(([least]) => least === null)) return null;
+    const targets = new Set(shown.map(({ run }) => run.summary[`${name}_target`]));
+    const marks = [...targets].flatMap((target) => limit("target", target));
+    return new Chart(title, { x, y: TIME, series }).show([RANKS, ...columns], marks);
+  });
+  return charts.some(Boolean) && card("Distributions", row(charts));
+}
+
+export function overTimeCard(run) {
+  if (!run.requests.length) return null;
+  const [start, end] = [run.requests[0].arrival, run.summary.finished_at];
+  const { times, waiting, running, tokens, memory } = overTime(run, start, end, SLICES);
+  const x = { ...TIME, label: "Time in the run" };
+  const chart = (title, series, columns, marks) =>
+    new Chart(title, { x, y: AMOUNT, series }).show([times, ...columns], marks);
+  const seen = run.steps?.some((step) => step.kv_tokens != null);
+  const room = run.settings.kv_cache_tokens;
+  // A room far above the use would flatten the line, and a live server forgets its oldest steps.
+  const marks = room < 4 * Math.max(...memory) && room ? [{ y: room, label: `room for ${count(room)}` }] : [];
+  const held = seen && memory.map((level, n) => (times[n] < run.steps[0].start ? null : level));
+  const why = run.source === "simulated" ? "simulate with --steps" : "use the server's own GET /run";
+  return card(
+    "Over time",
+    row([
+      chart("Requests", ["running", "waiting"], [running, waiting]),
+      seen && chart("KV cache, in tokens", ["used"], [held], marks),
+      chart("Output tokens a second", ["tokens"], [tokens]),
+    ]),
+    !seen && note(`This run has no steps. For the player and for memory over time, ${why}.`),
+  );
+}

@@ -1,0 +1,97 @@
+// Small pictures of one or two figures. Each also says its figures in words.
+
+import { h, note } from "./dom.js";
+import { count, percent, round, seconds } from "./words.js";
+
+const width = (share) => `${100 * Math.min(1, share || 0)}%`;
+
+export function tile(label, value, detail) {
+  return h(
+    ".tile",
+    { role: "group", "aria-label": label },
+    h("p.label", {}, label),
+    h("p.value", {}, h("b", {}, value)),
+    detail && note(detail),
+  );
+}
+
+/** Reads "5,600 of 8,000 used". A null `capacity` is unbounded. */
+export function meter(label, used, capacity, verb) {
+  const limit = capacity ? ` of ${count(capacity)} ${verb}` : ` ${verb}, no limit`;
+  const level = h(used >= 0.95 * capacity ? ".level.full" : ".level", {
+    style: { width: width(capacity && used / capacity), minWidth: used && capacity ? "3px" : 0 },
+  });
+  return h(
+    ".tile",
+    { role: "group", "aria-label": label },
+    h("p.label", {}, label),
+    h("p.value", {}, h("b", {}, count(used)), limit),
+    h(".track", {}, level),
+  );
+}
+
+/** Where some time went. `parts` are [state, label, seconds]; unknown ones are left out. */
+export function timeBar(parts) {
+  const known = parts.filter(([, , time]) => time != null);
+  const total = known.reduce((sum, [, , time]) => sum + time, 0);
+  const pieces = known.map(([state, , time]) =>
+    h(`.piece.${state}`, { style: { width: width(time / total) } }),
+  );
+  const entries = known.map(([state, label, time]) =>
+    h("li", {}, h(`span.swatch.${state}`), `${label} `, h("b", {}, seconds(time))),
+  );
+  return h(".time-bar", {}, h(".pieces", {}, pieces), h("ul.legend", {}, entries));
+}
+
+/** From the `timing` object of a reply. */
+export function timingBar(timing) {
+  return timeBar([
+    ["waiting", "Queue", timing.queue_ms / 1000],
+    ["prefill", "Prefill", timing.prefill_ms / 1000],
+    ["decode", "Decode", timing.decode_ms / 1000],
+    ["paused", "Paused", timing.paused_ms / 1000 || null],
+    ["other", "Other", timing.other_ms / 1000],
+  ]);
+}
+
+export function queueAgainstInference({ wait, inference, latency }) {
+  if (wait?.mean == null || inference?.mean == null) {
+    return note(latency?.mean == null ? "No request has finished." : "This server did not say.");
+  }
+  const rest = latency.mean - wait.mean - inference.mean;
+  const bar = timeBar([
+    ["waiting", "Queue", wait.mean],
+    ["decode", "Inference", inference.mean],
+    ["other", "Paused and other", rest > 1e-6 ? rest : null],
+  ]);
+  return [bar, note(`Of the mean latency, ${seconds(latency.mean)}.`)];
+}
+
+export function targets(summary) {
+  return [
+    againstTarget("First token", summary.ttft, "p90", summary.ttft_target, summary.inside_ttft),
+    againstTarget("Gap between tokens", summary.gap, "p99", summary.gap_target, summary.inside_gap),
+  ];
+}
+
+function againstTarget(label, stats, rank, target, inside) {
+  const tail = stats[rank];
+  const scale = 1.15 * Math.max(target ?? 0, tail ?? 0);
+  const verdict = tail > target ? h("span.bad", {}, "▲ over") : h("span.good", {}, "✓ within");
+  const judged = tail != null && target != null;
+  const goal = [judged ? verdict : "target", ` ${seconds(target, round)}`];
+  const share = judged && inside != null ? ` · ${percent(inside)} of requests inside` : "";
+  return h(
+    ".target",
+    { role: "group", "aria-label": label },
+    h("p.split", {}, h("b", {}, label), target != null && h("span", {}, goal)),
+    h(
+      ".track",
+      {},
+      h(".level.tail", { style: { width: width(tail / scale) } }),
+      h(".level", { style: { width: width(stats.p50 / scale) } }),
+      target != null && h(".goal", { style: { left: width(target / scale) } }),
+    ),
+    note(`median ${seconds(stats.p50)} · ${rank} ${seconds(tail)}${share}`),
+  );
+}

@@ -1,0 +1,162 @@
+// The server as it is now, from polling GET /run.
+
+import { diagnosis, sourceBadge } from "./about.js";
+import { Chart } from "./chart.js";
+import { chat } from "./chat.js";
+import { button, card, fill, h, note } from "./dom.js";
+import { AMOUNT } from "./figures.js";
+import { meter, queueAgainstInference, targets, tile } from "./gauges.js";
+import { Lanes, legend } from "./lanes.js";
+import { batchText } from "./narration.js";
+import { requestTable } from "./request.js";
+import { overTime } from "./series.js";
+import { call } from "./server.js";
+import { snapshot, timelineOf } from "./timeline.js";
+import { LIMITS, count, figure, seconds } from "./words.js";
+
+const WINDOW_SECONDS = 60;
+const RATE_SECONDS = 5;
+const STEPS = 120;
+const ROWS = 12;
+const POLL_MS = 1000;
+const WATCHING_POLL_MS = 300; // while a reply or a burst of the page's own is on its way
+const MOST_SHARE_OF_A_CORE = 0.005; // that answering the polls may take
+
+export class Live {
+  #title = h("header.title");
+  #problem = h("p.problem", { role: "alert" });
+  #tiles = h(".tiles");
+  #lanes = new Lanes();
+  #empty = h(".empty", {}, note("Nothing has run in the last minute. Send a burst to see batching."));
+  #underLanes = h(".split");
+  #burstNote = h("p.bad", { role: "status" });
+  #burst = button("Send a burst", () => this.#sendBurst(), ".primary");
+  #diagnosis = h("div");
+  #targets = h(".stack");
+  #time = h(".stack");
+  #requests = h("div");
+  #watching = 0;
+  #timer = null;
+  #drawn = null;
+
+  constructor() {
+    const ago = (value) => (value < 0 ? `−${count(-value)} s` : "now");
+    const x = { label: "The last minute", format: ago, tick: ago };
+    this.throughput = new Chart("Output tokens a second", { x, y: AMOUNT, series: ["tokens"] });
+    this.queue = new Chart("Requests", { x, y: AMOUNT, series: ["running", "waiting"] });
+    this.throughput.show([[], []]);
+    this.queue.show([[], [], []]);
+    this.#lanes.makeRoomFor(ROWS);
+    const steps = h(
+      "section.card",
+      { "aria-label": "Recent steps" },
+      h("header.split", {}, h("h2", {}, "Recent steps"), this.#burstNote, this.#burst),
+      h(".layers", {}, this.#lanes.element, this.#empty),
+      this.#underLanes,
+    );
+    this.element = h(
+      ".stack",
+      {},
+      [this.#title, this.#problem, this.#tiles],
+      h(".columns.uneven", {}, steps, chat((reply) => this.#watch(reply))),
+      this.#diagnosis,
+      h(".columns", {}, card("Against the targets", this.#targets), card("Queue against inference", this.#time)),
+      card("Over time", h(".charts", {}, this.throughput.element, this.queue.element)),
+      card("Latest requests", this.#requests),
+    );
+    document.addEventListener("visibilitychange", () => this.wake());
+  }
+
+  /** Polls soon, unless a poll is on its way. Polling stops by itself when nobody can see it. */
+  wake(ms = 0) {
+    if (this.polling) return;
+    clearTimeout(this.#timer);
+    this.#timer = setTimeout(() => this.#poll(), ms);
+  }
+
+  async #poll() {
+    if (document.hidden || this.element.offsetParent === null) return;
+    let costMs = 0;
+    this.polling = true;
+    try {
+      const response = await call(`run?last=${WINDOW_SECONDS}s&steps=${STEPS}`);
+      costMs = Number(/dur=([\d.]+)/.exec(response.headers.get("Server-Timing"))?.[1] ?? 0);
+      this.#draw(await response.json());
+      fill(this.#problem);
+    } catch (error) {
+      if (!this.#problem.textContent) fill(this.#problem, `${error.message} What is shown is out of date.`);
+    }
+    this.polling = false;
+    this.wake(this.#watching ? Math.max(WATCHING_POLL_MS, 20 * costMs) : Math.max(POLL_MS, costMs / MOST_SHARE_OF_A_CORE));
+  }
+
+  async #watch(work) {
+    this.#watching++;
+    this.wake(WATCHING_POLL_MS / 2);
+    try {
+      return await work;
+    } finally {
+      this.#watching--;
+      this.wake();
+    }
+  }
+
+  async #sendBurst() {
+    if (this.#burst.ariaDisabled) return;
+    this.#burst.ariaDisabled = true;
+    fill(this.#burstNote);
+    try {
+      const { sent, errors } = await (await this.#watch(call("ui/burst", {}))).json();
+      fill(this.#burstNote, errors.length > 0 && `${errors.length} of ${sent} failed: ${errors[0]}`);
+    } catch (error) {
+      fill(this.#burstNote, error.message);
+    }
+    this.#burst.ariaDisabled = null;
+  }
+
+  #draw(run) {
+    const { summary, settings, steps, open, requests, measurement } = run;
+    const slices = overTime(run, measurement.now - WINDOW_SECONDS, measurement.now, WINDOW_SECONDS);
+    const times = slices.times.map((_, n) => n + 1 - WINDOW_SECONDS);
+    this.throughput.show([times, slices.tokens]);
+    this.queue.show([times, slices.running, slices.waiting]);
+
+    const rate = slices.tokens.slice(-RATE_SECONDS).reduce((a, b) => a + b) / RATE_SECONDS;
+    const step = open.length ? steps.at(-1) : null; // with nobody here, the last step is history
+    const waiting = step?.waiting ?? open.length;
+    fill(
+      this.#tiles,
+      tile("Queue", count(waiting), waiting ? (LIMITS[step?.held_by] ?? "until the next step") : "nobody is waiting"),
+      meter("Seats", step?.running ?? 0, settings.max_num_seqs, "taken"),
+      meter("KV cache", step?.kv_tokens ?? 0, settings.kv_cache_tokens, "used"),
+      tile("Output tokens a second", figure(rate), `over the last ${RATE_SECONDS} s`),
+    );
+
+    // What is being read or pressed is left alone, unless it has changed.
+    const state = [steps.at(-1)?.end, steps.length, requests.length, open.length].join();
+    if (state === this.#drawn || this.element.querySelector("button.name:active")) return;
+    this.#drawn = state;
+    fill(this.#title, h("h1", {}, measurement.model), sourceBadge(run), note(`policy ${settings.policy}`));
+    fill(this.#diagnosis, diagnosis(summary.diagnosis));
+    fill(this.#targets, targets(summary));
+    fill(this.#time, queueAgainstInference(summary));
+    const latest = [...requests, ...open].sort((a, b) => b.arrival - a.arrival).slice(0, ROWS);
+    fill(this.#requests, latest.length ? requestTable(latest, run) : note("None in the last minute."));
+    this.#drawSteps(run);
+  }
+
+  #drawSteps(run) {
+    const last = run.steps.length - 1;
+    this.#empty.hidden = last >= 0;
+    this.#lanes.element.style.visibility = last >= 0 ? "" : "hidden";
+    let latest = "";
+    if (last >= 0) {
+      const timeline = timelineOf(run);
+      const { start, end } = run.steps[last];
+      this.#lanes.draw(timeline, 0, last, false);
+      this.#lanes.point(last, run.open.length === 0);
+      latest = `Latest step, ${seconds(end - start)}: ${batchText(snapshot(timeline, last), last)}`;
+    }
+    fill(this.#underLanes, legend(run), h("p.note.line.latest", {}, latest));
+  }
+}

@@ -1,0 +1,120 @@
+// Sliders that rerun the server's own simulator. Nothing here knows how a batch is formed.
+
+import { diagnosis } from "./about.js";
+import { card, choices, fill, h, menu, note } from "./dom.js";
+import { tile } from "./gauges.js";
+import { whyHeld } from "./narration.js";
+import { Player } from "./player.js";
+import { littlesLaw } from "./report.js";
+import { call } from "./server.js";
+import { count, plural, seconds } from "./words.js";
+
+const tokens = (value) => plural(value, "token");
+const SLIDERS = {
+  max_num_seqs: { label: "Seats", format: count },
+  kv_cache_tokens: { label: "Cache size", format: tokens },
+  prompt_tokens: { label: "Request size", format: (value) => plural(value, "prompt token") },
+  output_tokens: { label: "Answer length", format: tokens, inScript: true },
+  requests: { label: "Requests", format: count, inScript: true },
+  rate: { label: "Load", format: (rate) => (rate ? `${rate} a second` : "all at once"), inScript: true },
+};
+
+export function whatIf({ stops, presets }) {
+  let question;
+  let asking = false;
+  const [lesson, problem] = [note(), h("p.problem", { role: "alert" })];
+  const [outcome, stage] = [h(".stack", { role: "status" }), h("div")];
+  const player = new Player();
+  const results = h(".stack.results", {}, problem, outcome, stage);
+
+  const choose = (preset) => {
+    const { values, script, lesson: text } = presets[preset];
+    lesson.textContent = text;
+    change({ ...values, preset, scripted: script.length > 0 });
+  };
+  const change = (values) => {
+    question = { ...question, ...values };
+    for (const [name, control] of Object.entries(controls)) control.set(question[name], question.scripted);
+    if (!asking) ask();
+  };
+  // One question at a time: of the values that a slider passes meanwhile, only the last is asked.
+  const ask = async () => {
+    const asked = question;
+    results.ariaBusy = asking = true;
+    try {
+      const run = await (await call("ui/what-if", asked)).json();
+      const peak = busiestStep(run);
+      fill(outcome, describe(run, run.steps[peak]));
+      if (run.steps.length) player.load(run, asked.scripted ? 0 : peak);
+      fill(stage, run.steps.length > 0 && player.element);
+      fill(problem);
+    } catch (error) {
+      fill(problem, error.message);
+      [outcome, stage].forEach((stale) => fill(stale));
+    }
+    results.ariaBusy = asking = false;
+    if (question !== asked) ask();
+  };
+
+  const examples = Object.entries(presets).map(([name, { title }]) => [name, title]);
+  const example = menu("Example", examples, choose);
+  const controls = {
+    policy: choices("Policy", stops.policy.map((name) => [name, name]), (policy) => change({ policy })),
+    ...Object.fromEntries(Object.keys(SLIDERS).map((name) => [name, slider(name, stops[name], change)])),
+  };
+  choose(examples[0][0]);
+  return h(
+    ".what-if",
+    {},
+    h(
+      ".stack",
+      {},
+      card("Start from", example.element, lesson),
+      card("Change", Object.values(controls).map(({ element }) => element)),
+    ),
+    results,
+  );
+}
+
+function slider(name, stops, change) {
+  const { label, format, inScript } = SLIDERS[name];
+  // To move the load's sliders is to leave an example's own requests for even ones.
+  const oninput = () => change({ [name]: stops[input.valueAsNumber], ...(inScript && { scripted: false }) });
+  const input = h("input", { type: "range", min: 0, max: stops.length - 1, "aria-label": label, oninput });
+  const shown = h("b");
+  const set = (value, scripted) => {
+    input.value = stops.indexOf(value);
+    input.ariaValueText = shown.textContent = scripted && inScript ? "as in the example" : format(value);
+  };
+  return { element: h("label.slider", {}, h("span.split", {}, label, shown), input), set };
+}
+
+/**
+ * The step that shows what bound the run: the most running, and then the longest queue. A limit
+ * that lasts outranks a step's budget, which only makes newcomers take turns.
+ */
+function busiestStep({ steps }) {
+  const rank = (step) => [step.running, step.waiting, step.held_by === "step_budget" ? 0 : 1];
+  const lead = (a, b) => rank(a).map((value, n) => value - rank(b)[n]).find(Boolean) ?? 0;
+  return steps.reduce((best, step, n) => (lead(step, steps[best]) > 0 ? n : best), 0);
+}
+
+function describe({ summary, settings }, step) {
+  const why = step?.waiting ? `because ${whyHeld(step, settings)}` : "nobody, at the peak";
+  const extras = [
+    summary.preemptions && plural(summary.preemptions, "preemption"),
+    summary.failed && `${count(summary.failed)} refused`,
+  ];
+  return [
+    h(
+      ".tiles",
+      {},
+      tile("Run at once", count(step?.running ?? 0), `of ${plural(summary.requests, "request")}, at the peak`),
+      tile("Wait", count(step?.waiting ?? 0), why),
+      tile("Mean wait", seconds(summary.wait.mean), `longest ${seconds(summary.wait.max)}`),
+      tile("All done after", seconds(summary.finished_at), extras.filter(Boolean).join(", ") || "no preemptions"),
+    ),
+    diagnosis(summary.diagnosis),
+    littlesLaw(summary),
+  ];
+}

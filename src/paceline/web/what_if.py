@@ -1,0 +1,69 @@
+"""Runs the simulator for the page's sliders.
+
+It runs in a process of its own, since in a server's process it would keep the GIL from the engine.
+"""
+
+import json
+import os
+import subprocess
+import sys
+from collections.abc import Mapping
+from dataclasses import asdict
+from string import ascii_uppercase
+from typing import Any
+
+from paceline.capacity.run import Run
+from paceline.errors import InvalidRequest, PacelineError
+from paceline.web.presets import PRESETS, STOPS
+
+MOST_SECONDS = 20
+
+_SETTINGS = ("policy", "max_num_seqs", "kv_cache_tokens")
+_CHOICES = {**STOPS, "preset": tuple(PRESETS), "scripted": (False, True)}
+
+
+def controls() -> dict[str, Any]:
+    """What the page builds its sliders from."""
+    return {"stops": STOPS, "presets": {name: asdict(each) for name, each in PRESETS.items()}}
+
+
+def checked_question(given: Mapping[str, Any]) -> dict[str, Any]:
+    for name, choices in _CHOICES.items():
+        if given.get(name) not in choices:
+            raise InvalidRequest(f"{name} must be one of {', '.join(map(str, choices))}", name)
+    return {name: choices[choices.index(given[name])] for name, choices in _CHOICES.items()}
+
+
+def answer_apart(question: Mapping[str, Any]) -> bytes:
+    """The run file for a checked question. This blocks until the other process has ended."""
+    # The server's own settings must not reach a simulation whose sliders say otherwise.
+    environment = {k: v for k, v in os.environ.items() if not k.startswith("PACELINE_")}
+    command = [sys.executable, "-P", "-m", __name__, json.dumps(question)]
+    try:
+        return subprocess.run(
+            command, env=environment, stdout=subprocess.PIPE, timeout=MOST_SECONDS, check=True
+        ).stdout
+    except subprocess.TimeoutExpired:
+        message = f"this takes over {MOST_SECONDS} s to simulate; try fewer or shorter requests"
+        raise InvalidRequest(message) from None
+    except subprocess.CalledProcessError:
+        raise PacelineError("the simulator failed; the log has the cause") from None
+
+
+def answer(question: Mapping[str, Any]) -> Run:
+    from paceline.capacity.experiment import simulate
+
+    preset, count, rate = PRESETS[question["preset"]], question["requests"], question["rate"]
+    names = ascii_uppercase if count <= len(ascii_uppercase) else range(1, count + 1)
+    even = [(str(names[n]), rate and n / rate, question["output_tokens"]) for n in range(count)]
+    rows = [
+        {"id": id, "arrival": at, "prompt_tokens": question["prompt_tokens"], "output_tokens": out}
+        for id, at, out in (question["scripted"] and preset.script) or even
+    ]
+    settings = {name: question[name] for name in _SETTINGS}
+    return simulate(rows, cost=preset.cost, steps=True, **settings)
+
+
+if __name__ == "__main__":
+    os.nice(10)  # real requests come first
+    sys.stdout.writelines(answer(json.loads(sys.argv[1])).lines())
