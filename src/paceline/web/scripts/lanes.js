@@ -119,7 +119,7 @@ function drawRow(run, row, status, view) {
     .map(({ state, ...span }) => ({ state, from: Math.max(span.from, from), to: Math.min(span.to, to) }));
   const event = (kind, sign, at) => h(`span.event.${kind}`, { style: { left: `${100 * at}%` } }, sign);
   // On the clock, a request also waits for the step that was running when it arrived.
-  const early = view.byTime && spans.length && view.place(arrival) < left(spans[0].from);
+  const early = view.byTime && spans.length > 0 && view.place(arrival) < left(spans[0].from);
   const lane = h(
     ".lane",
     { role: "img", "aria-label": spans.slice(0, 12).map(describe).join("; ") || "in no step" },
