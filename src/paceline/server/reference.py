@@ -39,8 +39,9 @@ def describe_api(app: FastAPI) -> dict[str, Any]:
         document = get_openapi(
             title=app.title, version=app.version, summary=app.summary, routes=app.routes
         )
+        fastapis_own = document.get("components", {}).get("schemas", {})
         document["components"] = {
-            "schemas": schemas["$defs"],
+            "schemas": fastapis_own | schemas["$defs"],
             "securitySchemes": {"key": {"type": "http", "scheme": "bearer"}},
         }
         document["security"] = [{}, {"key": []}]  # needed only with --api-key
