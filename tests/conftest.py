@@ -1,6 +1,7 @@
 """Models for every test: the real SmolLM2-135M, and tiny ones with random weights."""
 
 import json
+import signal
 import os
 from tempfile import TemporaryDirectory
 
@@ -52,6 +53,12 @@ def own_environment():
         patch.setenv("PACELINE_CACHE_DIR", cache)
         patch.setenv("XDG_DATA_HOME", cache)
         yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def ctrl_c_works():
+    """A shell makes its background jobs ignore SIGINT, and our children would inherit that."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(scope="session")

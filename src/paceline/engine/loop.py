@@ -5,8 +5,8 @@ import time
 from collections import defaultdict
 from collections.abc import Callable
 
-from paceline.engine.masks import Masks
 from paceline.engine.history import History
+from paceline.engine.masks import Masks
 from paceline.engine.outputs import Delta, Listener, Report, StepFailed
 from paceline.engine.progress import Progress
 from paceline.engine.stats import Stats
