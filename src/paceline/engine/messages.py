@@ -23,8 +23,11 @@ You can call functions to answer the user. These are the functions:
 
 To call one or more of them, reply in exactly this form, with no other text:
 {CALL_OPEN}[{{"name": "function_name", "arguments": {{"argument_name": "value"}}}}]{CALL_CLOSE}
-The results come back in <tool_response> tags. Once you have them, or if no function is of use, \
-answer in plain words."""
+If no function is of use, answer in plain words."""
+
+# No tags here: shown a second kind, SmolLM2 writes its calls in those.
+_RESULT = "The function returned: %s\n"
+_AFTER_RESULTS = "Use that to answer me in plain words."
 
 
 def plain(message: object, where: str) -> dict[str, Any]:
@@ -62,9 +65,9 @@ def spell_out_tools(messages: Sequence[Message], tools: Sequence[Tool]) -> list[
         if calls := message.get("tool_calls"):
             content += CALL_OPEN + _json([call["function"] for call in calls]) + CALL_CLOSE
         if role == "tool":
-            role, content = "user", f"<tool_response>\n{content}\n</tool_response>"
+            role, content = "user", _RESULT % content + _AFTER_RESULTS
             if at and messages[at - 1]["role"] == "tool":  # some templates want turns to alternate
-                content = f"{spelled.pop()['content']}\n{content}"
+                content = spelled.pop()["content"].removesuffix(_AFTER_RESULTS) + content
         spelled.append({**message, "role": role, "content": content, "tool_calls": None})
     if not tools:
         return list(spelled)

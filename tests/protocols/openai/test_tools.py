@@ -174,8 +174,8 @@ def test_such_a_template_gets_tools_calls_and_results_as_text(smol):
     assert json.dumps(tools()) in text
     one = '{"name": "roll", "arguments": {"sides": 6}}'
     assert text.endswith(
-        f"assistant\n<tool_call>[{one}, {one}]</tool_call>\nuser\n<tool_response>\n4\n"
-        "</tool_response>\n<tool_response>\n<|im_end|>\n</tool_response>\nassistant\n"
+        f"assistant\n<tool_call>[{one}, {one}]</tool_call>\nuser\nThe function returned: 4\n"
+        "The function returned: <|im_end|>\nUse that to answer me in plain words.\nassistant\n"
     )
 
 
