@@ -125,9 +125,16 @@ def test_too_little_memory_gets_one_line(tiny_model, idle, free_bytes, given, me
         open_fitted(load_model(tiny_model()), Settings(**FEW, **given))
 
 
-def test_a_step_that_does_not_fit_gets_one_line(tiny_model, idle, monkeypatch):
+@pytest.mark.parametrize(
+    "error",
+    [
+        torch.OutOfMemoryError("CUDA out of memory.\nTried to allocate 2.00 GiB"),
+        RuntimeError("CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`"),
+    ],
+)
+def test_a_step_that_does_not_fit_gets_one_line(tiny_model, idle, monkeypatch, error):
     def run_out(*_, **__):
-        raise torch.OutOfMemoryError("CUDA out of memory.\nTried to allocate 2.00 GiB")
+        raise error
 
     monkeypatch.setattr(Decoder, "forward", run_out)
     with pytest.raises(PacelineError, match="a step of 3 tokens; lower --max-num-batched-tokens"):

@@ -1,6 +1,7 @@
 """Every call that needs a real GPU. The rest of this package also runs on a stand-in for it."""
 
 import gc
+import os
 from array import array
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
@@ -20,6 +21,7 @@ class Device:
     """Work is queued on the GPU and runs in order. Only `wait` holds the caller up."""
 
     def __init__(self) -> None:
+        os.environ.setdefault("TRITON_DEFAULT_FP_FUSION", "1")  # Triton 3.9 warns unless told
         self.place = torch.device("cuda", torch.cuda.current_device())
         properties = torch.cuda.get_device_properties(self.place)
         self.name: str = properties.name
@@ -34,7 +36,7 @@ class Device:
 
         PyTorch recycles these buffers, and knows not to while a copy is still queued.
         """
-        return torch.empty(size_bytes, dtype=torch.uint8, pin_memory=True)
+        return torch.empty(size_bytes, dtype=torch.uint8, device="cpu", pin_memory=True)
 
     def stage(self, data: HostData, dtype: torch.dtype = torch.int32) -> torch.Tensor:
         source = np.frombuffer(data, np.uint8)

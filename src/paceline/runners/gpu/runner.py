@@ -121,10 +121,13 @@ class GpuRunner:
     @contextmanager
     def _taking_memory(self, purpose: str, advice: str) -> Iterator[None]:
         try:
-            with self._gpu.selected():
+            # A tensor made in the caller's inference mode could not be written by another thread.
+            with self._gpu.selected(), torch.inference_mode(False):
                 yield
                 self._gpu.wait()  # steps may come from another thread, and so on another stream
-        except torch.OutOfMemoryError:
+        except RuntimeError as error:  # from PyTorch's allocator, the driver or cuBLAS
+            if "out of memory" not in str(error) and "ALLOC_FAILED" not in str(error):
+                raise
             self.close()
             raise PacelineError(
                 f"the {self._gpu.name} has too little free memory for {purpose}; {advice}, "
