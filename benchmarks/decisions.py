@@ -30,7 +30,7 @@ CLIENTS = (1, 4, 8)
 # The machine's speed drifts, so whatever is compared takes turns.
 RATIO_ROUNDS = 21
 LOAD_ROUNDS = 3
-LOAD_REQUESTS = {SHORT_TOKENS: 48, LONG_TOKENS: 16}  # in each round, for each number of clients
+LOAD_REQUESTS = {SHORT_TOKENS: 32, LONG_TOKENS: 16}  # in each round, for each number of clients
 
 
 class Texts:
