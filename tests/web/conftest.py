@@ -73,6 +73,8 @@ def viewer():
     pipes = {"stdout": subprocess.DEVNULL, "stderr": subprocess.PIPE, "text": True}
     with subprocess.Popen(command, **pipes) as process:
         try:
-            yield next(found[0] for line in process.stderr if (found := re.search(r"http\S+", line)))
+            yield next(
+                found[0] for line in process.stderr if (found := re.search(r"http\S+", line))
+            )
         finally:
             process.send_signal(signal.SIGTERM)

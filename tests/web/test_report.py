@@ -9,8 +9,8 @@ import pytest
 from playwright.sync_api import expect
 
 from paceline import Run, Traffic, simulate
-from paceline.capacity.run import Budget, Knee
 from paceline.capacity.knee import measure
+from paceline.capacity.run import Budget, Knee
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 COST = "step=0.01,prompt_token=0.001,decode_token=0.001"
@@ -40,7 +40,12 @@ def test_stepping_through_continuous_batching(report):
     expect(page.locator(".player .badge")).to_have_text("Simulated")
     before = layout(page)
     steps = [
-        ("A: prefill", "–", 16, "A joins the batch and reads 1 prompt token, which gives its first"),
+        (
+            "A: prefill",
+            "–",
+            16,
+            "A joins the batch and reads 1 prompt token, which gives its first",
+        ),
         ("A: decode + B: prefill", "–", 32, "A gets its next token. B joins the batch"),
         ("A: decode + B: decode", "B", 32, "B finishes after this step"),
         ("A: decode + C: prefill", "B and A", 32, "A finishes after this step"),

@@ -21,7 +21,9 @@ def question(preset, **changes):
 
 def test_request_size_decides_how_many_run(visit, viewer):
     page = visit(viewer)
-    running, waiting = (page.get_by_role("group", name=n, exact=True) for n in ("Run at once", "Wait"))
+    running, waiting = (
+        page.get_by_role("group", name=n, exact=True) for n in ("Run at once", "Wait")
+    )
     for size, run, why in (700, 8, "seats"), (1500, 5, "cache"), (3900, 2, "cache"):
         stop = STOPS["prompt_tokens"].index(size)
         page.get_by_role("slider", name="Request size").fill(str(stop))

@@ -78,7 +78,9 @@ class Server(uvicorn.Server):
         for url in map(url_of, sockets or []):
             if warning := exposure_warning(url, self._engine.settings):
                 _log.warning("%s", warning)
-            _log.info("Ready at %s/v1; the page is at %s/ui, and the API reference at /docs", url, url)
+            _log.info(
+                "Ready at %s/v1; the page is at %s/ui, and the API reference at /docs", url, url
+            )
 
     async def main_loop(self) -> None:
         await self._stopping.wait()

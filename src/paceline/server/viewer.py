@@ -17,7 +17,9 @@ def serve_page(report: str, listener: socket.socket) -> None:
     """Serve until Ctrl-C."""
     app = FastAPI(openapi_url=None)
     app.include_router(page_routes(live=False, report=report))
-    app.exception_handler(PacelineError)(lambda request, error: error_response(request.scope, error))
+    app.exception_handler(PacelineError)(
+        lambda request, error: error_response(request.scope, error)
+    )
     guard(app, Settings())
     config = uvicorn.Config(app, ws="none", lifespan="off", log_level="warning")
     with contextlib.suppress(KeyboardInterrupt):

@@ -5,7 +5,12 @@ import { count, figure, flag, percent, round, seconds } from "./words.js";
 
 const SOURCES = { simulated: "Simulated", bench: "Measured by bench", live: "Measured live" };
 const UNITS = { seconds, rate: figure, share: percent };
-const VERDICTS = { better: "better", worse: "worse", noise: "within noise", too_few: "too few to tell" };
+const VERDICTS = {
+  better: "better",
+  worse: "worse",
+  noise: "within noise",
+  too_few: "too few to tell",
+};
 
 export const about = (run) => run.simulation ?? run.measurement ?? {};
 
@@ -17,7 +22,9 @@ export function sourceBadge({ source }) {
 /** The diagnosis, with each option in it set as code. */
 export function diagnosis(found, lead = "") {
   if (!found) return null;
-  const parts = found.text.split(/(--[a-z-]+)/).map((text, n) => (n % 2 ? h("code", {}, text) : text));
+  const parts = found.text
+    .split(/(--[a-z-]+)/)
+    .map((text, n) => (n % 2 ? h("code", {}, text) : text));
   const kind = found.cause ? "p.diagnosis.bound" : "p.diagnosis";
   return h(kind, {}, h("b", {}, "Diagnosis "), lead, parts);
 }
@@ -28,15 +35,23 @@ export function comparisonCard(shown, { settings, figures, same_requests }) {
     const share = change && values[0] ? Math.round((100 * change.difference) / values[0]) : null;
     const signed = share === null ? "" : `${share < 0 ? "−" : "+"}${count(Math.abs(share))}% `;
     const tone = { better: ".good", worse: ".bad" }[change?.verdict] ?? ".muted";
-    return [UNITS[unit](values[n]), change && h(`span.change${tone}`, {}, signed + VERDICTS[change.verdict])];
+    return [
+      UNITS[unit](values[n]),
+      change && h(`span.change${tone}`, {}, signed + VERDICTS[change.verdict]),
+    ];
   };
   const rows = [
     ["Source", ...shown.map(({ run }) => sourceBadge(run))],
-    ...Object.entries(settings).map(([name, values]) => [h("code", {}, flag(name)), ...values.map(setting)]),
+    ...Object.entries(settings).map(([name, values]) => [
+      h("code", {}, flag(name)),
+      ...values.map(setting),
+    ]),
     ["Requests", ...shown.map(({ run }) => count(run.requests.length))],
     ...figures.map((each) => [each.label, ...shown.map((_, n) => cell(each, n))]),
   ];
-  const caution = same_requests ? "" : " The runs had different requests, which may explain a difference.";
+  const caution = same_requests
+    ? ""
+    : " The runs had different requests, which may explain a difference.";
   return card(
     "Side by side",
     table(["Figure", ...shown.map(({ name }) => name)], rows),
@@ -48,7 +63,9 @@ const setting = (value) => String(value ?? "not set");
 
 export function settingsCard(run) {
   const { workload, model, url, cost, cost_source, noise, seed, notes } = about(run);
-  const terms = Object.entries(cost ?? {}).map(([term, time]) => `${term}=${Number(Number(time).toPrecision(4))}`);
+  const terms = Object.entries(cost ?? {}).map(
+    ([term, time]) => `${term}=${Number(Number(time).toPrecision(4))}`,
+  );
   const facts = [
     ["Workload", workload],
     ["Model", model],
@@ -61,14 +78,20 @@ export function settingsCard(run) {
     ["Seed", seed?.toString()],
     ...[notes ?? []].flat().map((text) => ["Note", text]),
   ];
-  const options = Object.entries(run.settings).map(([name, value]) => [h("code", {}, name), setting(value)]);
+  const options = Object.entries(run.settings).map(([name, value]) => [
+    h("code", {}, name),
+    setting(value),
+  ]);
   return card(
     "Settings",
     h(
       ".columns.wrapping",
       {},
       options.length ? table(null, options) : note("This server did not tell its settings."),
-      table(null, facts.filter(([, value]) => value)),
+      table(
+        null,
+        facts.filter(([, value]) => value),
+      ),
     ),
   );
 }

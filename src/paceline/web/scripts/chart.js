@@ -14,7 +14,12 @@ export class Chart {
   #holder = h(".plot", { role: "img" });
   #readout = h("p.note.line.readout", { "aria-hidden": "true" });
   #table = h("div");
-  #details = h("details", { ontoggle: () => this.#tabulate() }, h("summary", {}, "As a table"), this.#table);
+  #details = h(
+    "details",
+    { ontoggle: () => this.#tabulate() },
+    h("summary", {}, "As a table"),
+    this.#table,
+  );
   #plot = null;
   #data = [];
   #marks = [];
@@ -28,7 +33,12 @@ export class Chart {
     const key = series.map((label, n) =>
       h("li", {}, h(`span.stroke.colour-${n % COLOURS}.dash-${n % DASHES.length}`), label),
     );
-    const caption = h("figcaption.split", {}, h("h3", {}, title), series.length > 1 && h("ul.legend", {}, key));
+    const caption = h(
+      "figcaption.split",
+      {},
+      h("h3", {}, title),
+      series.length > 1 && h("ul.legend", {}, key),
+    );
     this.element = h("figure", {}, caption, this.#holder, this.#readout, this.#details);
 
     const scheme = matchMedia("(prefers-color-scheme: dark)");
@@ -63,7 +73,8 @@ export class Chart {
   }
 
   #build() {
-    const highest = (axis, most) => Math.max(most ?? 0, ...this.#marks.map((mark) => mark[axis] ?? 0));
+    const highest = (axis, most) =>
+      Math.max(most ?? 0, ...this.#marks.map((mark) => mark[axis] ?? 0));
     const fromZero = (axis) => (_, __, most) => [0, 1.12 * highest(axis, most) || 1];
     const axis = ({ tick }, more) => ({
       stroke: theme("muted"),
@@ -97,7 +108,7 @@ export class Chart {
       ],
       series: [{}, ...this.series.map(line)],
       hooks: {
-        draw: [(plot) => this.#marks.forEach((mark) => drawMark(plot, mark))],
+        draw: [(plot) => drawMarks(plot, this.#marks)],
         setCursor: [(plot) => this.#read(plot.cursor.idx)],
       },
     };
@@ -113,7 +124,10 @@ export class Chart {
   #read(index) {
     if (index == null || index >= this.#data[0].length) return fill(this.#readout, this.x.label);
     const [at, ...values] = this.#row(index);
-    fill(this.#readout, `${at}: ${values.map((text, n) => `${this.series[n]} ${text}`).join(", ")}`);
+    fill(
+      this.#readout,
+      `${at}: ${values.map((text, n) => `${this.series[n]} ${text}`).join(", ")}`,
+    );
   }
 
   #tabulate() {
@@ -121,11 +135,22 @@ export class Chart {
     const { length } = this.#data[0];
     const stride = Math.ceil(length / MOST_TABLE_ROWS);
     const indexes = [...Array(length).keys()].filter((n) => (length - 1 - n) % stride === 0);
-    fill(this.#table, table([this.x.label, ...this.series], indexes.map((n) => this.#row(n))));
+    fill(
+      this.#table,
+      table(
+        [this.x.label, ...this.series],
+        indexes.map((n) => this.#row(n)),
+      ),
+    );
   }
 }
 
-function drawMark(plot, { x, y, label }) {
+function drawMarks(plot, marks) {
+  const taken = []; // where labels are, so that the next can step out of their way
+  for (const mark of marks) drawMark(plot, mark, taken);
+}
+
+function drawMark(plot, { x, y, label }, taken) {
   const { ctx, bbox } = plot;
   const [pad, right] = [5 * devicePixelRatio, bbox.left + bbox.width];
   const left = x == null ? bbox.left : plot.valToPos(x, "x", true);
@@ -140,9 +165,16 @@ function drawMark(plot, { x, y, label }) {
   if (y == null) ctx.lineTo(left, bbox.top + bbox.height);
   ctx.stroke();
   ctx.font = font(devicePixelRatio);
-  const fits = left + pad + ctx.measureText(label).width < right;
-  ctx.textAlign = fits ? "left" : "right";
-  ctx.textBaseline = y == null ? "top" : "bottom";
-  ctx.fillText(label, fits ? left + pad : left - pad, y == null ? top : top - pad / 2);
+  const [width, height] = [ctx.measureText(label).width, 0.85 * rem() * devicePixelRatio];
+  const from = left + pad + width < right ? left + pad : left - pad - width;
+  const box = { from, to: from + width, foot: y == null ? top + height : top - pad / 2 };
+  const meets = (other) =>
+    other.from < box.to && box.from < other.to && Math.abs(other.foot - box.foot) < height - 1;
+  const step = box.foot > bbox.top + bbox.height / 2 ? -height : height;
+  while (taken.some(meets)) box.foot += step;
+  taken.push(box);
+  ctx.textAlign = "left";
+  ctx.textBaseline = "bottom";
+  ctx.fillText(label, box.from, box.foot);
   ctx.restore();
 }

@@ -14,7 +14,11 @@ export function chat(watch) {
   let answering = null;
   const hint = () => note("Ask something. Each reply shows where its time went.");
   const log = h(".log", { role: "log", "aria-label": "Conversation", tabindex: 0 }, hint());
-  const input = h("input", { type: "text", "aria-label": "Message", placeholder: "Name three rivers." });
+  const input = h("input", {
+    type: "text",
+    "aria-label": "Message",
+    placeholder: "Name three rivers.",
+  });
   const send = h("button.primary", {}, "Send");
 
   const onsubmit = async (event) => {
@@ -49,14 +53,23 @@ export function chat(watch) {
     messages = [];
     fill(log, hint());
   };
-  const element = card("Try the model", log, h("form.compose", { onsubmit }, input, send, button("Clear", clear)));
+  const element = card(
+    "Try the model",
+    log,
+    h("form.compose", { onsubmit }, input, send, button("Clear", clear)),
+  );
   element.classList.add("chat");
   return element;
 }
 
 /** Streams an answer to `write`, and gives the last chunk, which has the usage and the timing. */
 async function answer(messages, write, signal) {
-  const body = { messages, max_tokens: MOST_TOKENS, stream: true, stream_options: { include_usage: true } };
+  const body = {
+    messages,
+    max_tokens: MOST_TOKENS,
+    stream: true,
+    stream_options: { include_usage: true },
+  };
   const response = await call("v1/chat/completions", body, signal);
   const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
   let [unread, last] = ["", null];

@@ -11,18 +11,30 @@ const SERVED = { ...AMOUNT, label: "Requests served a second" };
 const TIMES = { ttft: "First token", gap: "Largest gap", latency: "Latency" };
 const SLICES = 200;
 
-const row = (charts) => h(".charts", {}, charts.map((chart) => chart && chart.element));
+const row = (charts) =>
+  h(
+    ".charts",
+    {},
+    charts.map((chart) => chart && chart.element),
+  );
 const limit = (name, time) => (time ? [{ y: time, label: `${name} ${seconds(time, round)}` }] : []);
 
 export function kneeCard({ run: { knee }, findings }) {
   const steps = knee.steps.toSorted((a, b) => a.requests_per_second - b.requests_per_second);
   const best = knee.steps.find((step) => step.rate === knee.capacity);
-  const mark = best ? [{ x: best.requests_per_second, label: `knee at ${figure(knee.capacity)} offered` }] : [];
+  const mark = best
+    ? [{ x: best.requests_per_second, label: `knee at ${figure(knee.capacity)} offered` }]
+    : [];
   const rank = `p${knee.budget.percentile}`;
   const measured = Object.keys(TIMES).filter((name) => steps.some((step) => step[name]));
   const charts = measured.map((name) => {
     const column = (n) => steps.map((step) => step[name]?.[n] ?? null);
-    return new Chart(TIMES[name], { x: SERVED, y: TIME, series: [rank, "median"], style: "both" }).show(
+    return new Chart(TIMES[name], {
+      x: SERVED,
+      y: TIME,
+      series: [rank, "median"],
+      style: "both",
+    }).show(
       [steps.map((step) => step.requests_per_second), column(1), column(0)],
       [...mark, ...limit("budget", knee.budget[name])],
     );
@@ -33,13 +45,19 @@ export function kneeCard({ run: { knee }, findings }) {
     count(step.requests),
     ...measured.map((name) => seconds(step[name]?.[1])),
     percent(step.inside),
-    step.holds ? h("span.good", {}, "✓ holds") : h("span.bad", {}, step.overloaded ? "▲ overload" : "▲ misses"),
+    step.holds
+      ? h("span.good", {}, "✓ holds")
+      : h("span.bad", {}, step.overloaded ? "▲ overload" : "▲ misses"),
   ]);
   const times = measured.map((name) => `${TIMES[name]}, ${rank}`);
   const headings = ["Offered a second", "Served", "Sent", ...times, "Inside budget", "Verdict"];
   return card(
     "Latency against throughput",
-    h("dl.findings", {}, findings.map(([label, text]) => [h("dt", {}, label), h("dd", {}, text)])),
+    h(
+      "dl.findings",
+      {},
+      findings.map(([label, text]) => [h("dt", {}, label), h("dd", {}, text)]),
+    ),
     row(charts),
     loads.length > 0 && table(headings, loads),
   );
@@ -55,8 +73,16 @@ export function pointsCard(shown) {
     if (!known.length) return null;
     const marks = known.map(({ name, summary, x }) => ({ x, y: summary[field].p90, label: name }));
     const target = field === "ttft" ? limit("target", shown[0].run.summary.ttft_target) : [];
-    const chart = new Chart(`${TIMES[field]}, p90`, { x: SERVED, y: TIME, series: ["p90"], style: "points" });
-    return chart.show([marks.map((mark) => mark.x), marks.map((mark) => mark.y)], [...marks, ...target]);
+    const chart = new Chart(`${TIMES[field]}, p90`, {
+      x: SERVED,
+      y: TIME,
+      series: ["p90"],
+      style: "points",
+    });
+    return chart.show(
+      [marks.map((mark) => mark.x), marks.map((mark) => mark.y)],
+      [...marks, ...target],
+    );
   });
   return card("Latency against throughput", row(charts));
 }
@@ -85,9 +111,11 @@ export function overTimeCard(run) {
   const seen = run.steps?.some((step) => step.kv_tokens != null);
   const room = run.settings.kv_cache_tokens;
   // A room far above the use would flatten the line, and a live server forgets its oldest steps.
-  const marks = room < 4 * Math.max(...memory) && room ? [{ y: room, label: `room for ${count(room)}` }] : [];
+  const marks =
+    room < 4 * Math.max(...memory) && room ? [{ y: room, label: `room for ${count(room)}` }] : [];
   const held = seen && memory.map((level, n) => (times[n] < run.steps[0].start ? null : level));
-  const why = run.source === "simulated" ? "simulate with --steps" : "use the server's own GET /run";
+  const why =
+    run.source === "simulated" ? "simulate with --steps" : "use the server's own GET /run";
   return card(
     "Over time",
     row([

@@ -11,7 +11,9 @@ const MOST_CELLS = 40; // with more steps than this, neighbours in one state are
 export const swatch = (state) => h(`span.swatch.${state}`, { "aria-hidden": "true" });
 
 export function legend(run) {
-  const states = Object.keys(STATES).filter((s) => s !== "held" || run.settings.policy === "static");
+  const states = Object.keys(STATES).filter(
+    (s) => s !== "held" || run.settings.policy === "static",
+  );
   return h(
     "ul.legend",
     {},
@@ -47,8 +49,9 @@ export class Lanes {
     );
   }
 
-  /** Fixes the height, so that it stays the same whoever is in view. */
-  makeRoomFor(rows) {
+  /** Fixes the height and the width of names, so that they stay the same whoever is in view. */
+  makeRoomFor(rows, letters) {
+    this.element.style.setProperty("--letters", letters);
     this.element.style.setProperty("--rows", rows);
   }
 
@@ -61,9 +64,14 @@ export class Lanes {
     const right = (index) => place(byTime ? steps[index].end : index + 1);
     const view = (this.view = { steps, from, to, byTime, start, end, place, left, right });
 
-    const present = timeline.rows.filter((row) => row.first <= to && Math.max(row.first, row.last) >= from);
+    const present = timeline.rows.filter(
+      (row) => row.first <= to && Math.max(row.first, row.last) >= from,
+    );
     this.#shown = busiest(present, view).map((row) => ({ row, status: h("span.status") }));
-    fill(this.#rows, this.#shown.map(({ row, status }) => drawRow(timeline.run, row, status, view)));
+    fill(
+      this.#rows,
+      this.#shown.map(({ row, status }) => drawRow(timeline.run, row, status, view)),
+    );
     fill(this.#ticks, ticks(view));
     const hidden = present.length - this.#shown.length;
     fill(this.#more, hidden > 0 && `and ${plural(hidden, "more request")}`);
@@ -98,7 +106,9 @@ const between = (left, right) => ({ left: `${100 * left}%`, width: `${100 * (rig
 function busiest(rows, { from, to }) {
   if (rows.length <= MOST_ROWS) return rows;
   const works = (row) => row.spans.some((s) => isWork(s.state) && s.from <= to && s.to >= from);
-  const kept = new Set([...rows.filter(works), ...rows.filter((r) => !works(r))].slice(0, MOST_ROWS));
+  const kept = new Set(
+    [...rows.filter(works), ...rows.filter((r) => !works(r))].slice(0, MOST_ROWS),
+  );
   return rows.filter((row) => kept.has(row));
 }
 
@@ -116,8 +126,13 @@ function drawRow(run, row, status, view) {
   const inView = (index) => index !== null && index >= from && index <= to;
   const spans = row.spans
     .filter((span) => span.from <= to && span.to >= from)
-    .map(({ state, ...span }) => ({ state, from: Math.max(span.from, from), to: Math.min(span.to, to) }));
-  const event = (kind, sign, at) => h(`span.event.${kind}`, { style: { left: `${100 * at}%` } }, sign);
+    .map(({ state, ...span }) => ({
+      state,
+      from: Math.max(span.from, from),
+      to: Math.min(span.to, to),
+    }));
+  const event = (kind, sign, at) =>
+    h(`span.event.${kind}`, { style: { left: `${100 * at}%` } }, sign);
   // On the clock, a request also waits for the step that was running when it arrived.
   const early = view.byTime && spans.length > 0 && view.place(arrival) < left(spans[0].from);
   const lane = h(
@@ -134,7 +149,8 @@ function drawRow(run, row, status, view) {
 }
 
 function describe({ state, from, to }) {
-  const steps = from === to ? `step ${count(from + 1)}` : `steps ${count(from + 1)} to ${count(to + 1)}`;
+  const steps =
+    from === to ? `step ${count(from + 1)}` : `steps ${count(from + 1)} to ${count(to + 1)}`;
   return `${STATES[state].label} in ${steps}`;
 }
 
@@ -162,7 +178,8 @@ function ticks({ byTime, start, end, place }) {
   const stride = power * [1, 2, 5, 10].find((factor) => factor * power >= rough * 0.999);
   const first = Math.ceil((byTime ? start : start + 1) / stride);
   const values = Array.from({ length: 7 }, (_, n) => (first + n) * stride).filter((v) => v <= end);
-  const time = (value) => (value < 10 ? seconds(value, round) : moment(value).replace(/\.?0+ /, " "));
+  const time = (value) =>
+    value < 10 ? seconds(value, round) : moment(value).replace(/\.?0+ /, " ");
   return values.map((value) => {
     const style = { left: `${100 * place(byTime ? value : value - 0.5)}%` };
     return h("span", { style }, byTime ? time(value) : count(value));

@@ -27,7 +27,11 @@ export class Live {
   #problem = h("p.problem", { role: "alert" });
   #tiles = h(".tiles");
   #lanes = new Lanes();
-  #empty = h(".empty", {}, note("Nothing has run in the last minute. Send a burst to see batching."));
+  #empty = h(
+    ".empty",
+    {},
+    note("Nothing has run in the last minute. Send a burst to see batching."),
+  );
   #underLanes = h(".split");
   #burstNote = h("p.bad", { role: "status" });
   #burst = button("Send a burst", () => this.#sendBurst(), ".primary");
@@ -46,7 +50,7 @@ export class Live {
     this.queue = new Chart("Requests", { x, y: AMOUNT, series: ["running", "waiting"] });
     this.throughput.show([[], []]);
     this.queue.show([[], [], []]);
-    this.#lanes.makeRoomFor(ROWS);
+    this.#lanes.makeRoomFor(ROWS, "chat-0000".length);
     const steps = h(
       "section.card",
       { "aria-label": "Recent steps" },
@@ -58,9 +62,19 @@ export class Live {
       ".stack",
       {},
       [this.#title, this.#problem, this.#tiles],
-      h(".columns.uneven", {}, steps, chat((reply) => this.#watch(reply))),
+      h(
+        ".columns.uneven",
+        {},
+        steps,
+        chat((reply) => this.#watch(reply)),
+      ),
       this.#diagnosis,
-      h(".columns", {}, card("Against the targets", this.#targets), card("Queue against inference", this.#time)),
+      h(
+        ".columns",
+        {},
+        card("Against the targets", this.#targets),
+        card("Queue against inference", this.#time),
+      ),
       card("Over time", h(".charts", {}, this.throughput.element, this.queue.element)),
       card("Latest requests", this.#requests),
     );
@@ -84,10 +98,15 @@ export class Live {
       this.#draw(await response.json());
       fill(this.#problem);
     } catch (error) {
-      if (!this.#problem.textContent) fill(this.#problem, `${error.message} What is shown is out of date.`);
+      if (!this.#problem.textContent)
+        fill(this.#problem, `${error.message} What is shown is out of date.`);
     }
     this.polling = false;
-    this.wake(this.#watching ? Math.max(WATCHING_POLL_MS, 20 * costMs) : Math.max(POLL_MS, costMs / MOST_SHARE_OF_A_CORE));
+    this.wake(
+      this.#watching
+        ? Math.max(WATCHING_POLL_MS, 20 * costMs)
+        : Math.max(POLL_MS, costMs / MOST_SHARE_OF_A_CORE),
+    );
   }
 
   async #watch(work) {
@@ -107,7 +126,10 @@ export class Live {
     fill(this.#burstNote);
     try {
       const { sent, errors } = await (await this.#watch(call("ui/burst", {}))).json();
-      fill(this.#burstNote, errors.length > 0 && `${errors.length} of ${sent} failed: ${errors[0]}`);
+      fill(
+        this.#burstNote,
+        errors.length > 0 && `${errors.length} of ${sent} failed: ${errors[0]}`,
+      );
     } catch (error) {
       fill(this.#burstNote, error.message);
     }
@@ -126,7 +148,11 @@ export class Live {
     const waiting = step?.waiting ?? open.length;
     fill(
       this.#tiles,
-      tile("Queue", count(waiting), waiting ? (LIMITS[step?.held_by] ?? "until the next step") : "nobody is waiting"),
+      tile(
+        "Queue",
+        count(waiting),
+        waiting ? (LIMITS[step?.held_by] ?? "until the next step") : "nobody is waiting",
+      ),
       meter("Seats", step?.running ?? 0, settings.max_num_seqs, "taken"),
       meter("KV cache", step?.kv_tokens ?? 0, settings.kv_cache_tokens, "used"),
       tile("Output tokens a second", figure(rate), `over the last ${RATE_SECONDS} s`),
@@ -136,12 +162,20 @@ export class Live {
     const state = [steps.at(-1)?.end, steps.length, requests.length, open.length].join();
     if (state === this.#drawn || this.element.querySelector("button.name:active")) return;
     this.#drawn = state;
-    fill(this.#title, h("h1", {}, measurement.model), sourceBadge(run), note(`policy ${settings.policy}`));
+    fill(
+      this.#title,
+      h("h1", {}, measurement.model),
+      sourceBadge(run),
+      note(`policy ${settings.policy}`),
+    );
     fill(this.#diagnosis, diagnosis(summary.diagnosis));
     fill(this.#targets, targets(summary));
     fill(this.#time, queueAgainstInference(summary));
     const latest = [...requests, ...open].sort((a, b) => b.arrival - a.arrival).slice(0, ROWS);
-    fill(this.#requests, latest.length ? requestTable(latest, run) : note("None in the last minute."));
+    fill(
+      this.#requests,
+      latest.length ? requestTable(latest, run) : note("None in the last minute."),
+    );
     this.#drawSteps(run);
   }
 

@@ -12,7 +12,11 @@ if (served) connect(served);
 
 /** Each tab is built when it is first opened, and gives its `element` and what to do on a visit. */
 const tabs = [
-  contents.report && { id: "report", label: "Report", build: () => ({ element: report(contents.report) }) },
+  contents.report && {
+    id: "report",
+    label: "Report",
+    build: () => ({ element: report(contents.report) }),
+  },
   served?.live && { id: "live", label: "Live", build: () => new Live() },
   served?.live && { id: "replay", label: "Replay", build: replay },
   served && { id: "what-if", label: "What if", build: () => ({ element: whatIf(served.what_if) }) },
@@ -24,7 +28,8 @@ function replay() {
   const wake = async () => {
     try {
       const run = await (await call("run")).json();
-      if (!run.steps.length) return fill(element, h(".empty", {}, note("This server has run nothing yet.")));
+      if (!run.steps.length)
+        return fill(element, h(".empty", {}, note("This server has run nothing yet.")));
       fill(element, report({ runs: [{ name: "The recent past", run }] }));
       element.querySelector(".title").append(button("Refresh", wake));
     } catch (error) {
@@ -38,7 +43,12 @@ const main = h("main");
 const links = tabs.map(({ id, label }) => h("a", { href: `#${id}` }, label));
 const icon = h("img", { src: document.querySelector("link[rel=icon]").href, alt: "" });
 document.body.append(
-  h("header.top", {}, h("span.brand", {}, icon, "Paceline"), h("nav", { "aria-label": "Views" }, links)),
+  h(
+    "header.top",
+    {},
+    h("span.brand", {}, icon, "Paceline"),
+    h("nav", { "aria-label": "Views" }, links),
+  ),
   main,
 );
 

@@ -9,7 +9,8 @@ const MOST_NAMED = 5;
 export function batchText(now, index) {
   const each = (rows) => rows.map((row) => `${row.name}: ${row.stateAt(index)}`);
   if (now.batch.length <= MOST_NAMED) return each(now.batch).join(" + ");
-  const part = (state) => (now[state].length > 2 ? `${now[state].length} × ${state}` : each(now[state]));
+  const part = (state) =>
+    now[state].length > 2 ? `${now[state].length} × ${state}` : each(now[state]);
   return ["decode", "prefill", "recompute"].flatMap(part).join(" + ");
 }
 
@@ -26,7 +27,8 @@ export function whyHeld(step, settings) {
   }
   const reasons = {
     static: "a static batch admits nobody until all of it has finished",
-    "waiting-ratio": "the streams are paused to admit only when enough have waited, or for long enough",
+    "waiting-ratio":
+      "the streams are paused to admit only when enough have waited, or for long enough",
     deadline: "more work in this step would miss a latency target",
   };
   return (step.held_by === "policy" && reasons[policy]) || LIMITS[step.held_by];
@@ -47,11 +49,17 @@ export function narrate({ run, steps }, index, now) {
     now.prefill.length > 2
       ? say(now.prefill, "reads|read", `${plural(tokens(now.prefill), "prompt token")} in all`)
       : now.prefill.map((row) => reading(row, step, index)),
-    say(now.recompute, "recomputes|recompute", `${plural(tokens(now.recompute), "token")} lost in the pause`),
+    say(
+      now.recompute,
+      "recomputes|recompute",
+      `${plural(tokens(now.recompute), "token")} lost in the pause`,
+    ),
     say(
       now.paused.filter((row) => !isOut(row)),
       "sits|sit",
-      byRatio ? "out, since this policy never mixes prefill with decode" : "out, as the step is full",
+      byRatio
+        ? "out, since this policy never mixes prefill with decode"
+        : "out, as the step is full",
     ),
     say(
       [...now.paused.filter((row) => isOut(row) && !now.preempted.includes(row)), ...now.waiting],
@@ -73,7 +81,8 @@ function say(rows, verb, rest) {
 function reading({ name, request, spans }, step, index) {
   const joins = spans.find((span) => span.state === "prefill").from === index;
   const tokens = plural(step.prefill[request.id], joins ? "prompt token" : "more prompt token");
-  const cached = joins && request.cached_tokens ? ` (${count(request.cached_tokens)} were cached)` : "";
+  const cached =
+    joins && request.cached_tokens ? ` (${count(request.cached_tokens)} were cached)` : "";
   const answers = request.ttft != null && request.arrival + request.ttft <= step.end + SAME_MOMENT;
   const result = answers ? ", which gives its first token" : "";
   return `${name} ${joins ? "joins the batch and " : ""}reads ${tokens}${cached}${result}.`;

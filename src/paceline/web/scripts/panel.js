@@ -10,12 +10,18 @@ import { count, list, moment, seconds } from "./words.js";
 export function stepPanel(timeline, index) {
   const { run, steps } = timeline;
   const [step, now] = [steps[index], snapshot(timeline, index)];
-  const names = (rows) => list(rows.map((row) => row.name), 8) || "–";
+  const names = (rows) =>
+    list(
+      rows.map((row) => row.name),
+      8,
+    ) || "–";
   const fact = (kind, mark, label, rows) => [
     h("dt", {}, mark, label),
     h("dd", { "data-state": kind, title: names(rows) }, names(rows)),
   ];
-  const states = Object.keys(STATES).filter((s) => s !== "held" || run.settings.policy === "static");
+  const states = Object.keys(STATES).filter(
+    (s) => s !== "held" || run.settings.policy === "static",
+  );
   const done = [...now.finished, ...now.finishing].sort((a, b) => a.finishedAt - b.finishedAt);
   const batch = batchText(now, index);
   return [

@@ -41,7 +41,13 @@ export class Player {
     this.element = h(
       "section.card.player",
       { "aria-label": "Player", onkeydown: (event) => this.#press(event) },
-      h("header", {}, h("h2", {}, "Step by step"), this.#badge, h(".menus", {}, axis.element, this.#menus)),
+      h(
+        "header",
+        {},
+        h("h2", {}, "Step by step"),
+        this.#badge,
+        h(".menus", {}, axis.element, this.#menus),
+      ),
       h(
         ".transport",
         {},
@@ -62,7 +68,10 @@ export class Player {
     this.#pause();
     this.timeline = timelineOf(run);
     const [steps, rows] = [run.steps.length, this.timeline.rows.length];
-    const widths = [...WIDTHS.filter((width) => width < steps), ...(steps <= WIDTHS.at(-1) ? [steps] : [])];
+    const widths = [
+      ...WIDTHS.filter((width) => width < steps),
+      ...(steps <= WIDTHS.at(-1) ? [steps] : []),
+    ];
     this.width = rows <= 100 ? widths.at(-1) : Math.min(steps, WIDTHS[1]);
     this.speed = SPEEDS.find((speed) => steps / speed <= 20) ?? SPEEDS[2];
     const zoom = menu(
@@ -84,7 +93,8 @@ export class Player {
     fill(this.#badge, sourceBadge(run));
     fill(this.#legend, legend(run));
     this.#slider.max = steps;
-    this.#lanes.makeRoomFor(Math.min(rows, MOST_ROWS_HIGH));
+    const letters = this.timeline.rows.reduce((most, row) => Math.max(most, row.name.length), 1);
+    this.#lanes.makeRoomFor(Math.min(rows, MOST_ROWS_HIGH), letters);
     this.#show(index, true);
   }
 
@@ -144,7 +154,9 @@ export class Player {
 
   #press(event) {
     const { key, target } = event;
-    const hasOwnKeys = target.matches(key === " " ? "button, select, [type=radio]" : "select, [type=radio]");
+    const hasOwnKeys = target.matches(
+      key === " " ? "button, select, [type=radio]" : "select, [type=radio]",
+    );
     if (hasOwnKeys || event.altKey || event.ctrlKey || event.metaKey) return;
     const stride = event.shiftKey ? 10 : 1;
     const action = {

@@ -22,7 +22,11 @@ export function report({ runs, comparison }) {
     comparisonCard(shown, comparison),
     !shown.every(({ run }) => run.knee) && pointsCard(shown),
     distributionsCard(shown),
-    h(".split", {}, choices("Run in detail", options, (each) => fill(chosen, oneRun(each))).element),
+    h(
+      ".split",
+      {},
+      choices("Run in detail", options, (each) => fill(chosen, oneRun(each))).element,
+    ),
     chosen,
   );
 }
@@ -30,7 +34,9 @@ export function report({ runs, comparison }) {
 /** Files go by their own names, unless only their folders tell them apart. */
 function withShortNames(runs) {
   const names = runs.map(({ name }) => (name.includes("://") ? name : name.split("/").at(-1)));
-  return new Set(names).size < runs.length ? runs : runs.map((each, n) => ({ ...each, name: names[n] }));
+  return new Set(names).size < runs.length
+    ? runs
+    : runs.map((each, n) => ({ ...each, name: names[n] }));
 }
 
 function oneRun(shown, distributions) {
@@ -39,7 +45,9 @@ function oneRun(shown, distributions) {
   const { model, workload } = about(run);
   // A search's own run is one that held, so what bound it shows in the lightest load that did not.
   const beyond = run.knee?.steps.find((step) => !step.holds && step.diagnosis);
-  const slowest = run.requests.toSorted((a, b) => (b.latency ?? -1) - (a.latency ?? -1)).slice(0, SLOWEST);
+  const slowest = run.requests
+    .toSorted((a, b) => (b.latency ?? -1) - (a.latency ?? -1))
+    .slice(0, SLOWEST);
   return [
     h(
       "header.title",
@@ -48,7 +56,9 @@ function oneRun(shown, distributions) {
       sourceBadge(run),
       note([model, workload].filter(Boolean).join(" · ")),
     ),
-    beyond ? diagnosis(beyond.diagnosis, `At ${figure(beyond.rate)} a second: `) : diagnosis(summary.diagnosis),
+    beyond
+      ? diagnosis(beyond.diagnosis, `At ${figure(beyond.rate)} a second: `)
+      : diagnosis(summary.diagnosis),
     headline(summary),
     run.knee && kneeCard(shown),
     run.steps?.length > 0 && player(run),
@@ -71,7 +81,11 @@ function headline(summary) {
     ".tiles",
     {},
     tile("Requests", count(requests), failed ? `${count(failed)} failed` : "none failed"),
-    tile("Output tokens a second", figure(summary.output_tokens_per_second), `${figure(summary.requests_per_second)} requests a second`),
+    tile(
+      "Output tokens a second",
+      figure(summary.output_tokens_per_second),
+      `${figure(summary.requests_per_second)} requests a second`,
+    ),
     overloaded
       ? tile("Latency", "Grows", "overloaded: no steady state")
       : tile("Median latency", seconds(latency.p50), `p99 ${seconds(latency.p99)}`),
@@ -82,7 +96,9 @@ function headline(summary) {
 export function littlesLaw({ littles_law: law, overloaded, arrival_rate, requests_per_second }) {
   if (overloaded) {
     const rates = `${figure(arrival_rate)} requests arrive a second and ${figure(requests_per_second)} finish`;
-    return note(`Overloaded: ${rates}. The queue grows without limit, so there is no steady latency.`);
+    return note(
+      `Overloaded: ${rates}. The queue grows without limit, so there is no steady latency.`,
+    );
   }
   if (!law) return null;
   const product = `${figure(law.arrival_rate)} arrivals a second × ${seconds(law.mean_latency)} each`;

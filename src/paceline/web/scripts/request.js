@@ -10,7 +10,11 @@ export function requestTable(requests, run) {
     const onclick = () => showRequest(request, run);
     const name = shortName(request.id);
     return [
-      h("button.name", { type: "button", title: request.id, "data-key": request.id, onclick }, name),
+      h(
+        "button.name",
+        { type: "button", title: request.id, "data-key": request.id, onclick },
+        name,
+      ),
       outcome(request),
       count(request.prompt_tokens),
       count(request.output_tokens),
@@ -66,7 +70,13 @@ function details(request, timing) {
     ["Tier", request.service_tier === "flex" && "background"],
   ];
   const bar = timing ? timingBar(timing) : request.latency != null && recordBar(request);
-  return [bar, table(null, facts.filter(([, value]) => value))];
+  return [
+    bar,
+    table(
+      null,
+      facts.filter(([, value]) => value),
+    ),
+  ];
 }
 
 function recordBar({ wait, inference, paused, ttft, latency }) {

@@ -9,7 +9,8 @@ export function overTime(run, start, end, slices) {
   const [waiting, running, tokens, memory] = [0, 0, 0, 0].map(() => Array(slices).fill(0));
   const add = (means, from, to, level) => {
     const [a, b] = [from, to].map((time) => Math.max(0, Math.min(slices, (time - start) / width)));
-    for (let n = Math.floor(a); n < b; n++) means[n] += level * (Math.min(b, n + 1) - Math.max(a, n));
+    for (let n = Math.floor(a); n < b; n++)
+      means[n] += level * (Math.min(b, n + 1) - Math.max(a, n));
   };
   for (const request of [...run.requests, ...(run.open ?? [])]) {
     if (request.failure) continue;
@@ -19,7 +20,8 @@ export function overTime(run, start, end, slices) {
     const answering = ttft != null && arrival + ttft < ended - 1e-6 ? arrival + ttft : began;
     add(waiting, arrival, began, 1);
     add(running, began, ended, 1);
-    if (ended > answering) add(tokens, answering, ended, request.output_tokens / (ended - answering));
+    if (ended > answering)
+      add(tokens, answering, ended, request.output_tokens / (ended - answering));
   }
   for (const step of run.steps ?? []) add(memory, step.start, step.end, step.kv_tokens ?? 0);
   const times = waiting.map((_, n) => start + (n + 0.5) * width);
@@ -32,5 +34,7 @@ export const RANKS = Array.from({ length: 101 }, (_, rank) => rank);
 export function percentiles(run, field) {
   const served = run.requests.filter((request) => !request.failure && request[field] != null);
   const values = Float64Array.from(served, (request) => request[field]).sort();
-  return RANKS.map((rank) => values[Math.max(0, Math.ceil((values.length * rank) / 100) - 1)] ?? null);
+  return RANKS.map(
+    (rank) => values[Math.max(0, Math.ceil((values.length * rank) / 100) - 1)] ?? null,
+  );
 }

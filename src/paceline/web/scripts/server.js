@@ -17,7 +17,8 @@ export async function call(path, body, signal) {
     const key = served.needs_key ? sessionStorage.getItem(STORED) : null;
     const headers = { "Content-Type": "application/json" };
     // A header holds bytes, and the server reads them as UTF-8.
-    if (key) headers.Authorization = `Bearer ${String.fromCharCode(...new TextEncoder().encode(key))}`;
+    if (key)
+      headers.Authorization = `Bearer ${String.fromCharCode(...new TextEncoder().encode(key))}`;
     const options = { method: body ? "POST" : "GET", body: JSON.stringify(body), headers, signal };
     const response = await fetch(path, options).catch((error) => {
       throw signal?.aborted ? error : new Error("The server cannot be reached.");
@@ -50,7 +51,9 @@ function askForKey(problem) {
         "form.stack",
         { onsubmit },
         h("h2", {}, "This server needs its key"),
-        note("It is the value of --api-key or PACELINE_API_KEY, and is kept until this tab closes."),
+        note(
+          "It is the value of --api-key or PACELINE_API_KEY, and is kept until this tab closes.",
+        ),
         h("label.field", {}, "API key", input),
         problem && h("p.bad", { role: "alert" }, problem),
         h("button.primary", {}, "Open"),

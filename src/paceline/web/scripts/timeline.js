@@ -50,7 +50,8 @@ class Row {
       span.to = index;
       return;
     }
-    if (span?.to < index - 1) this.spans.push({ state: "paused", from: span.to + 1, to: index - 1 });
+    if (span?.to < index - 1)
+      this.spans.push({ state: "paused", from: span.to + 1, to: index - 1 });
     this.spans.push({ state, from: index, to: index });
   }
 

@@ -16,7 +16,11 @@ const SLIDERS = {
   prompt_tokens: { label: "Request size", format: (value) => plural(value, "prompt token") },
   output_tokens: { label: "Answer length", format: tokens, inScript: true },
   requests: { label: "Requests", format: count, inScript: true },
-  rate: { label: "Load", format: (rate) => (rate ? `${rate} a second` : "all at once"), inScript: true },
+  rate: {
+    label: "Load",
+    format: (rate) => (rate ? `${rate} a second` : "all at once"),
+    inScript: true,
+  },
 };
 
 export function whatIf({ stops, presets }) {
@@ -34,7 +38,8 @@ export function whatIf({ stops, presets }) {
   };
   const change = (values) => {
     question = { ...question, ...values };
-    for (const [name, control] of Object.entries(controls)) control.set(question[name], question.scripted);
+    for (const [name, control] of Object.entries(controls))
+      control.set(question[name], question.scripted);
     if (!asking) ask();
   };
   // One question at a time: of the values that a slider passes meanwhile, only the last is asked.
@@ -59,8 +64,14 @@ export function whatIf({ stops, presets }) {
   const examples = Object.entries(presets).map(([name, { title }]) => [name, title]);
   const example = menu("Example", examples, choose);
   const controls = {
-    policy: choices("Policy", stops.policy.map((name) => [name, name]), (policy) => change({ policy })),
-    ...Object.fromEntries(Object.keys(SLIDERS).map((name) => [name, slider(name, stops[name], change)])),
+    policy: choices(
+      "Policy",
+      stops.policy.map((name) => [name, name]),
+      (policy) => change({ policy }),
+    ),
+    ...Object.fromEntries(
+      Object.keys(SLIDERS).map((name) => [name, slider(name, stops[name], change)]),
+    ),
   };
   choose(examples[0][0]);
   return h(
@@ -70,7 +81,10 @@ export function whatIf({ stops, presets }) {
       ".stack",
       {},
       card("Start from", example.element, lesson),
-      card("Change", Object.values(controls).map(({ element }) => element)),
+      card(
+        "Change",
+        Object.values(controls).map(({ element }) => element),
+      ),
     ),
     results,
   );
@@ -79,12 +93,20 @@ export function whatIf({ stops, presets }) {
 function slider(name, stops, change) {
   const { label, format, inScript } = SLIDERS[name];
   // To move the load's sliders is to leave an example's own requests for even ones.
-  const oninput = () => change({ [name]: stops[input.valueAsNumber], ...(inScript && { scripted: false }) });
-  const input = h("input", { type: "range", min: 0, max: stops.length - 1, "aria-label": label, oninput });
+  const oninput = () =>
+    change({ [name]: stops[input.valueAsNumber], ...(inScript && { scripted: false }) });
+  const input = h("input", {
+    type: "range",
+    min: 0,
+    max: stops.length - 1,
+    "aria-label": label,
+    oninput,
+  });
   const shown = h("b");
   const set = (value, scripted) => {
     input.value = stops.indexOf(value);
-    input.ariaValueText = shown.textContent = scripted && inScript ? "as in the example" : format(value);
+    input.ariaValueText = shown.textContent =
+      scripted && inScript ? "as in the example" : format(value);
   };
   return { element: h("label.slider", {}, h("span.split", {}, label, shown), input), set };
 }
@@ -95,7 +117,10 @@ function slider(name, stops, change) {
  */
 function busiestStep({ steps }) {
   const rank = (step) => [step.running, step.waiting, step.held_by === "step_budget" ? 0 : 1];
-  const lead = (a, b) => rank(a).map((value, n) => value - rank(b)[n]).find(Boolean) ?? 0;
+  const lead = (a, b) =>
+    rank(a)
+      .map((value, n) => value - rank(b)[n])
+      .find(Boolean) ?? 0;
   return steps.reduce((best, step, n) => (lead(step, steps[best]) > 0 ? n : best), 0);
 }
 
@@ -109,10 +134,18 @@ function describe({ summary, settings }, step) {
     h(
       ".tiles",
       {},
-      tile("Run at once", count(step?.running ?? 0), `of ${plural(summary.requests, "request")}, at the peak`),
+      tile(
+        "Run at once",
+        count(step?.running ?? 0),
+        `of ${plural(summary.requests, "request")}, at the peak`,
+      ),
       tile("Wait", count(step?.waiting ?? 0), why),
       tile("Mean wait", seconds(summary.wait.mean), `longest ${seconds(summary.wait.max)}`),
-      tile("All done after", seconds(summary.finished_at), extras.filter(Boolean).join(", ") || "no preemptions"),
+      tile(
+        "All done after",
+        seconds(summary.finished_at),
+        extras.filter(Boolean).join(", ") || "no preemptions",
+      ),
     ),
     diagnosis(summary.diagnosis),
     littlesLaw(summary),

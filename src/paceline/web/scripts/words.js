@@ -27,7 +27,8 @@ export function seconds(value, format = figure) {
 export const moment = (value) => (value < 1 ? seconds(value) : `${value.toFixed(2)} s`);
 
 /** Rounded down, so that 100% means all of them. */
-export const percent = (share) => (share == null ? NONE : `${Math.floor(share * 1e3 + 1e-6) / 10}%`);
+export const percent = (share) =>
+  share == null ? NONE : `${Math.floor(share * 1e3 + 1e-6) / 10}%`;
 
 export const plural = (number, noun) => `${count(number)} ${noun}${number === 1 ? "" : "s"}`;
 
