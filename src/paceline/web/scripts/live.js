@@ -18,9 +18,9 @@ const WINDOW_SECONDS = 60;
 const RATE_SECONDS = 5;
 const STEPS = 120;
 const ROWS = 12;
-const POLL_MS = 1000;
-const WATCHING_POLL_MS = 300; // while a reply or a burst of the page's own is on its way
-const MOST_SHARE_OF_A_CORE = 0.005; // that answering the polls may take
+// The least time between polls, and the share of a server's core that answering them may take.
+const USUAL = { leastMs: 1000, share: 0.005 };
+const WATCHING = { leastMs: 300, share: 0.05 }; // while the page's own reply or burst is running
 
 export class Live {
   #title = h("header.title");
@@ -40,6 +40,7 @@ export class Live {
   #time = h(".stack");
   #requests = h("div");
   #watching = 0;
+  #polling = false;
   #timer = null;
   #drawn = null;
 
@@ -81,17 +82,16 @@ export class Live {
     document.addEventListener("visibilitychange", () => this.wake());
   }
 
-  /** Polls soon, unless a poll is on its way. Polling stops by itself when nobody can see it. */
+  /** Polls soon, after any poll that is on its way. Polling stops when nobody can see it. */
   wake(ms = 0) {
-    if (this.polling) return;
     clearTimeout(this.#timer);
-    this.#timer = setTimeout(() => this.#poll(), ms);
+    this.#timer = setTimeout(() => (this.#polling ? this.wake(100) : this.#poll()), ms);
   }
 
   async #poll() {
     if (document.hidden || this.element.offsetParent === null) return;
     let costMs = 0;
-    this.polling = true;
+    [this.#polling, this.#timer] = [true, null];
     try {
       const response = await call(`run?last=${WINDOW_SECONDS}s&steps=${STEPS}`);
       costMs = Number(/dur=([\d.]+)/.exec(response.headers.get("Server-Timing"))?.[1] ?? 0);
@@ -101,17 +101,15 @@ export class Live {
       if (!this.#problem.textContent)
         fill(this.#problem, `${error.message} What is shown is out of date.`);
     }
-    this.polling = false;
-    this.wake(
-      this.#watching
-        ? Math.max(WATCHING_POLL_MS, 20 * costMs)
-        : Math.max(POLL_MS, costMs / MOST_SHARE_OF_A_CORE),
-    );
+    this.#polling = false;
+    if (this.#timer) return; // it was woken meanwhile
+    const pace = this.#watching ? WATCHING : USUAL;
+    this.wake(Math.max(pace.leastMs, costMs / pace.share));
   }
 
   async #watch(work) {
     this.#watching++;
-    this.wake(WATCHING_POLL_MS / 2);
+    this.wake(WATCHING.leastMs / 2);
     try {
       return await work;
     } finally {
