@@ -46,7 +46,9 @@ def live(model: str, pairs: int) -> None:
 
 
 def report(requests: int) -> None:
-    run = simulate(Traffic(rate=4, requests=requests), cost=DEFAULT_COST, steps=True)
+    run = simulate(
+        Traffic(rate=4, requests=requests), cost=DEFAULT_COST, policy="continuous", steps=True
+    )
     with tempfile.TemporaryDirectory() as folder, chromium() as browser:
         saved, written = Path(folder, "run.json"), Path(folder, "report.html")
         run.save(saved)

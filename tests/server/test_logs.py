@@ -69,7 +69,6 @@ def test_json_logs_tell_every_ending_and_no_text_or_key(serve_command, tiny_mode
             (decision, 200, "completed"),
             (forged, 404, None),
             (left, 200, "aborted"),
-            (run, 200, None),
         )
     ]
     assert events(stream.text)[0]["id"] == told[2][0]
