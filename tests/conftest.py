@@ -1,8 +1,8 @@
 """Models for every test: the real SmolLM2-135M, and tiny ones with random weights."""
 
 import json
-import signal
 import os
+import signal
 from tempfile import TemporaryDirectory
 
 import pytest
