@@ -140,3 +140,12 @@ def test_the_examples_in_the_docs_run(smol, capsys):
     page = (Path(__file__).parents[1] / "docs/python.md").read_text()
     exec("\n".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL)), {})
     assert "Paris" in capsys.readouterr().out
+
+
+def test_replicas_are_not_ignored_in_silence(tiny_model, monkeypatch):
+    for keyword in ({"replicas": 2}, {"ray_address": "auto"}):
+        with pytest.raises(PacelineError, match="LLM runs in this one process"):
+            LLM(tiny_model(), **keyword)
+    monkeypatch.setenv("PACELINE_REPLICAS", "2")
+    with pytest.warns(UserWarning, match="whatever PACELINE_REPLICAS says"):
+        LLM(tiny_model()).close()

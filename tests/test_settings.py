@@ -31,6 +31,9 @@ def test_a_target_is_read_as_seconds(given, seconds):
         ({"api_key": " "}, "--api-key must be text that is not empty"),
         ({"cors_allow_origin": "example.com"}, "must be * or origins with no path"),
         ({"cors_allow_origin": "https://example.com/app"}, "must be * or origins with no path"),
+        ({"replicas": 0}, "--replicas must be a whole number of at least 1"),
+        ({"ray_address": "ray://head:10001"}, "must be auto, or the head node's HOST:PORT"),
+        ({"ray_address": "head:70000"}, "must be auto, or the head node's HOST:PORT"),
         ({"max_num_seq": 4}, "did you mean max_num_seqs?"),
     ],
 )

@@ -3,6 +3,7 @@
 import os
 import time
 import uuid
+import warnings
 import weakref
 from collections.abc import Callable, Generator, Mapping, Sequence
 from numbers import Integral
@@ -17,7 +18,7 @@ from paceline.engine.prompts import Message
 from paceline.engine.submission import Submission
 from paceline.errors import InvalidRequest, PacelineError
 from paceline.protocols.decisions import Decision, DecisionRequest
-from paceline.settings import Settings
+from paceline.settings import OPTIONS, Settings
 
 Params = SamplingParams | Sequence[SamplingParams] | None
 
@@ -29,7 +30,7 @@ class LLM:
     """
 
     def __init__(self, model: str | os.PathLike[str] = DEFAULT_MODEL, **settings: Any) -> None:
-        self._engine = launch(model, Settings.from_env(**settings))
+        self._engine = launch(model, _for_one_process(settings))
         self._close = weakref.finalize(self, self._engine.close)
 
     @overload
@@ -155,6 +156,21 @@ class LLM:
     def _submit(self, submission: Submission, reports: SimpleQueue[Report]) -> None:
         submission.received = time.monotonic()  # its timing starts now, not when it was checked
         self._engine.submit(submission, reports.put)
+
+
+def _for_one_process(given: Mapping[str, Any]) -> Settings:
+    """The variables may be meant for a server beside this program, so they get only a warning."""
+    settings = Settings.from_env(**given)
+    for name, alone in (("replicas", 1), ("ray_address", None)):
+        if getattr(settings, name) in (None, alone):
+            continue
+        if given.get(name) is not None:
+            raise PacelineError(
+                f"LLM runs in this one process; {name} is for paceline serve, batch and decide"
+            )
+        variable = OPTIONS[name].variable
+        warnings.warn(f"LLM runs in this one process, whatever {variable} says", stacklevel=3)
+    return settings
 
 
 def _is_list_without(kind: Any, value: object) -> bool:

@@ -127,6 +127,13 @@ def _origins(value: object) -> tuple[str, ...]:
     return tuple(re.sub(r"^(http://.*):80$|^(https://.*):443$", r"\1\2", one) for one in origins)
 
 
+def _ray_address(value: object) -> str:
+    found = re.fullmatch(r"auto|(?:[\w.-]+|\[[0-9a-fA-F:]+\]):([0-9]{1,5})", _text(value))
+    if not found or int(found[1] or 0) > 65535:
+        raise ValueError("must be auto, or the head node's HOST:PORT, such as 10.0.0.5:6379")
+    return found[0]
+
+
 def _switch(value: object) -> bool:
     text = str(value).strip().lower()
     if text not in ("1", "true", "yes", "on", "0", "false", "no", "off"):
@@ -308,6 +315,17 @@ class Settings:
     prefix_cache: bool = _option(
         _switch, None, "Compute every prompt afresh, even if its start was seen.", default=True
     )
+    replicas: int | None = _option(
+        whole_number(1, 1024),
+        "N",
+        "Copies of the model, each a process on Ray with its share of the cores, or a GPU. "
+        "The other settings are for each. Default: one process, without Ray.",
+    )
+    ray_address: str | None = _option(
+        _ray_address,
+        "HOST:PORT|auto",
+        "The Ray cluster to run the replicas on. Default: a Ray of their own, on this machine.",
+    )
 
     def __post_init__(self) -> None:
         for member in fields(self):
@@ -328,6 +346,10 @@ class Settings:
                 value = checked(option.variable, option.parse, text)
                 given[name] = value if option.metavar else not value
         return cls(**given)
+
+    @property
+    def uses_ray(self) -> bool:
+        return bool(self.replicas or self.ray_address)
 
     def resolved(self) -> Self:
         """Fill in every default that needs neither a model nor a machine.

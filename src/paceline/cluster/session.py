@@ -1,0 +1,170 @@
+"""Starts a Ray that keeps to this machine and leaves nothing behind, or joins a cluster."""
+
+import logging
+import os
+import secrets
+import signal
+import socket
+import subprocess
+import tempfile
+import time
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from importlib.util import find_spec
+from pathlib import Path
+from site import getuserbase
+from typing import TYPE_CHECKING, Any
+
+from paceline.cluster.shares import Share, cluster_share, local_share
+from paceline.errors import PacelineError
+from paceline.settings import Settings
+
+if TYPE_CHECKING:
+    import psutil
+
+_MODULES_OF_THE_EXTRA = ("ray", "psutil", "grpc", "pyarrow")
+_CONNECT_SECONDS = 5
+_OBJECT_STORE_BYTES = 512 * 2**20  # only text passes through it; Ray would take 30% of memory
+_LONGEST_TEMP_FOLDER = 16  # Ray's sockets lie 87 characters below it, and may have 103 in all
+
+_QUIET = {
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_DISABLE_FAILURE_SIGNAL_HANDLER": "1",  # it prints a C++ stack on SIGTERM
+    "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",  # under `uv run`, it would upload the working folder
+}
+_LOCAL = {
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # or it finds its own address by way of 8.8.8.8
+    "RAY_AUTH_MODE": "token",
+    "RAY_enable_worker_prestart": "0",  # spare workers lack our environment, so none is ever used
+    "RAY_prestart_worker_first_driver": "0",
+}
+
+
+@contextmanager
+def ray_session(settings: Settings) -> Iterator[Share]:
+    """Be Ray's driver for this block, on the main thread, and say what each replica gets."""
+    if not all(map(find_spec, _MODULES_OF_THE_EXTRA)):
+        raise PacelineError(
+            '--replicas and --ray-address need Ray; run pip install ".[ray]" in Paceline\'s '
+            'folder, or pip install "paceline[ray] @ git+URL" with its repository\'s URL'
+        )
+    if settings.ray_address:
+        with _environment(_QUIET), _joined(settings.ray_address) as nodes:
+            yield cluster_share(settings, nodes)
+    else:
+        share = local_share(settings)
+        secret = {"RAY_AUTH_TOKEN": secrets.token_hex(32)}  # Ray's ports run code for any caller
+        with _environment(_QUIET | _LOCAL | secret), _local(share):
+            yield share
+
+
+@contextmanager
+def _local(share: Share) -> Iterator[None]:
+    import psutil
+    import ray
+
+    with _scratch_folder() as folder:
+        others = set(psutil.Process().children(recursive=True))
+        # Ray asks the clouds' metadata addresses where it is, even with usage statistics off,
+        # unless it finds this file at home. Its workers get the real home, with the caches in it.
+        (folder / "ray_bootstrap_config.yaml").write_text("{}")
+        real_home = {"HOME": str(Path.home())}
+        try:
+            with _environment({"HOME": str(folder), "PYTHONUSERBASE": getuserbase()}):
+                _init(
+                    "local",
+                    num_cpus=share.replicas * share.cpus,
+                    num_gpus=share.replicas * share.gpus,
+                    object_store_memory=_OBJECT_STORE_BYTES,
+                    include_dashboard=False,
+                    runtime_env={"env_vars": real_home},
+                    _node_ip_address="127.0.0.1",
+                    _temp_dir=str(folder),
+                )
+            yield
+        finally:
+            # Ray ends only the processes that it started itself, and theirs linger for seconds.
+            started = set(psutil.Process().children(recursive=True)) - others
+            try:
+                ray.shutdown()
+            finally:
+                _kill(started)
+
+
+@contextmanager
+def _joined(address: str) -> Iterator[list[Mapping[str, float]]]:
+    """Gives the resources of each of the cluster's nodes."""
+    import ray
+
+    try:
+        if address != "auto":  # Ray would go on trying for minutes
+            host, _, port = address.rpartition(":")
+            socket.create_connection((host.strip("[]"), int(port)), _CONNECT_SECONDS).close()
+        _init(address)
+    except (OSError, RuntimeError, ValueError, ray.exceptions.RayError) as error:
+        cause = " ".join(str(getattr(error, "strerror", None) or error).split()).rstrip(".")
+        raise PacelineError(
+            f"cannot join the Ray cluster at {address}: {cause}; run this on one of its nodes, "
+            "with the address that `ray start` printed"
+        ) from None
+    try:
+        yield [node["Resources"] for node in ray.nodes() if node["Alive"]]
+    finally:
+        ray.shutdown()
+
+
+def _init(address: str, **options: Any) -> None:
+    import ray
+
+    on_terminate = signal.getsignal(signal.SIGTERM)
+    ray.init(address, logging_level=logging.ERROR, log_to_driver=False, **options)
+    signal.signal(signal.SIGTERM, on_terminate)  # Ray puts its own handler there
+
+
+@contextmanager
+def _scratch_folder() -> Iterator[Path]:
+    """A folder that goes even if this process is killed: its remover waits for our pipe to close.
+
+    Ray's processes end with their driver, but may write a last line first, so it tries twice.
+    """
+    is_short = len(tempfile.gettempdir()) <= _LONGEST_TEMP_FOLDER
+    folder = tempfile.mkdtemp(prefix="paceline-ray-", dir=None if is_short else "/tmp")
+    script = 'read -r _ || { rm -rf "$0"; sleep 5; }; rm -rf "$0"'
+    silent = subprocess.DEVNULL
+    remover = subprocess.Popen(
+        ["sh", "-c", script, folder],
+        stdin=subprocess.PIPE,
+        stdout=silent,
+        stderr=silent,
+        start_new_session=True,
+    )
+    try:
+        yield Path(folder)
+    finally:
+        remover.communicate(b"Ray has stopped\n")
+
+
+def _kill(processes: Collection["psutil.Process"]) -> None:
+    import psutil
+
+    for process in processes:
+        with suppress(psutil.NoSuchProcess):
+            process.kill()
+    for process in processes:
+        with suppress(psutil.NoSuchProcess):
+            while process.is_running() and process.status() != psutil.STATUS_ZOMBIE:
+                time.sleep(0.01)
+
+
+@contextmanager
+def _environment(variables: Mapping[str, str]) -> Iterator[None]:
+    before = {name: os.environ.get(name) for name in variables}
+    os.environ.update(variables)
+    try:
+        yield
+    finally:
+        for name, value in before.items():
+            if value is None:
+                os.environ.pop(name, None)
+            else:
+                os.environ[name] = value

@@ -1,0 +1,95 @@
+"""Divides machines among replicas. Plain data and arithmetic, with no Ray."""
+
+import logging
+import os
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+
+from paceline.engine.engine import Engine
+from paceline.engine.launch import launch
+from paceline.engine.sizing import fit
+from paceline.errors import PacelineError
+from paceline.machine import granted_cpus, granted_memory_bytes
+from paceline.models import files
+from paceline.models.description import read_description
+from paceline.models.hub import find_folder
+from paceline.records import BLOCK_TOKENS
+from paceline.runners import cache_bytes_per_token, choose_device
+from paceline.settings import Settings
+
+_log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True, slots=True)
+class Share:
+    """What each of some replicas gets. The driver makes it, and sends it to them."""
+
+    replicas: int
+    settings: Settings  # one replica's, with its device and threads chosen
+    per_machine: int  # the most replicas that one machine may hold
+    folder: str = field(default_factory=os.getcwd)  # where the user's relative paths start
+
+    @property
+    def cpus(self) -> int:
+        return self.settings.threads or 1
+
+    @property
+    def gpus(self) -> int:
+        return int(self.settings.device == "cuda")
+
+    def launch(self, model: str) -> Engine:
+        """Start a replica's engine, in that replica's process."""
+        with suppress(OSError):  # another machine need not have it
+            os.chdir(self.folder)
+        if self.gpus or self.settings.kv_cache_tokens:
+            return launch(model, self.settings)
+        return launch(model, replace(self.settings, kv_cache_tokens=self._cache_tokens(model)))
+
+    def _cache_tokens(self, model: str) -> int:
+        """Neighbours split one process's quarter of memory, but none loses context by that."""
+        description = read_description(find_folder(model) / files.CONFIG, model)
+        alone = fit(self.settings, description)
+        assert alone.quantization and alone.kv_cache_tokens and alone.max_model_len
+        token_bytes = cache_bytes_per_token(description, alone.quantization)
+        tokens = granted_memory_bytes() // 4 // self.per_machine // token_bytes
+        return min(alone.kv_cache_tokens, max(tokens, alone.max_model_len + BLOCK_TOKENS))
+
+
+def local_share(settings: Settings) -> Share:
+    """More replicas than cores take turns on them; more than GPUs are refused."""
+    replicas, device = settings.replicas or 1, choose_device(settings)
+    if device == "cuda":
+        import torch
+
+        if replicas > (gpus := torch.cuda.device_count()):
+            raise PacelineError(
+                f"--replicas {replicas} needs a GPU for each, and this machine has {gpus}; "
+                "lower it, or give --device cpu"
+            )
+    threads = settings.threads or max(granted_cpus() // replicas, 1)
+    return Share(replicas, replace(settings, device=device, threads=threads), replicas)
+
+
+def cluster_share(settings: Settings, nodes: Sequence[Mapping[str, float]]) -> Share:
+    """The most threads with which all fit. Too small a cluster is no error, since it may grow."""
+    replicas, device = settings.replicas or 1, settings.device
+    if device == "auto":
+        has_gpus = any(node.get("GPU") for node in nodes)
+        device = "cuda" if has_gpus and settings.quantization != "int8" else "cpu"
+
+    def places(threads: int) -> list[int]:
+        by_cores = [int(node.get("CPU", 0)) // threads for node in nodes]
+        by_gpus = [int(node.get("GPU", 0)) for node in nodes]
+        return list(map(min, by_cores, by_gpus)) if device == "cuda" else by_cores
+
+    fitting = (count for count in range(max(places(1)), 0, -1) if sum(places(count)) >= replicas)
+    threads = settings.threads or (1 if device == "cuda" else next(fitting, 1))
+    if (room := sum(places(threads))) < replicas:
+        _log.warning(
+            "The cluster has room for %d of the %d replicas; the rest wait until it grows.",
+            room,
+            replicas,
+        )
+    per_machine = min(max(places(threads)) or replicas, replicas)
+    return Share(replicas, replace(settings, device=device, threads=threads), per_machine)
