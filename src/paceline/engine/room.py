@@ -1,0 +1,32 @@
+"""Bounds a request's logprobs. Choices, tokens and alternatives multiply, and all are kept."""
+
+import sys
+
+from paceline.engine.submission import Submission
+from paceline.errors import InvalidRequest
+
+MAX_LOGPROBS_IN_ALL = 2**21
+
+
+def answer_room(submission: Submission, max_model_len: int) -> int:
+    """The most tokens that each of its answers may have, the context aside.
+
+    A `max_tokens` that the context could not hold asks for as many as fit, so it is cut. One that
+    it could hold is meant, so it is honoured or refused.
+    """
+    params, left = submission.params, MAX_LOGPROBS_IN_ALL
+    wanted = params.max_tokens or sys.maxsize
+    if params.prompt_logprobs is not None:
+        left -= params.n * submission.prompt_tokens * (1 + params.prompt_logprobs)
+    if params.logprobs is None:
+        room = wanted if left >= 0 else 0
+    else:
+        choices = params.n * max(len(submission.branches), 1)
+        room = min(wanted, left // (choices * (1 + params.logprobs)))
+    if room < (wanted if wanted < max_model_len else max(params.min_tokens, 1)):
+        raise InvalidRequest(
+            f"the reply could have over {MAX_LOGPROBS_IN_ALL} logprobs; ask for fewer choices, "
+            "prompts, tokens or alternatives",
+            "logprobs",
+        )
+    return room
