@@ -2,17 +2,18 @@
 
     python -m benchmarks.truth
 
-The step cost is fitted to made-up steps alone. A shared machine's speed drifts, so a few more
-made-up steps are timed just before and after each live run, and the cost is scaled by how long
-they took. Nothing from a live run reaches its prediction. The errors without that scaling are
+The step cost comes from `paceline calibrate`'s two stages: made-up steps, then made-up requests to
+a server of its own. A shared machine's speed drifts, so the second stage is cut into slices that
+take turns with the live runs, and each run is predicted from the slices before and after it.
+Nothing from a live run reaches its prediction. The errors from one calibration at the start are
 printed too.
 """
 
 import argparse
 import contextlib
-import time
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from itertools import pairwise
 from statistics import fmean, median
 
 from benchmarks.server import serve
@@ -27,14 +28,14 @@ from paceline.capacity.words import flag, seconds
 from paceline.capacity.workload import Workload
 from paceline.engine import calibration, sizing
 from paceline.models import load_model
-from paceline.records import BLOCK_TOKENS, Draw, Row, Step
-from paceline.runners import Runner
-from paceline.scheduling import StepCost
+from paceline.records import BLOCK_TOKENS
+from paceline.scheduling import Sample
+from paceline.server.rehearsal import Rehearsal
 from paceline.settings import Settings
 
 BUDGET = Budget(ttft=1.0)
 NOISE = 0.15  # as `paceline plan` assumes
-PROBE_SECONDS = 0.8
+SLICE_SECONDS = 2.5
 CHAT = Traffic(rate=1, prompt_tokens="32-160", output_tokens="16-64")
 DECISIONS = Traffic(rate=1, prompt_tokens="80-200", questions=3)
 
@@ -64,52 +65,33 @@ CASES = (
 )
 
 
-class Machine:
-    """A calibration, and a way to tell how much slower or faster the machine has since become."""
+class Calibration:
+    def __init__(self, alone: Profile, rehearsal: Rehearsal):
+        self._alone, self._rehearsal = alone, rehearsal
+        self.at_start = self.profile(rehearsal.run())
 
-    def __init__(self, model, settings: Settings, runner: Runner, calibration_seconds: float):
-        self._runner = runner
-        during: list[float] = []
+    def slice(self) -> list[Sample]:
+        return self._rehearsal.run(SLICE_SECONDS)
 
-        def probe_now_and_then(done: float) -> None:
-            if done * 10 >= len(during) + 1:
-                during.append(self._one_round())
-
-        self.profile = calibration.calibrate(
-            model, settings, runner, probe_now_and_then, calibration_seconds
-        )
-        self._usual = median(during)
-
-    def slowdown(self) -> float:
-        rounds = [self._one_round()]
-        while sum(rounds) < PROBE_SECONDS:
-            rounds.append(self._one_round())
-        return fmean(rounds) / self._usual
-
-    def slowed(self, factor: float) -> Profile:
-        terms = {name: factor * value for name, value in self.profile.cost.terms().items()}
-        return replace(self.profile, cost=StepCost(**terms))
-
-    def _one_round(self) -> float:
-        steps = [[_row(128, 1, n) for n in range(streams)] for streams in (1, 1, 2, 2, 4, 4, 8)]
-        began = time.perf_counter()
-        for rows in [*steps, [_row(0, 64, 0)]]:
-            self._runner.run(Step(rows))
-        return time.perf_counter() - began
+    def profile(self, served: list[Sample]) -> Profile:
+        return replace(self._alone, cost=self._alone.cost.matched(served))
 
 
-def _row(start: int, count: int, number: int) -> Row:
-    blocks = (start + count - 1) // BLOCK_TOKENS + 1
-    table = list(range(number * blocks, (number + 1) * blocks))
-    return Row(number, [0] * (start + count), start or count, start, count, table, Draw())
+@dataclass
+class Trial:
+    """One case's runs. Every round sends the same requests."""
 
+    case: Case
+    workload: Workload
+    generator: LoadGenerator
+    live: list[Run] = field(default_factory=list)
+    predicted: list[Run] = field(default_factory=list)
 
-@dataclass(frozen=True)
-class Pair:
-    live: Run
-    predicted: Run
-    unscaled: Run  # predicted from the calibration alone
-    slowdown: float
+    def simulate(self, profile: Profile) -> Run:
+        return Experiment.of(self.workload, profile, noise=NOISE, **self.case.settings).run(False)
+
+    def error(self, read: Callable[[Run], float], predicted: list[Run]) -> float:
+        return fmean(map(read, predicted)) / fmean(map(read, self.live)) - 1
 
 
 @contextlib.contextmanager
@@ -131,94 +113,100 @@ def workload_of(traffic: Traffic, seed: int) -> Workload:
     return workload
 
 
-def run_case(model: str, machine: Machine, case: Case, seed: int, duration: float) -> list[Pair]:
-    """The same requests twice, which shows how far one live run is from the next."""
-    workload, pairs = workload_of(case.traffic, seed), []
-    with generator_for(model, case.settings, workload) as generator:
-        planner = Planner(workload, machine.slowed(machine.slowdown()), BUDGET, case.settings)
-        rate = case.load * capacity_of(planner.knee({}))
-        workload = workload.at_rate(rate, max(8, int(rate * duration)))
-        slowdowns = [machine.slowdown()]
-        for _ in range(2):
-            live = generator.run(workload, 10 * duration)
-            assert not live.summary.failed, generator.problems
-            slowdowns.append(machine.slowdown())
-            slowdown = fmean(slowdowns[-2:])
-            predictions = (
-                Experiment.of(workload, machine.slowed(by), noise=NOISE, **case.settings).run(False)
-                for by in (slowdown, 1.0)
-            )
-            pairs.append(Pair(live, *predictions, slowdown))
-    return pairs
+def run_cases(
+    model: str, calibrated: Calibration, cases: list[Case], rounds: int, duration: float
+) -> list[Trial]:
+    """The cases take turns, so that a slow spell spoils one run of each and not all of one."""
+    with contextlib.ExitStack() as servers:
+        trials = []
+        for case in cases:
+            workload = workload_of(case.traffic, seed=100 + CASES.index(case))
+            planner = Planner(workload, calibrated.at_start, BUDGET, case.settings)
+            rate = case.load * capacity_of(planner.knee({}))
+            generator = servers.enter_context(generator_for(model, case.settings, workload))
+            workload = workload.at_rate(rate, max(8, int(rate * duration)))
+            trials.append(Trial(case, workload, generator))
+        after = calibrated.slice()
+        for trial in trials * rounds:
+            trial.live.append(trial.generator.run(trial.workload, 10 * duration))
+            assert not trial.live[-1].summary.failed, trial.generator.problems
+            before, after = after, calibrated.slice()
+            trial.predicted.append(trial.simulate(calibrated.profile(before + after)))
+    return trials
 
 
-def print_case(case: Case, pairs: list[Pair]) -> None:
-    for pair in pairs:
-        live = pair.live.summary
-        cells = [case.name, f"{case.load:.0%}", str(live.requests), f"{pair.slowdown:.2f}"]
+def print_cases(trials: list[Trial]) -> None:
+    print("| Case | Load | Requests | " + " | Error | ".join([*FIGURES, ""]).strip())
+    print("|---" * (3 + 2 * len(FIGURES)) + "|")
+    for trial in trials:
+        requests = sum(run.summary.requests for run in trial.live)
+        cells = [trial.case.name, f"{trial.case.load:.0%}", str(requests)]
         for name, (read, _) in FIGURES.items():
-            value = read(pair.live)
+            value = fmean(map(read, trial.live))
             shown = f"{value:.2f}/s" if name == "Throughput" else seconds(value)
-            cells += [shown, f"{read(pair.predicted) / value - 1:+.0%}"]
-        print("| " + " | ".join(cells) + " |", flush=True)
+            cells += [shown, f"{trial.error(read, trial.predicted):+.0%}"]
+        print("| " + " | ".join(cells) + " |")
 
 
-def print_errors(results: list[list[Pair]]) -> None:
-    print("\n| Figure | Median error | Goal | Without scaling | Live run to run |")
-    print("|---|---|---|---|---|")
-    pairs = [pair for each in results for pair in each]
+def print_errors(trials: list[Trial], at_start: Profile) -> None:
+    print("\n| Figure | Median error | Goal | Run by run | Calibrated once | Live run to run |")
+    print("|---|---|---|---|---|---|")
+    once = [(trial, [trial.simulate(at_start)]) for trial in trials]
+    guesses = [pair for t in trials for pair in zip(t.predicted, t.live, strict=True)]
+    repeats = [pair for trial in trials for pair in pairwise(trial.live)]
     for name, (read, goal) in FIGURES.items():
-        scaled = median(abs(read(p.predicted) / read(p.live) - 1) for p in pairs)
-        unscaled = median(abs(read(p.unscaled) / read(p.live) - 1) for p in pairs)
-        spread = median(abs(read(a.live) / read(b.live) - 1) for a, b in results)
-        print(f"| {name} | {scaled:.1%} | {goal:.0%} | {unscaled:.1%} | {spread:.1%} |", flush=True)
+        errors = (
+            [trial.error(read, trial.predicted) for trial in trials],
+            [read(guess) / read(live) - 1 for guess, live in guesses],
+            [trial.error(read, predicted) for trial, predicted in once],
+            [read(one) / read(other) - 1 for one, other in repeats],
+        )
+        first, *rest = (f"{median(map(abs, each)):.1%}" for each in errors)
+        print("| " + " | ".join([name, first, f"{goal:.0%}", *rest]) + " |", flush=True)
 
 
-def compare_knees(model: str, machine: Machine, duration: float) -> None:
-    workload, slowdowns = workload_of(CHAT, 0), []
+def compare_knees(model: str, calibrated: Calibration, duration: float) -> None:
+    workload, slices = workload_of(CHAT, 0), []
 
     def between_steps(title: str, total: int) -> Callable[[int], None]:
-        slowdowns.append(machine.slowdown())
+        slices.append(calibrated.slice())
         return lambda _: None
 
     with generator_for(model, {}, workload) as generator:
         measured = capacity_of(find_knee(generator, workload, BUDGET, duration, between_steps))
-    slowdowns.append(machine.slowdown())
-    slowdown = fmean(slowdowns[len(slowdowns) // 2 :])  # the last steps are those that decide
-    scaled, unscaled = (
-        capacity_of(Planner(workload, machine.slowed(by), BUDGET, {"noise": NOISE}).knee({}))
-        for by in (slowdown, 1.0)
+    slices.append(calibrated.slice())
+    served = [step for each in slices[len(slices) // 2 :] for step in each]  # the last steps decide
+    planned, once = (
+        capacity_of(Planner(workload, profile, BUDGET, {"noise": NOISE}).knee({}))
+        for profile in (calibrated.profile(served), calibrated.at_start)
     )
     print(
         f"\nCapacity for a first token within 1 s at p90: bench {measured:.2f} a second, plan "
-        f"{scaled:.2f} ({scaled / measured - 1:+.1%}; goal 15%; {unscaled:.2f} without scaling)."
+        f"{planned:.2f} ({planned / measured - 1:+.1%}; goal 15%; {once:.2f} calibrated once)."
     )
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.split("\n\n")[0])
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--seconds", type=float, default=12, help="of each live run")
-    parser.add_argument("--calibration-seconds", type=float, default=20)
+    parser.add_argument("--seconds", type=float, default=8, help="of each live run")
+    parser.add_argument("--rounds", type=int, default=4, help="two or more")
+    parser.add_argument("--knee-seconds", type=float, default=20, help="of each step of bench")
     parser.add_argument("--only", help="case names, and `knee`, with commas")
-    arguments = parser.parse_args()
-    names = arguments.only.split(",") if arguments.only else [*(c.name for c in CASES), "knee"]
-    model = load_model(arguments.model)
+    given = parser.parse_args()
+    names = given.only.split(",") if given.only else [*(case.name for case in CASES), "knee"]
+    model = load_model(given.model)
     settings, runner = sizing.open_fitted(model, Settings())
-    with contextlib.closing(runner):
-        machine = Machine(model, settings, runner, arguments.calibration_seconds)
-        print(f"Step cost: {machine.profile.cost}\n")
-        print("| Case | Load | Requests | Slowdown | " + " | Error | ".join([*FIGURES, ""]).strip())
-        print("|---" * (4 + 2 * len(FIGURES)) + "|")
-        results = []
-        for seed, case in enumerate(CASES, 1):
-            if case.name in names:
-                results.append(run_case(arguments.model, machine, case, seed, arguments.seconds))
-                print_case(case, results[-1])
-        if results:
-            print_errors(results)
+    alone = calibration.calibrate(model, settings, runner)
+    with Rehearsal(model, settings, runner, alone.cost) as rehearsal:
+        calibrated = Calibration(alone, rehearsal)
+        print(f"Step cost alone: {alone.cost}\nWhile serving: {calibrated.at_start.cost}\n")
+        if cases := [case for case in CASES if case.name in names]:
+            trials = run_cases(given.model, calibrated, cases, given.rounds, given.seconds)
+            print_cases(trials)
+            print_errors(trials, calibrated.at_start)
         if "knee" in names:
-            compare_knees(arguments.model, machine, arguments.seconds * 1.25)
+            compare_knees(given.model, calibrated, given.knee_seconds)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 """`paceline calibrate`."""
 
 import contextlib
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -46,6 +47,7 @@ def calibrate(
     from paceline.capacity.profile import saved_path
     from paceline.engine import calibration, sizing
     from paceline.models import load_model
+    from paceline.server.rehearsal import REHEARSAL_SECONDS, Rehearsal
 
     if output and (output.is_dir() or not output.parent.is_dir()):
         problem = "it is a folder" if output.is_dir() else f"there is no folder {output.parent}"
@@ -60,12 +62,22 @@ def calibrate(
             console=console, auto_refresh=False, transient=True, disable=not console.is_terminal
         ) as bar,
     ):
-        task = bar.add_task("Timing steps", total=1)
+        task = bar.add_task("Timing steps alone", total=1)
         profile = calibration.calibrate(
             loaded, settings, runner, lambda done: bar.update(task, completed=done, refresh=True)
         )
         saved = saved_path(calibration.profile_key(loaded, settings, runner))
+        doing = f"Serving made-up requests for {REHEARSAL_SECONDS:.0f} s"
+        bar.update(task, description=doing, refresh=True)
+        with Rehearsal(loaded, settings, runner, profile.cost) as rehearsal:
+            served = rehearsal.run()
+    alone = sum(profile.cost.seconds(work) for work, _ in served)
+    profile = replace(profile, cost=profile.cost.matched(served))
     _describe(profile)
+    print(
+        f"Then {len(served):,} steps that served requests took "
+        f"{sum(took for _, took in served) / alone:.2f} times as long, which the terms include."
+    )
     if output:
         profile.save(output)
         print(f"Wrote {output}, for --cost.")

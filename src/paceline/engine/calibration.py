@@ -19,12 +19,10 @@ from paceline.capacity.profile import LIMITS, Profile, read_saved, saved_path
 from paceline.models import Model
 from paceline.records import BLOCK_TOKENS, Draw, Row, Step
 from paceline.runners import Runner, cache_bytes_per_token
-from paceline.scheduling import StepCost, Work
+from paceline.scheduling import Sample, StepCost, Work
 from paceline.settings import Settings
 
-Sample = tuple[Work, float]  # a step, and the seconds that it took
-
-CALIBRATION_SECONDS = 30.0
+CALIBRATION_SECONDS = 20.0
 _FEWEST_STEPS, _MOST_STEPS = 80, 600
 _HELD_OUT_EVERY = 4
 _MOST_CACHE_BYTES = 512 * 2**20  # well beyond any CPU's caches

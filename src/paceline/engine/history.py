@@ -10,12 +10,13 @@ from collections import Counter, deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from itertools import groupby
+from typing import NamedTuple
 
 from paceline.capacity.recording import question_tokens, request_outcome, step_record
 from paceline.capacity.run import Prefix, RequestRecord, Run, StepRecord
 from paceline.capacity.summary import Tally, summarize
 from paceline.records import BLOCK_TOKENS, Timing
-from paceline.scheduling import Load, PlannedStep, Request, Scheduler
+from paceline.scheduling import Load, PlannedStep, Request, Sample, Scheduler
 from paceline.settings import SCHEDULING_OPTIONS
 
 MOST_REQUESTS = 2000
@@ -46,6 +47,12 @@ class _Ended:
         return 4 * len(self.gaps) + _BYTES_PER_KEY * len(self.keys)
 
 
+class _Step(NamedTuple):
+    record: StepRecord
+    size: int
+    sample: Sample
+
+
 @dataclass(frozen=True, slots=True)
 class Recalled:
     """One request, and those of its steps that are still kept. An open one has no timing yet."""
@@ -64,7 +71,7 @@ class History:
         self._open: dict[str, _Open] = {}
         self._ended: dict[str, _Ended] = {}  # oldest first
         self._bytes = 0
-        self._steps: deque[tuple[StepRecord, int]] = deque(maxlen=MOST_STEPS)  # with batch sizes
+        self._steps: deque[_Step] = deque(maxlen=MOST_STEPS)
         self._last_step_ended_at = self._origin
 
     def add_request(self, request: Request, received: float) -> None:
@@ -74,7 +81,8 @@ class History:
         """Call this once the step is committed, and before `add_ending` for those that it ended."""
         began, self._last_step_ended_at = max(step.planned_at, self._last_step_ended_at), now
         record = step_record(step, self._since(began), self._since(now), ended, load)
-        self._steps.append((record, len(step.rows)))
+        # The work since `now` belongs to the step too: the next one has waited for it.
+        self._steps.append(_Step(record, len(step.rows), (step.work, time.monotonic() - began)))
         for sequence, row in zip(step.sequences, step.rows, strict=True):
             # The first of several choices stands for them all.
             if row.readout and not sequence.index and (it := self._open.get(sequence.request.id)):
@@ -109,7 +117,7 @@ class History:
             (each for each in kept.values() if each.ended_at > since),
             key=lambda each: each.record.arrival,
         )
-        steps = [each for each in self._steps.copy() if each[0].end > since]
+        steps = [each for each in self._steps.copy() if each.record.end > since]
         users: dict[str | None, str | None] = {None: None}
 
         def without_name(record: RequestRecord, prefix: Prefix = ()) -> RequestRecord:
@@ -119,7 +127,7 @@ class History:
         requests = list(map(without_name, (each.record for each in ended), _prefixes(ended)))
         still_open = [self._record(it.request) for it in opened if it.request.id not in kept]
         settings = {name: getattr(scheduler.settings, name) for name in SCHEDULING_OPTIONS}
-        cost = scheduler.cost
+        cost = scheduler.cost.matched([step.sample for step in steps])
         return Run(
             source="live",
             settings=settings,
@@ -133,8 +141,12 @@ class History:
             summary=summarize(requests, _tally(ended, steps), scheduler.targets, settings, cost),
             requests=requests,
             open=list(map(without_name, still_open)),
-            steps=[record for record, _ in steps[max(0, len(steps) - most_steps) :]],
+            steps=[step.record for step in steps[max(0, len(steps) - most_steps) :]],
         )
+
+    def samples(self, after: float) -> list[Sample]:
+        since = self._since(after)
+        return [step.sample for step in self._steps.copy() if step.record.end > since]
 
     def recall(self, request_id: str) -> Recalled | None:
         if opened := self._open.get(request_id):
@@ -145,7 +157,7 @@ class History:
             return None
         steps = [
             step
-            for step, _ in self._steps.copy()
+            for step, _, _ in self._steps.copy()
             if any(request_id in ids for ids in (step.prefill, step.decode, step.preempted))
         ]
         return Recalled(replace(record, user=None), timing, steps)
@@ -183,12 +195,12 @@ class History:
             self._bytes -= self._ended.pop(next(iter(self._ended))).size
 
 
-def _tally(ended: Sequence[_Ended], steps: Sequence[tuple[StepRecord, int]]) -> Tally:
-    tally = Tally(seconds=steps[-1][0].end - steps[0][0].start if steps else None)
+def _tally(ended: Sequence[_Ended], steps: Sequence[_Step]) -> Tally:
+    tally = Tally(seconds=steps[-1].record.end - steps[0].record.start if steps else None)
     for each in ended:
         if each.record.failure is None:
             tally.gaps[each.record.service_tier].update(each.gaps)
-    for step, size in steps:
+    for step, size, _ in steps:
         load = Load(0, step.running or 0, step.waiting or 0, step.kv_tokens or 0, 0, None)
         tally.add_step(step.end - step.start, size, load)
     return tally

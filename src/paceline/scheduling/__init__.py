@@ -5,7 +5,7 @@ order), and `blocks` (where saved work lives).
 """
 
 from paceline.scheduling.batch import PlannedStep
-from paceline.scheduling.cost import StepCost, Work, is_decode
+from paceline.scheduling.cost import Sample, StepCost, Work, is_decode
 from paceline.scheduling.explain import explain_policy
 from paceline.scheduling.request import Request, Sequence
 from paceline.scheduling.scheduler import Load, Scheduler
@@ -15,6 +15,7 @@ __all__ = [
     "Load",
     "PlannedStep",
     "Request",
+    "Sample",
     "Scheduler",
     "Sequence",
     "StepCost",

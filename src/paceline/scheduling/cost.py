@@ -2,8 +2,9 @@
 
 import difflib
 import math
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, fields
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, fields, replace
+from statistics import median
 from typing import Self
 
 from paceline.errors import PacelineError
@@ -52,6 +53,9 @@ class Work:
             self.context_tokens + context_tokens,
             self.attention_pairs + context_tokens + count,
         )
+
+
+Sample = tuple[Work, float]  # a step, and the seconds that it took
 
 
 @dataclass(slots=True)
@@ -170,12 +174,43 @@ class StepCost:
             self.weight_read * (together + apart * read),
         )
 
+    def matched(self, samples: Sequence[Sample]) -> "StepCost":
+        """This, scaled to take as long over `samples` as they took, with prompts and without.
+
+        `refined` follows the typical step, which is what a deadline needs. A queue grows with the
+        mean, and the mean is longer, because whatever else the machine does only adds time.
+        """
+        timed = [(work, self.seconds(work), took) for work, took in samples]
+        timed = [(work, predicted, took) for work, predicted, took in timed if predicted > 0]
+        if not timed:
+            return self
+        longest = _LONGEST_STALL * median(took / predicted for _, predicted, took in timed)
+
+        def factor(steps: list[tuple[Work, float, float]]) -> float:
+            took = sum(min(took, longest * predicted) for _, predicted, took in steps)
+            return took / sum(predicted for _, predicted, _ in steps)
+
+        prompts = [each for each in timed if each[0].prompt_tokens]
+        streams = [each for each in timed if not each[0].prompt_tokens]
+        cost = self.scaled(factor(streams if len(streams) >= _FEWEST_STEPS else timed))
+        own = sum(cost.prompt_token * work.prompt_tokens for work, _, _ in prompts)
+        if len(prompts) < _FEWEST_STEPS or not own:
+            return cost
+        took = factor(prompts) * sum(predicted for _, predicted, _ in prompts)
+        missing = took - sum(cost.seconds(work) for work, _, _ in prompts)
+        return replace(cost, prompt_token=cost.prompt_token * max(0.5, 1 + missing / own))
+
+    def scaled(self, factor: float) -> "StepCost":
+        return StepCost(**{name: factor * value for name, value in self.terms().items()})
+
 
 TERMS = tuple(term.name for term in fields(StepCost))
 
 _MOST_ERROR = 0.4
 _RATE_TOGETHER = 0.03
 _RATE_APART = 0.1
+_LONGEST_STALL = 5  # times the usual; beyond it the machine was asleep, not busy
+_FEWEST_STEPS = 5  # of one kind, to say anything about that kind
 
 
 def _largest_root(a: float, b: float, limit: float) -> float:
