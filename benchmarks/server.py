@@ -13,6 +13,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from pathlib import Path
 
 from benchmarks import client
 from paceline.settings import OPTIONS
@@ -29,21 +30,24 @@ class Server:
 
 
 @contextmanager
-def serve(model: str, *options: str) -> Iterator[Server]:
+def serve(model: str, *options: str, log: Path | None = None) -> Iterator[Server]:
     """A server that has answered once. Only `options` change its settings."""
     port = _free_port()
     command = [sys.executable, "-m", "paceline.cli.main", "serve", model, "--port", str(port)]
     settings = {option.variable for option in OPTIONS.values()}
     environment = {name: value for name, value in os.environ.items() if name not in settings}
-    with tempfile.TemporaryFile("w+") as log, tempfile.TemporaryDirectory() as data:
+    with tempfile.TemporaryDirectory() as data:
+        log = log or Path(data, "log")
         environment["XDG_DATA_HOME"] = data  # or it would resume the user's own jobs
         began = time.perf_counter()
-        process = subprocess.Popen([*command, *options], env=environment, stdout=log, stderr=log)
+        with log.open("w") as out:
+            process = subprocess.Popen(
+                [*command, *options], env=environment, stdout=out, stderr=out
+            )
         try:
             while not _answers(port):
                 if process.poll() is not None:
-                    log.seek(0)
-                    raise RuntimeError(f"the server ended at launch:\n{log.read()}")
+                    raise RuntimeError(f"the server ended at launch:\n{log.read_text()}")
                 time.sleep(_POLL_SECONDS)
             yield Server(port, process.pid, time.perf_counter() - began)
         finally:
