@@ -13,36 +13,65 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from statistics import median
 
+import psutil
+
 from benchmarks import client
 from benchmarks.server import serve
 from paceline import Traffic, simulate
 from paceline.capacity.profile import DEFAULT_COST
 from paceline.cli.view import view
+from paceline.machine import granted_cpus
 from tests.browser import chromium
 
 
 def live(model: str, pairs: int) -> None:
-    """Rounds with the page open and closed take turns, so that drift falls on both alike."""
+    """Rounds with the page open and closed take turns under a full load.
 
-    def tokens_per_second(port: int, tag: str) -> float:
-        calls = [client.Call(client.completion(f"{tag} {n} " * 8, 64)) for n in range(48)]
-        replies = apart.submit(client.run, port, calls, 16).result()
-        return sum(reply.output_tokens for reply in replies) / max(reply.end for reply in replies)
+    Throughput on a shared machine varies by far more than the page costs, so this also counts the
+    CPU time of the server's threads that run no step. Steps cannot lose more than that time, even
+    if every one of them stands still for all of it.
+    """
+
+    def measure(tag: str) -> tuple[float, float, float]:
+        calls = [client.Call(client.completion(f"{tag} {n} " * 8, 64)) for n in range(192)]
+        before = _thread_seconds(server.pid), _browser_seconds(server.pid)
+        replies = apart.submit(client.run, server.port, calls, 16).result()
+        threads, drawing = _thread_seconds(server.pid), _browser_seconds(server.pid) - before[1]
+        used = sorted(total - before[0].get(thread, 0) for thread, total in threads.items())
+        wall, tokens = max(r.end for r in replies), sum(r.output_tokens for r in replies)
+        return tokens / wall, sum(used[: -granted_cpus()]) / wall, drawing / wall
 
     # Playwright has this thread's event loop, so the load comes from another.
     with serve(model) as server, chromium() as browser, ThreadPoolExecutor(1) as apart:
-        page, ratios = browser.new_page(), []
-        tokens_per_second(server.port, "warm")
+        page, rounds = browser.new_page(), {True: [], False: []}
+        measure("warm")
         for pair in range(pairs):
-            speeds = {}
             for is_open in (True, False) if pair % 2 else (False, True):
                 page.goto(f"http://127.0.0.1:{server.port}/ui" if is_open else "about:blank")
                 time.sleep(1)
-                speeds[is_open] = tokens_per_second(server.port, f"{pair}{int(is_open)}")
-            ratios.append(speeds[True] / speeds[False])
-            print(f"closed {speeds[False]:.0f}, open {speeds[True]:.0f} tokens a second")
-    spread = f"{min(ratios):.3f} to {max(ratios):.3f}"
-    print(f"Open over closed: median {median(ratios):.3f}, from {spread}")
+                rounds[is_open].append(measure(f"{pair}{int(is_open)}"))
+    both = list(zip(rounds[True], rounds[False], strict=True))
+    for title, form, values in (
+        ("Throughput, open over closed", ".3f", [a[0] / b[0] for a, b in both]),
+        (
+            "More CPU beside the steps, as a share of the time",
+            ".2%",
+            [a[1] - b[1] for a, b in both],
+        ),
+        ("The browser's own CPU, as a share of one core", ".1%", [a[2] - b[2] for a, b in both]),
+    ):
+        print(
+            f"{title}: median {median(values):{form}}, {min(values):{form}} to {max(values):{form}}"
+        )
+
+
+def _thread_seconds(pid: int) -> dict[int, float]:
+    return {each.id: each.user_time + each.system_time for each in psutil.Process(pid).threads()}
+
+
+def _browser_seconds(server_pid: int) -> float:
+    others = [each for each in psutil.Process().children(recursive=True) if each.pid != server_pid]
+    return sum(sum(each.cpu_times()[:4]) for each in others)
 
 
 def report(requests: int) -> None:
@@ -78,7 +107,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("what", choices=["live", "report"])
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--pairs", type=int, default=8)
+    parser.add_argument("--pairs", type=int, default=4)
     parser.add_argument("--requests", type=int, default=20_000)
     given = parser.parse_args()
     if given.what == "live":

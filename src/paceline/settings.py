@@ -351,14 +351,18 @@ class Settings:
     def uses_ray(self) -> bool:
         return bool(self.replicas or self.ray_address)
 
+    @property
+    def tunes_ratio(self) -> bool:
+        """Whether an option of `waiting-ratio` is given, which selects that policy."""
+        return (self.waiting_served_ratio, self.max_waiting_tokens) != (None, None)
+
     def resolved(self) -> Self:
         """Fill in every default that needs neither a model nor a machine.
 
         Threads, the cache, the context and the queue stay None, which to a scheduler is unbounded.
         So do `ttft` and `gap`, because a default target may be relaxed and a given one may not.
         """
-        tuned_by_ratio = (self.waiting_served_ratio, self.max_waiting_tokens) != (None, None)
-        policy = self.policy or ("waiting-ratio" if tuned_by_ratio else "deadline")
+        policy = self.policy or ("waiting-ratio" if self.tunes_ratio else "deadline")
         defaults = {**_DEFAULTS, **_PRESETS.get((self.preset, policy), {}), "policy": policy}
         if self.device == "cuda":
             defaults |= {name: defaults[name] * factor for name, factor in _GPU_FACTORS.items()}

@@ -1,6 +1,5 @@
 """Each situation gets its diagnosis, and following the advice improves the figure that it names."""
 
-from dataclasses import replace
 from operator import attrgetter
 
 import pytest
@@ -25,6 +24,7 @@ SITUATIONS = {
         traffic(1, "50-400"), GPU, {"kv_cache_tokens": 256}, "memory", "kv_cache_tokens",
     ),
     "too much work": (traffic(20), CPU, {}, "compute", "replicas"),
+    "too much work for two replicas": (traffic(40), CPU, {"replicas": 2}, "compute", "replicas"),
     "too much work, queued at the seats": (
         traffic(20), CPU, {"policy": "continuous", "max_num_seqs": 16}, "compute", "replicas",
     ),
@@ -68,11 +68,7 @@ def test_following_the_advice_improves_the_named_figure(name):
     diagnosis = before.diagnosis
     assert (diagnosis.cause, diagnosis.setting) == (cause, setting), diagnosis.text
     assert str(diagnosis.value) in diagnosis.text or setting == "gap"
-    if setting == "replicas":
-        load = replace(load, rate=load.rate / diagnosis.value)
-    else:
-        settings = settings | {setting: diagnosis.value}
-    after = simulate(load, cost=cost, **settings).summary
+    after = simulate(load, cost=cost, **settings | {setting: diagnosis.value}).summary
     figure = attrgetter(diagnosis.figure)
     assert figure(after) < 0.9 * figure(before), diagnosis.text
 

@@ -17,6 +17,7 @@ def test_it_prints_its_error_and_saves_what_simulate_then_uses(tiny_model, tmp_p
     path = tmp_path / "profile.json"
     result = calibrate(tiny_model(), "-o", path, "--kv-cache-tokens", 128, "--threads", 1)
     assert re.search(r"Error on \d+ steps that it was not fitted to: median \d", result.output)
+    assert int(re.search(r"Then (\d+) steps that served", result.output.replace(",", ""))[1]) > 100
     profile = Profile.load(path)
     assert profile.cost.prompt_token > 0
     assert profile.limits == {"kv_cache_tokens": 128, "max_model_len": 128}

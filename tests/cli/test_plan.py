@@ -27,6 +27,17 @@ def test_the_last_line_gives_settings_that_meet_the_budget_at_the_capacity(pacel
     assert beyond["summary"]["inside_ttft"] < 0.9
 
 
+def test_replicas_multiply_the_capacity_and_a_peak_is_counted_in_single_replicas(paceline):
+    fixed = "--policy continuous --batch-tokens 96 --max-num-seqs 16 --kv-cache-tokens 4096"
+    given = f"{GPU} {fixed} --prompt-tokens 40 --output-tokens 8 --ttft 200ms --peak-rate 5000"
+    one, (three, printed) = planned(paceline, given)[0], planned(paceline, f"{given} --replicas 3")
+    assert three["knee"]["capacity"] / one["knee"]["capacity"] == pytest.approx(3, rel=0.15)
+    needed = [plan["knee"]["sizing"]["replicas"] for plan in (one, three)]
+    assert needed[1] == pytest.approx(needed[0], rel=0.15)
+    assert printed.out.endswith("--replicas 3\n")
+    assert "--replicas takes one value" in paceline(f"plan {given} --replicas 1,2").error
+
+
 def test_one_value_is_kept_and_several_are_searched(paceline):
     given = "--policy continuous --kv-cache-tokens 4096 --batch-tokens 100 --max-num-seqs 1,6,2"
     settings = planned(paceline, f"{SMALL} {GPU} --latency 300ms {given}")[0]["settings"]

@@ -81,3 +81,26 @@ def test_refining_finds_the_true_cost_through_noise_and_stalls():
         work, stall = random_work(chance), 20 if index % 100 == 50 else 1
         cost = cost.refined(work, TRUE_COST.seconds(work) * chance.uniform(0.85, 1.15) * stall)
     assert mean_error() < 0.06
+
+
+def test_a_matched_cost_takes_as_long_as_the_steps_did_though_the_typical_step_was_quicker():
+    chance = random.Random(1)
+    works = [random_work(chance) for _ in range(400)]
+    slowdowns = {False: [1, 1, 1, 2], True: [1, 1, 2, 2.5]}
+    samples = [
+        (work, TRUE_COST.seconds(work) * slowdowns[work.prompt_tokens > 0][n % 4])
+        for n, work in enumerate(works)
+    ]
+    cost = TRUE_COST.matched(samples)
+    assert cost.step / TRUE_COST.step == pytest.approx(1.25, abs=0.1)
+    for has_prompt in (False, True):
+        kind = [each for each in samples if (each[0].prompt_tokens > 0) == has_prompt]
+        took = sum(seconds for _, seconds in kind)
+        assert sum(cost.seconds(work) for work, _ in kind) == pytest.approx(took, rel=0.001)
+
+
+def test_a_machine_that_slept_through_one_step_is_not_taken_for_a_slow_one():
+    work = Work().with_decodes(1, 100)
+    samples = [(work, TRUE_COST.seconds(work))] * 200 + [(work, 3600)]
+    assert TRUE_COST.matched(samples).seconds(work) < 1.03 * TRUE_COST.seconds(work)
+    assert TRUE_COST.matched([]) == TRUE_COST

@@ -92,3 +92,21 @@ def test_the_oldest_is_forgotten(serve, tiny_model, monkeypatch, limit, value):
     assert [request.id for request in run.requests] == ids[2:]
     assert len(run.steps) == 5
     assert server.http.get(f"/requests/{ids[0]}").status_code == 404
+
+
+def test_requests_that_found_the_queue_full_are_counted_diagnosed_and_replayed(serve, tiny_model):
+    server = serve(tiny_model(), max_concurrent_requests=1)
+    server.gate.hold()
+    first = server.send(START, max_tokens=2, ignore_eos=True)
+    server.gate.wait_until_held()
+    assert [server.complete([1, 2]).status_code for _ in range(3)] == [429] * 3
+    server.gate.allow()
+    read_reply(first)
+    wait_until(lambda: not recent(server).open)
+    run = recent(server)
+    assert [request.failure for request in run.requests] == [None, *["queue_full"] * 3]
+    assert run.summary.failures == {"queue_full": 3}
+    assert run.summary.diagnosis.cause is not None
+    again = simulate(run, cost="step=0.00001", max_concurrent_requests=4)
+    assert [request.prompt_tokens for request in again.requests] == [len(START)] * 4
+    assert "3 requests were refused unread" in again.simulation["notes"][0]

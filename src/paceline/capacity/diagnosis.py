@@ -245,7 +245,9 @@ class _Case:
             )
             return Diagnosis(cause="unknown", text=text)
         load = (service.arrival_rate or 0) / (service.requests_per_second or 1)
-        servers = max(2, math.ceil(load / _PLANNED_LOAD)) if service.overloaded else 2
+        present = self.settings.get("replicas") or 1
+        needed = math.ceil(present * load / _PLANNED_LOAD) if service.overloaded else 0
+        servers = max(present + 1, needed)
         steps = "" if busy is None else f"steps filled {percent(busy)} of the time, and "
         text = f"Bound by compute: {steps}{paid}. Spread this load over {servers} replicas."
         return Diagnosis(

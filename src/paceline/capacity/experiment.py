@@ -20,6 +20,10 @@ from paceline.settings import SCHEDULING_OPTIONS, Settings, checked, share, whol
 
 _MOST_TOKENS = 10_000_000  # in one request
 _MOST_SECONDS = 1e9  # beyond this a float cannot count microseconds
+_EACH_REPLICA = (
+    "Each replica has these settings, and runs at this step cost. For replicas that share a "
+    "machine, calibrate with the --threads of one."
+)
 _SEED = whole_number(0, 2**64 - 1)
 
 FilePath = str | os.PathLike[str]
@@ -97,8 +101,8 @@ class Experiment:
             unset["device"] = "cuda"  # for the seats and step budget that a server has there
         if "prefix_cache" in profile.limits and given.get("prefix_cache") is None:
             unset["prefix_cache"] = settings.prefix_cache and profile.limits["prefix_cache"]
-        if settings.waiting_served_ratio is not None or settings.max_waiting_tokens is not None:
-            unset.pop("policy", None)  # giving either selects its policy
+        if settings.tunes_ratio:
+            unset.pop("policy", None)
         number = checked("--seed", _SEED, seed)
         return cls(
             prepared(source, number, time_scale, length_scale),
@@ -110,7 +114,12 @@ class Experiment:
 
     def run(self, keep_steps: bool, progress: Callable[[int], object] = lambda _: None) -> Run:
         cost = self.profile.cost
-        scheduler = Scheduler(self.settings, cost)
+        schedulers = [Scheduler(self.settings, cost) for _ in range(self.settings.replicas or 1)]
+        scheduler, several = schedulers[0], len(schedulers) > 1
+        if several and keep_steps:
+            raise PacelineError(
+                "steps are kept for one replica only; leave out --steps or --replicas"
+            )
         _check_size(self.workload, scheduler.max_length)
         random = Random(f"{self.seed} noise")
 
@@ -118,16 +127,17 @@ class Experiment:
             return cost.seconds(work) * random.uniform(1 - self.noise, 1 + self.noise)
 
         step_seconds = noisy_seconds if self.noise else cost.seconds
-        simulator = Simulator(self.workload, scheduler, step_seconds, keep_steps)
+        simulator = Simulator(self.workload, schedulers, step_seconds, keep_steps)
         requests = simulator.run(progress)
         open_loop = self.workload.clients is None
         settings = {name: getattr(self.settings, name) for name in SCHEDULING_OPTIONS}
+        settings |= {"replicas": len(schedulers)} if several else {}
         return Run(
             source="simulated",
             settings=settings,
             simulation={
                 "workload": self.workload.name,
-                "notes": list(self.workload.notes),
+                "notes": [*self.workload.notes, *[_EACH_REPLICA] * several],
                 "cost": {term: value for term, value in cost.terms().items() if value},
                 "cost_source": self.profile.origin,
                 "noise": self.noise,

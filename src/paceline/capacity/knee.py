@@ -120,7 +120,8 @@ def sized(run: Run, headroom: float, think_time: float, peak_rate: float | None 
     # side, which would promise too many, so the lightest load's stands in for it.
     lightest = (run.knee.baseline or run.knee.steps[0]).latency
     users = int(rate * (think_time + (lightest[0] if lightest else 0)))
-    replicas = None if peak_rate is None else math.ceil(round(peak_rate / rate, 9))
+    each = rate / run.settings.get("replicas", 1)
+    replicas = None if peak_rate is None else math.ceil(round(peak_rate / each, 9))
     sizing = Sizing(headroom, rate, think_time, users, peak_rate, replicas)
     return replace(run, knee=replace(run.knee, sizing=sizing))
 

@@ -55,19 +55,23 @@ class Remote:
 
     async def get(self, session: aiohttp.ClientSession, path: str) -> Any:
         """The JSON at `path`, or None if this server has none there."""
+        status, document = await self._fetch(session, path)
+        return document if status == 200 else None
+
+    async def _fetch(self, session: aiohttp.ClientSession, path: str) -> tuple[int | None, Any]:
         try:
             async with (
                 asyncio.timeout(_PATIENCE_SECONDS),
                 session.get(self.root + path, allow_redirects=False) as response,
             ):
                 self.check_key(response.status)
-                return json.loads(await response.read()) if response.status == 200 else None
+                return response.status, json.loads(await response.read())
         except TimeoutError:
             raise self.unreachable(f"no answer in {_PATIENCE_SECONDS} s") from None
         except aiohttp.ClientConnectorError as error:
             raise self.unreachable(network_problem(error)) from None
         except (aiohttp.ClientError, ValueError, RecursionError):
-            return None
+            return None, None
 
     def check_key(self, status: int | None) -> None:
         if status in (401, 403):
@@ -80,11 +84,15 @@ class Remote:
     def recent_run(self, steps: bool = False) -> Run:
         """A Paceline server's recent past."""
 
-        async def fetch() -> Any:
+        async def fetch() -> tuple[int | None, Any]:
             async with self.session() as session:
-                return await self.get(session, "/run" if steps else "/run?steps=0")
+                return await self._fetch(session, "/run" if steps else "/run?steps=0")
 
-        if not is_run(document := asyncio.run(fetch())):
+        status, document = asyncio.run(fetch())
+        match status, document:
+            case 409, {"error": {"message": str(message)}} if message.isprintable():
+                raise PacelineError(message)  # it has replicas, and says where each one's run is
+        if status != 200 or not is_run(document):
             raise PacelineError(f"{self.root} has no GET /run, so it is not a Paceline server")
         return Run.from_document(document, f"{self.root}/run")
 

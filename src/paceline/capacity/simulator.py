@@ -4,8 +4,8 @@ import heapq
 from array import array
 from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from itertools import islice
+from dataclasses import dataclass, field
+from itertools import accumulate, islice
 
 from paceline.capacity.recording import request_outcome, step_record
 from paceline.capacity.run import RequestRecord, StepRecord
@@ -13,9 +13,10 @@ from paceline.capacity.summary import Tally, to_nanosecond
 from paceline.capacity.workload import MOST_QUESTIONS, RETRY_AFTER_SECONDS, Call, Workload
 from paceline.errors import InvalidRequest, Overloaded
 from paceline.records import Draw, StepResult
-from paceline.scheduling import PlannedStep, Request, Scheduler, Work
+from paceline.scheduling import PlannedStep, Request, Scheduler, Work, routing
 
 _GREEDY = Draw()
+_MOST_MARKS = 65536
 
 
 @dataclass(slots=True)
@@ -30,23 +31,44 @@ class _Flight:
     max_gap: float = 0.0
 
 
+@dataclass(slots=True)
+class _Replica:
+    """A step is committed as soon as it is planned, so a replica lives ahead of the clients."""
+
+    number: int
+    scheduler: Scheduler
+    sent: routing.Memory = field(default_factory=lambda: routing.Memory(_MOST_MARKS))
+    open_requests: int = 0  # once its latest step is over
+    step_ends_at: float = 0.0
+    step_endings: int = 0
+    idle: bool = True
+
+    def load(self, now: float) -> int:
+        """Those that the running step is to end still count."""
+        return self.open_requests + (self.step_endings if now < self.step_ends_at else 0)
+
+
 class Simulator:
-    """Plays the clients and the model. `step_seconds` is the truth, which no policy sees."""
+    """Plays the clients, the router and the model.
+
+    There is a scheduler for each replica. `step_seconds` is the truth, which no policy sees.
+    """
 
     def __init__(
         self,
         workload: Workload,
-        scheduler: Scheduler,
+        schedulers: Sequence[Scheduler],
         step_seconds: Callable[[Work], float],
         keep_steps: bool,
     ) -> None:
-        self.tally = Tally()
+        self.tally = Tally(replicas=len(schedulers))
         self.steps: list[StepRecord] | None = [] if keep_steps else None
-        self._scheduler = scheduler
+        self._settings = schedulers[0].settings
+        self._replicas = [_Replica(*each) for each in enumerate(schedulers)]
+        self._turns: list[tuple[float, int]] = []  # when each replica that is not idle plans next
         self._step_seconds = step_seconds
         self._flights: dict[Request, _Flight] = {}
         self._records: dict[int, RequestRecord] = {}
-        self._last_endings = (0.0, 0)  # when the latest step ended, and how many requests with it
         # An open loop sends everything on schedule; a closed one keeps the rest for later.
         self._unsent = enumerate(workload.calls)
         self._due = [
@@ -57,20 +79,18 @@ class Simulator:
         # Unshared blocks matter only if they can push others out of the cache, or if their owner
         # can be preempted and come back for them. Otherwise keeping them would only cost memory.
         kinds = {(call.service_tier, call.user) for call in workload.calls}
-        self._cache_everything = scheduler.settings.kv_cache_tokens is not None or len(kinds) > 1
+        self._cache_everything = self._settings.kv_cache_tokens is not None or len(kinds) > 1
 
     def run(self, progress: Callable[[int], object]) -> list[RequestRecord]:
         """Play the workload to its end. `progress` is told how many requests have ended."""
-        now, ended = 0.0, 0
-        while self._due or self._flights:
-            while self._due and self._due[0][0] <= now:
-                arrival, _, call = heapq.heappop(self._due)
+        due, turns, ended = self._due, self._turns, 0
+        while due or turns:
+            if due and (not turns or due[0][0] <= turns[0][0]):
+                arrival, _, call = heapq.heappop(due)
                 self._arrive(call, arrival)
-            if step := self._scheduler.plan(now):
-                now = self._run_step(step, now)
             else:
-                assert not self._flights, "the scheduler has requests, but planned no step"
-                now = self._due[0][0] if self._due else now
+                now, number = heapq.heappop(turns)
+                self._take_turn(self._replicas[number], now)
             if len(self._records) > ended:
                 progress(ended := len(self._records))
         return [self._records[number] for number in range(ended)]
@@ -88,9 +108,11 @@ class Simulator:
             cacheable_tokens=None if self._cache_everything else call.prefix_tokens,
             branches=_branches(call, number),
         )
+        replica, limit = self._route(call, arrival), self._settings.max_concurrent_requests
         try:
-            self._check_room(arrival)
-            self._scheduler.add(request)
+            if limit and replica.load(arrival) >= limit:
+                raise Overloaded
+            replica.scheduler.add(request)
         except InvalidRequest:
             self._records[number] = call.record(arrival, output_tokens=0, failure="too_long")
             self._free_client(arrival)
@@ -100,25 +122,43 @@ class Simulator:
         else:
             gaps = self.tally.gaps[call.service_tier]
             self._flights[request] = _Flight(call, number, call.output_tokens, gaps)
+            replica.open_requests += 1
+            if replica.idle:
+                replica.idle = False
+                heapq.heappush(self._turns, (arrival, replica.number))
 
-    def _check_room(self, arrival: float) -> None:
-        """A server refuses at once, so those that the step then running was to end still count."""
-        moment, count = self._last_endings
-        limit = self._scheduler.settings.max_concurrent_requests
-        if limit and arrival < moment and len(self._flights) + count >= limit:
-            raise Overloaded
+    def _route(self, call: Call, now: float) -> _Replica:
+        if len(self._replicas) == 1:
+            return self._replicas[0]
+        ends = accumulate(tokens for _, tokens in call.prefix)
+        marks = [((part, end), end) for (part, _), end in zip(call.prefix, ends, strict=True)]
+        [best, *_] = routing.ranked(
+            {each.number: each.load(now) for each in self._replicas},
+            {each.number: each.sent.saved_tokens(marks) for each in self._replicas},
+            self._settings.max_concurrent_requests,
+        )
+        if self._settings.prefix_cache:
+            self._replicas[best].sent.add(marks)
+        return self._replicas[best]
 
     def _free_client(self, now: float) -> None:
         """In a closed loop, a client who has had its reply thinks, and sends the next call."""
         for index, call in islice(self._unsent, 1):
             heapq.heappush(self._due, (to_nanosecond(now + call.arrival), index, call))
 
-    def _run_step(self, step: PlannedStep, start: float) -> float:
+    def _take_turn(self, replica: _Replica, start: float) -> None:
+        scheduler = replica.scheduler
+        if not (step := scheduler.plan(start)):
+            assert not replica.open_requests, "the scheduler has requests, but planned no step"
+            replica.idle = True
+            return
         end = to_nanosecond(start + self._step_seconds(step.work))
-        load = self._scheduler.load()
+        load = scheduler.load()
         self.tally.add_step(end - start, len(step.rows), load)
-        ended = self._scheduler.commit(step, self._make_tokens(step, start, end), end)
-        self._last_endings = (end, len(ended))
+        ended = scheduler.commit(step, self._make_tokens(step, start, end), end)
+        replica.step_ends_at, replica.step_endings = end, len(ended)
+        replica.open_requests -= len(ended)
+        heapq.heappush(self._turns, (end, replica.number))
         if self.steps is not None:
             self.steps.append(step_record(step, start, end, ended, load))
         for request in ended:
@@ -126,7 +166,6 @@ class Simulator:
             self._records[flight.number] = _served(flight, request)
             request.sequences.clear()  # a cycle, which would keep its tokens until a collection
             self._free_client(end)
-        return end
 
     def _make_tokens(self, step: PlannedStep, start: float, end: float) -> StepResult:
         """Stand in for the runner. Gaps are kept to the microsecond, so that few are distinct."""

@@ -34,6 +34,7 @@ class Tally:
     peak_running: int = 0
     peak_waiting: int = 0
     peak_kv_tokens: int = 0
+    replicas: int = 1  # the peaks are of any one
     sees_steps: bool = True  # a load generator does not
     seconds: float | None = None  # that the steps span, if not the same as the requests
 
@@ -79,7 +80,7 @@ def summarize(
             batch_size=_stats({float(n): steps for n, steps in tally.batch_sizes.items()}),
             peak_waiting=tally.peak_waiting,
             peak_kv_tokens=tally.peak_kv_tokens,
-            busy_share=_ratio(tally.busy_seconds, span),
+            busy_share=_ratio(tally.busy_seconds, span * tally.replicas),
         )
     return replace(summary, diagnosis=diagnose(summary, judged(requests), settings, cost))
 

@@ -4,7 +4,7 @@ import math
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from itertools import takewhile
+from itertools import cycle, takewhile
 from pathlib import Path
 from typing import Any
 
@@ -207,9 +207,18 @@ def workload_of_rows(rows: Iterable[Mapping[str, Any]]) -> Workload:
 
 def workload_of_run(run: Run, name: str) -> Workload:
     """The same requests at the same times, including those that were refused or cut short."""
-    if not run.requests:
+    read = [request for request in run.requests if request.prompt_tokens or not request.failure]
+    if not read:
         raise PacelineError(f"{name} has no requests to replay")
-    prefixes = _Prefixes()
+    prefixes, stand_ins = _Prefixes(), cycle(read)
+    requests = [
+        request
+        if request.prompt_tokens or not request.failure
+        else replace(next(stand_ins), id=request.id, arrival=request.arrival, prefix=())
+        for request in run.requests
+    ]
+    unread = len(requests) - len(read)
+    notes = [f"{unread:,} requests were refused unread, and replay with the lengths of others."]
     start = run.requests[0].arrival if run.source == "live" else 0  # its clock began at launch
     calls = [
         Call(
@@ -223,11 +232,11 @@ def workload_of_run(run: Run, name: str) -> Workload:
             user=request.user,
             questions=request.questions,
         )
-        for request in run.requests
+        for request in requests
         for prompt_tokens in [request.prompt_tokens - sum(request.questions)]
         for wanted in [1 if request.questions else request.wanted_tokens or request.output_tokens]
     ]
-    return _tidied(calls, name, [])
+    return _tidied(calls, name, notes if unread else [])
 
 
 def _workload(table: Table) -> Workload:

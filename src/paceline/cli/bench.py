@@ -31,6 +31,7 @@ _STEP_REQUESTS = 200
 _INTERRUPTED = 128 + signal.SIGINT
 
 
+@workloads.with_traffic()
 def bench(
     url: Annotated[
         str,
@@ -43,13 +44,11 @@ def bench(
     latency: workloads.Latency = None,
     percentile: workloads.Percentile = "90",
     headroom: workloads.Headroom = "30%",
-    rate: workloads.Rate = None,
-    clients: workloads.Clients = None,
+    traffic: workloads.TrafficOptions,
     think_time: Annotated[
         Values,
         option("DURATION", "A pause between requests. Default 0 for --clients, and 30s for users."),
     ] = None,
-    arrivals: workloads.Arrivals = None,
     requests: Annotated[
         Values,
         option(
@@ -63,9 +62,6 @@ def bench(
     timeout: Annotated[
         str, option("DURATION", "When a request counts as failed. Default 2min.")
     ] = "2min",
-    prompt_tokens: workloads.PromptTokens = None,
-    output_tokens: workloads.OutputTokens = None,
-    questions: workloads.Questions = None,
     prompts: workloads.Prompts = None,
     time_scale: workloads.TimeScale = None,
     length_scale: workloads.LengthScale = None,
@@ -96,20 +92,13 @@ def bench(
     remote = Remote.at(url, Settings.from_env(api_key=api_key).api_key)
     budget = workloads.budget_of(ttft, gap, latency, percentile)
     has_budget = bool(ttft or gap or latency)
-    searching = not (rate or clients or time_scale) and (has_budget or not workload)
+    fixed_load = traffic["rate"] or traffic["clients"] or time_scale
+    searching = not fixed_load and (has_budget or not workload)
     if no_stream and gap:
         raise PacelineError("--gap needs streams to measure, so it cannot go with --no-stream")
     if not has_budget:
         budget = replace(budget, ttft=DEFAULT_TTFT_SECONDS, gap=DEFAULT_GAP_SECONDS)
-    traffic = {
-        "rate": rate,
-        "clients": clients,
-        "think_time": None if searching else think_time,
-        "arrivals": arrivals,
-        "prompt_tokens": prompt_tokens,
-        "output_tokens": output_tokens,
-        "questions": questions,
-    }
+    traffic["think_time"] = None if searching else think_time
     source = workloads.Source.read(workload, traffic, prompts, api_key)
     how = workloads.one_of_each(
         {"time_scale": time_scale, "length_scale": length_scale, "seed": seed}

@@ -24,24 +24,37 @@ def with_settings(*names: str) -> Callable[[Command], Command]:
     options = [OPTIONS[name] for name in names or OPTIONS]
 
     def decorate(command: Command) -> Command:
-        own = inspect.signature(command, eval_str=True).parameters
-        several = "typed" in own
-        replaced = "typed" if several else "settings"
+        several = "typed" in inspect.signature(command).parameters
 
-        @functools.wraps(command)
-        def run(**arguments: Any) -> None:
-            given = {option.name: _value(option, arguments.pop(option.name)) for option in options}
-            arguments[replaced] = given if several else Settings.from_env(**given)
-            command(**arguments)
+        def gather(typed: dict[str, Any]) -> object:
+            given = {option.name: _value(option, typed[option.name]) for option in options}
+            return given if several else Settings.from_env(**given)
 
-        parameters = [parameter for name, parameter in own.items() if name != replaced]
-        parameters += [_parameter(option, several) for option in options]
-        # Typer builds the command line from these two attributes.
-        run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
-        vars(run)["__signature__"] = inspect.Signature(parameters)
-        return run
+        parameters = [_parameter(option, several) for option in options]
+        return grouped(command, "typed" if several else "settings", parameters, gather)
 
     return decorate
+
+
+def grouped(
+    command: Command,
+    name: str,
+    options: Sequence[inspect.Parameter],
+    gather: Callable[[dict[str, Any]], object] = dict,
+) -> Command:
+    """Put `options` in the place of one parameter, which receives what `gather` makes of them."""
+
+    @functools.wraps(command)
+    def run(**arguments: Any) -> None:
+        typed = {option.name: arguments.pop(option.name) for option in options}
+        command(**arguments, **{name: gather(typed)})
+
+    own = inspect.signature(command, eval_str=True).parameters.values()
+    parameters = [new for old in own for new in (options if old.name == name else [old])]
+    # Typer builds the command line from these two attributes.
+    run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+    vars(run)["__signature__"] = inspect.Signature(parameters)
+    return run
 
 
 def _parameter(option: Option, several: bool) -> inspect.Parameter:

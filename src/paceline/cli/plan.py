@@ -22,7 +22,8 @@ from paceline.settings import (
 _REQUESTS = 200
 
 
-@with_settings(*SCHEDULING_OPTIONS)
+@with_settings(*SCHEDULING_OPTIONS, "replicas")
+@workloads.with_traffic(but=("rate", "clients"))
 def plan(
     workload: workloads.WorkloadName = None,
     *,
@@ -39,11 +40,10 @@ def plan(
     think_time: Annotated[
         Value, option("DURATION", "A user's pause between requests. Default 30s.")
     ] = None,
-    arrivals: workloads.Arrivals = None,
-    requests: Annotated[Values, option("N", "The most to simulate in a run. Default 200.")] = None,
-    prompt_tokens: workloads.PromptTokens = None,
-    output_tokens: workloads.OutputTokens = None,
-    questions: workloads.Questions = None,
+    traffic: workloads.TrafficOptions,
+    requests: Annotated[
+        Values, option("N", "The most to simulate in a run. Default 200 for each replica.")
+    ] = None,
     prompts: workloads.Prompts = None,
     length_scale: workloads.LengthScale = None,
     cost: workloads.Cost = None,
@@ -65,15 +65,10 @@ def plan(
     from paceline.capacity.planner import Planner
     from paceline.cli.knee_report import plan_report
 
-    traffic = {
-        "arrivals": arrivals,
-        "prompt_tokens": prompt_tokens,
-        "output_tokens": output_tokens,
-        "questions": questions,
-    }
     source = workloads.Source.read(workload, traffic, prompts, api_key)
     how = workloads.one_of_each({"length_scale": length_scale, "seed": seed, "requests": requests})
-    most = checked("--requests", whole_number(2), how.pop("requests", _REQUESTS))
+    replicas = Settings.from_env(**workloads.one_of_each({"replicas": typed["replicas"]})).replicas
+    most = checked("--requests", whole_number(2), how.pop("requests", _REQUESTS * (replicas or 1)))
     load = prepared(
         source.described(rate=1, requests=most, **workloads.one_of_each(traffic)), **how
     )
@@ -89,11 +84,10 @@ def plan(
     given = {name: choices.pop(name)[0] for name in list(choices) if len(choices[name]) == 1}
     for name in choices.keys() & {"ttft", "gap"}:
         raise PacelineError(f"--{name} is the budget, so it takes one value here")
-    tuned_by_ratio = {"waiting_served_ratio", "max_waiting_tokens"} & {*given, *choices}
-    if tuned_by_ratio and "policy" not in choices:
-        given.setdefault("policy", "waiting-ratio")
-    targets = Settings.from_env(**given)
-    budget = workloads.budget_of(targets.ttft, targets.gap, latency, percentile)
+    first = Settings.from_env(**given, **{name: values[0] for name, values in choices.items()})
+    if first.tunes_ratio and "policy" not in choices:
+        given["policy"] = first.resolved().policy
+    budget = workloads.budget_of(first.ttft, first.gap, latency, percentile)
     if not (budget.ttft or budget.gap or budget.latency):
         ttft, gap = (profile.limits.get(name) for name in ("ttft", "gap"))
         budget = replace(budget, ttft=ttft or DEFAULT_TTFT_SECONDS, gap=gap or DEFAULT_GAP_SECONDS)

@@ -137,6 +137,7 @@ def _setting_phrases(run: Run) -> list[str]:
     by_ratio = given["policy"] == "waiting-ratio"
     phrases: dict[str, Any] = {
         "{}": given["policy"],
+        "replicas {:,}": given.get("replicas"),
         "preset {}": given["preset"],
         "ratio {:g}": given["waiting_served_ratio"] if by_ratio else None,
         "waiting tokens {}": given["max_waiting_tokens"] if by_ratio else None,

@@ -20,20 +20,16 @@ if TYPE_CHECKING:
 _MOST_RUNS = 64
 
 
-@with_settings(*SCHEDULING_OPTIONS)
+@with_settings(*SCHEDULING_OPTIONS, "replicas")
+@workloads.with_traffic()
 def simulate(
     workload: workloads.WorkloadName = None,
     *,
-    rate: workloads.Rate = None,
-    clients: workloads.Clients = None,
+    traffic: workloads.TrafficOptions,
     think_time: Annotated[
         Values, option("DURATION", "A client's mean pause before each request. Default 0.")
     ] = None,
-    arrivals: workloads.Arrivals = None,
     requests: Annotated[Values, option("N", "Synthetic requests to send. Default 200.")] = None,
-    prompt_tokens: workloads.PromptTokens = None,
-    output_tokens: workloads.OutputTokens = None,
-    questions: workloads.Questions = None,
     prompts: workloads.Prompts = None,
     time_scale: workloads.TimeScale = None,
     length_scale: workloads.LengthScale = None,
@@ -66,16 +62,7 @@ def simulate(
     from paceline.capacity.words import flag
     from paceline.cli.report import report
 
-    traffic = {
-        "rate": rate,
-        "clients": clients,
-        "think_time": think_time,
-        "arrivals": arrivals,
-        "requests": requests,
-        "prompt_tokens": prompt_tokens,
-        "output_tokens": output_tokens,
-        "questions": questions,
-    }
+    traffic |= {"think_time": think_time, "requests": requests}
     if not (workload or prompts or any(traffic.values())):
         raise PacelineError("give a workload file, or describe traffic, as in --rate 2")
     source = workloads.Source.read(workload, traffic, prompts, api_key)

@@ -1,14 +1,15 @@
 """The options that `simulate`, `bench` and `plan` share, and the reading of what they name."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, replace
+from inspect import Parameter
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from paceline.cli.options import combinations
+from paceline.cli.options import Command, Typed, combinations, grouped
 from paceline.errors import PacelineError
 from paceline.settings import OPTIONS, Settings, checked, duration, positive_number, share
 
@@ -34,20 +35,19 @@ WorkloadName = Annotated[
         "Paceline server for its recent traffic.",
     ),
 ]
-Rate = Annotated[Values, option("N", "Synthetic open loop: arrivals a second.")]
-Clients = Annotated[
-    Values, option("N", "Synthetic closed loop: clients who each wait for their reply.")
-]
-Arrivals = Annotated[
-    Values, option("KIND", "How pauses vary: poisson, bursty or constant. Default poisson.")
-]
-PromptTokens = Annotated[
-    Values, option("LENGTH", "As 96, 50-200, exp:MEAN or lognormal:MEDIAN:SIGMA. Default 96.")
-]
-OutputTokens = Annotated[Values, option("LENGTH", "In the same forms. Default 48.")]
-Questions = Annotated[
-    Values, option("N", "Send decision requests, each with this many questions about its prompt.")
-]
+_TRAFFIC = {
+    "rate": option("N", "Synthetic open loop: arrivals a second."),
+    "clients": option("N", "Synthetic closed loop: clients who each wait for their reply."),
+    "arrivals": option("KIND", "How pauses vary: poisson, bursty or constant. Default poisson."),
+    "prompt_tokens": option(
+        "LENGTH", "As 96, 50-200, exp:MEAN or lognormal:MEDIAN:SIGMA. Default 96."
+    ),
+    "output_tokens": option("LENGTH", "In the same forms. Default 48."),
+    "questions": option(
+        "N", "Send decision requests, each with this many questions about its prompt."
+    ),
+}
+TrafficOptions = dict[str, Values]
 Prompts = Annotated[
     Path | None, option("FILE", "Real prompts to take in turn: lines of text, JSON Lines or CSV.")
 ]
@@ -72,6 +72,16 @@ Percentile = Annotated[
 Headroom = Annotated[str, option("SHARE", "Capacity to keep spare. Default 30%.")]
 
 DEFAULT_THINK_TIME = "30s"
+
+
+def with_traffic(*, but: Collection[str] = ()) -> Callable[[Command], Command]:
+    """Replace a command's `traffic` parameter with the options that describe synthetic traffic."""
+    options = [
+        Parameter(name, Parameter.KEYWORD_ONLY, default=None, annotation=Annotated[Values, how])
+        for name, how in _TRAFFIC.items()
+        if name not in but
+    ]
+    return lambda command: grouped(command, "traffic", options)
 
 
 @dataclass(frozen=True)
@@ -133,7 +143,7 @@ def recent_run(url: str, api_key: Value, steps: bool = False) -> "Run":
     return Remote.at(url, Settings.from_env(api_key=api_key).api_key).recent_run(steps)
 
 
-def one_of_each(values: Mapping[str, Values]) -> dict[str, Any]:
+def one_of_each(values: Typed) -> dict[str, Any]:
     """The options that were given, for a command that takes one value of each."""
     first, *others = combinations(values)
     for name in first:

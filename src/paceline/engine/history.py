@@ -9,7 +9,7 @@ from array import array
 from collections import Counter, deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from itertools import groupby
+from itertools import count, groupby
 from typing import NamedTuple
 
 from paceline.capacity.recording import question_tokens, request_outcome, step_record
@@ -71,8 +71,18 @@ class History:
         self._open: dict[str, _Open] = {}
         self._ended: dict[str, _Ended] = {}  # oldest first
         self._bytes = 0
+        self._forgotten_until = 0.0
         self._steps: deque[_Step] = deque(maxlen=MOST_STEPS)
         self._last_step_ended_at = self._origin
+        self._refused: deque[RequestRecord] = deque(maxlen=MOST_REQUESTS)
+        self._refusal_numbers = count(1)
+
+    def add_refusal(self, now: float) -> None:
+        """A request found the queue full. Nobody read its prompt, and any thread may say so."""
+        id, at = f"refused-{next(self._refusal_numbers)}", self._since(now)
+        self._refused.append(
+            RequestRecord(id=id, arrival=at, prompt_tokens=0, output_tokens=0, failure="queue_full")
+        )
 
     def add_request(self, request: Request, received: float) -> None:
         self._open[request.id] = _Open(request, received)
@@ -113,10 +123,12 @@ class History:
         scheduler, now = self._scheduler, self._since(time.monotonic())
         since = 0.0 if seconds is None else now - seconds
         opened, kept = list(self._open.values()), self._ended.copy()
-        ended = sorted(
-            (each for each in kept.values() if each.ended_at > since),
-            key=lambda each: each.record.arrival,
-        )
+        refused = self._refused.copy()
+        # Whichever kind is forgotten first sets the start, so that the two stay in proportion.
+        if len(refused) == MOST_REQUESTS:
+            since = max(since, refused[0].arrival)
+        ended = [each for each in kept.values() if each.ended_at > since]
+        ended.sort(key=lambda each: each.record.arrival)
         steps = [each for each in self._steps.copy() if each.record.end > since]
         users: dict[str | None, str | None] = {None: None}
 
@@ -125,6 +137,9 @@ class History:
             return replace(record, user=user, prefix=prefix)
 
         requests = list(map(without_name, (each.record for each in ended), _prefixes(ended)))
+        start = max(since, self._forgotten_until)
+        requests += (record for record in refused if record.arrival >= start)
+        requests.sort(key=lambda record: record.arrival)
         still_open = [self._record(it.request) for it in opened if it.request.id not in kept]
         settings = {name: getattr(scheduler.settings, name) for name in SCHEDULING_OPTIONS}
         cost = scheduler.cost.matched([step.sample for step in steps])
@@ -192,7 +207,9 @@ class History:
         self._ended[ended.record.id] = ended
         self._bytes += ended.size
         while len(self._ended) > MOST_REQUESTS or self._bytes > MOST_BYTES:
-            self._bytes -= self._ended.pop(next(iter(self._ended))).size
+            oldest = self._ended.pop(next(iter(self._ended)))
+            self._bytes -= oldest.size
+            self._forgotten_until = oldest.ended_at
 
 
 def _tally(ended: Sequence[_Ended], steps: Sequence[_Step]) -> Tally:
@@ -212,7 +229,7 @@ def _prefixes(ended: Sequence[_Ended]) -> list[Prefix]:
     numbers: dict[bytes, int] = {}
 
     def prefix(keys: list[bytes]) -> Prefix:
-        parts = (list(run) for count, run in groupby(keys, uses.__getitem__) if count > 1)
+        parts = (list(run) for users, run in groupby(keys, uses.__getitem__) if users > 1)
         return tuple(
             (numbers.setdefault(part[0], len(numbers) + 1), len(part) * BLOCK_TOKENS)
             for part in parts

@@ -1,8 +1,10 @@
 """The application: its routes, and what each kind of error becomes."""
 
+import time
+from collections.abc import Callable
 from functools import partial
 
-from fastapi import FastAPI, Request, Response
+from fastapi import APIRouter, FastAPI, Request, Response
 from fastapi.responses import PlainTextResponse
 from fastapi_offline import FastAPIOffline
 from starlette.exceptions import HTTPException
@@ -25,14 +27,14 @@ from paceline.server.tgi import tgi_routes
 from paceline.server.tokenize import token_routes
 
 
-def create_app(engine: Engine, relay: Relay) -> FastAPI:
+def create_app(engine: Engine, relay: Relay, keeps_jobs: bool = True) -> FastAPI:
     """Every route is a coroutine that never waits for a step, so each answers under any load."""
     app = FastAPIOffline(title="Paceline", version="1", redoc_url=None, static_url="/docs/static")
     app.openapi = partial(describe_api, app)  # type: ignore[method-assign]
     for router in (
         OpenAIRoutes(engine, relay).router(),
         DecisionRoutes(engine, relay).router(),
-        BatchRoutes(engine).router(),
+        BatchRoutes(engine).router() if keeps_jobs else APIRouter(),
         tgi_routes(engine, relay),
         token_routes(engine),
         history_routes(engine),
@@ -43,7 +45,13 @@ def create_app(engine: Engine, relay: Relay) -> FastAPI:
         app.include_router(router)
     guard(app, engine.settings)
     measures = Metrics(engine)
-    _handle_errors(app, measures)
+
+    def count_refusal(status: int) -> None:
+        measures.count_refusal(status)
+        if status == 429:
+            engine.loop.history.add_refusal(time.monotonic())
+
+    handle_errors(app, count_refusal)
 
     @app.get("/metrics", response_class=PlainTextResponse)
     async def metrics() -> Response:
@@ -53,11 +61,11 @@ def create_app(engine: Engine, relay: Relay) -> FastAPI:
     return app
 
 
-def _handle_errors(app: FastAPI, metrics: Metrics) -> None:
+def handle_errors(app: FastAPI, count_refusal: Callable[[int], None]) -> None:
     @app.exception_handler(PacelineError)
     async def refused(request: Request, error: PacelineError) -> Response:
         response = error_response(request.scope, error)
-        metrics.count_refusal(response.status_code)
+        count_refusal(response.status_code)
         return response
 
     @app.exception_handler(HTTPException)
@@ -66,7 +74,7 @@ def _handle_errors(app: FastAPI, metrics: Metrics) -> None:
         if status in (404, 405):
             message = f"there is no route {request.method} {request.url.path}; /docs lists them"
         else:
-            metrics.count_refusal(status)
+            count_refusal(status)
         return refusal(request.scope, status, message, error.headers)
 
     @app.exception_handler(Exception)

@@ -20,7 +20,10 @@ const row = (charts) =>
 const limit = (name, time) => (time ? [{ y: time, label: `${name} ${seconds(time, round)}` }] : []);
 
 export function kneeCard({ run: { knee }, findings }) {
-  const steps = knee.steps.toSorted((a, b) => a.requests_per_second - b.requests_per_second);
+  // Past the ceiling more load serves no more, and a line through those steps would double back.
+  const steps = [];
+  for (const step of knee.steps)
+    if (step.requests_per_second > (steps.at(-1)?.requests_per_second ?? -1)) steps.push(step);
   const best = knee.steps.find((step) => step.rate === knee.capacity);
   const mark = best
     ? [{ x: best.requests_per_second, label: `knee at ${figure(knee.capacity)} offered` }]

@@ -166,7 +166,8 @@ export class Live {
       sourceBadge(run),
       note(`policy ${settings.policy}`),
     );
-    fill(this.#diagnosis, diagnosis(summary.diagnosis));
+    const judged = requests.length ? `Of the ${count(requests.length)} that ended in the last minute: ` : "";
+    fill(this.#diagnosis, diagnosis(summary.diagnosis, judged));
     fill(this.#targets, targets(summary));
     fill(this.#time, queueAgainstInference(summary));
     const latest = [...requests, ...open].sort((a, b) => b.arrival - a.arrival).slice(0, ROWS);

@@ -42,11 +42,12 @@ function replay() {
 const main = h("main");
 const links = tabs.map(({ id, label }) => h("a", { href: `#${id}` }, label));
 const icon = h("img", { src: document.querySelector("link[rel=icon]").href, alt: "" });
+const replica = /\/replicas\/([^/]+)\/ui$/.exec(location.pathname)?.[1];
 document.body.append(
   h(
     "header.top",
     {},
-    h("span.brand", {}, icon, "Paceline"),
+    h("span.brand", {}, icon, "Paceline", replica && h("span.muted", {}, `replica ${replica}`)),
     h("nav", { "aria-label": "Views" }, links),
   ),
   main,
