@@ -3,7 +3,7 @@
 import json
 from pathlib import Path
 
-SAMPLES = Path(__file__).parent / "jobs" / "samples"
+SAMPLES = Path(__file__).parent / "samples"
 QUESTIONS = {"angry": {"type": "noul", "instructions": "Is the writer angry?"}}
 
 
