@@ -8,8 +8,8 @@ def test_with_nothing_cached_the_least_busy_goes_first():
 
 
 def test_a_cache_is_worth_a_longer_queue_in_proportion_to_what_it_saves():
-    assert ranked({"a": 0, "b": 1}, {"a": 0, "b": 24}, None)[0] == "b"
-    assert ranked({"a": 0, "b": 2}, {"a": 0, "b": 24}, None)[0] == "a"
+    assert ranked({"a": 0, "b": 1}, {"a": 0, "b": 48}, None)[0] == "b"
+    assert ranked({"a": 0, "b": 2}, {"a": 0, "b": 48}, None)[0] == "a"
 
 
 def test_a_start_that_all_have_does_not_hide_a_conversation():

@@ -1,6 +1,8 @@
 """`paceline serve`."""
 
 import logging
+import signal
+import socket
 from dataclasses import replace
 from typing import Annotated
 
@@ -14,6 +16,8 @@ from paceline.server.sockets import listen
 from paceline.settings import Settings
 
 _MODEL_HELP = f"A Hugging Face id, or a folder. Default {DEFAULT_MODEL}."
+
+_log = logging.getLogger(__name__)
 
 
 @with_settings()
@@ -30,16 +34,37 @@ def serve(
         raise PacelineError(f"MODEL is {model} but --model-id is {model_id}; give only one")
     chosen = next(name for name in (model, model_id, DEFAULT_MODEL) if name is not None)
     queue_limit = settings.max_concurrent_requests or DEFAULT_QUEUE_LIMIT
+    settings = replace(settings, max_concurrent_requests=queue_limit)
+    run = _with_replicas if settings.uses_ray else _in_this_process
+    with (
+        server_log(settings.log_format == "json"),
+        listen(settings.host, settings.port) as listener,
+    ):
+        run(chosen, settings, listener)
 
-    with server_log(settings.log_format == "json"), listen(settings.host, settings.port) as socket:
-        from paceline.engine.launch import launch, summary
 
-        engine = launch(chosen, replace(settings, max_concurrent_requests=queue_limit))
-        try:
-            from paceline.server.process import serve_forever
+def _in_this_process(model: str, settings: Settings, listener: socket.socket) -> None:
+    from paceline.engine.launch import launch, summary
 
-            for line in summary(engine):
-                logging.getLogger(__name__).info("%s", line)
-            serve_forever(engine, socket)
-        finally:
-            engine.close()
+    engine = launch(model, settings)
+    try:
+        from paceline.server.process import serve_forever
+
+        for line in summary(engine):
+            _log.info("%s", line)
+        serve_forever(engine, listener)
+    finally:
+        engine.close()
+
+
+def _with_replicas(model: str, settings: Settings, listener: socket.socket) -> None:
+    from paceline.cluster.session import ray_session
+    from paceline.models.hub import find_folder
+
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that a launch is tidied up too
+    if not settings.ray_address:
+        find_folder(model)  # a wrong name costs no wait for Ray, and a download shows its progress
+    with ray_session(settings, log_to_driver=True) as share:
+        from paceline.cluster.serving import serve_replicas
+
+        serve_replicas(model, share, listener)

@@ -10,7 +10,7 @@ from typing import TypeVar
 Marks = Sequence[tuple[Hashable, int]]
 """Ever longer starts of a prompt: a key for each, and the tokens that having it cached saves."""
 
-_TOKENS_PER_REQUEST = 16  # so many cached tokens are worth joining one more open request
+_TOKENS_PER_REQUEST = 32  # so many cached tokens are worth joining one more open request
 _LEAST_LEAD = 4  # however idle the others are, a cache can draw this many more requests
 
 _Name = TypeVar("_Name")

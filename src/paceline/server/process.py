@@ -9,19 +9,24 @@ import socket
 import sys
 from collections.abc import Iterator
 from functools import partial
+from typing import Protocol
 
 import uvicorn
+from starlette.types import ASGIApp
 
 from paceline.engine.engine import Engine
 from paceline.engine.outputs import Unavailable
+from paceline.errors import PacelineError
 from paceline.server.access import exposure_warning
 from paceline.server.app import create_app
 from paceline.server.connection import Connection, Crowd, connection_limit
 from paceline.server.relay import Relay
 from paceline.server.request_log import RequestLog
 from paceline.server.sockets import BACKLOG, url_of
+from paceline.settings import Settings
 
 DRAIN_SECONDS = 25.0  # inside the 30 s that Kubernetes allows before it kills
+SWITCH_SECONDS = 0.001  # the longest that HTTP work keeps the next step from the GIL
 _LAST_WORDS_SECONDS = 2.0  # for clients to read their endings
 
 _log = logging.getLogger(__name__)
@@ -31,22 +36,46 @@ def serve_forever(engine: Engine, listener: socket.socket) -> None:
     """Serve from a process that does nothing else."""
     server = Server(engine)
     gc.freeze()  # a full collection would otherwise walk every module, in the middle of a step
-    sys.setswitchinterval(0.001)  # the longest that HTTP work keeps the next step from the GIL
+    sys.setswitchinterval(SWITCH_SECONDS)
     server.run([listener])
 
 
-class Server(uvicorn.Server):
+class Admission(Protocol):
+    """What takes requests in: an engine, or the front of some replicas."""
+
+    @property
+    def open_requests(self) -> int: ...
+
+    def refuse_more(self, reason: str) -> None: ...
+
+
+class Replies(Protocol):
+    """What holds the clients that are still owed an ending."""
+
+    async def wait_until_empty(self, seconds: float) -> None: ...
+
+    def end_all(self, error: PacelineError) -> None: ...
+
+
+class DrainingServer(uvicorn.Server):
     """Uvicorn, with a drain, and without the tick that would wake an idle process."""
 
-    def __init__(self, engine: Engine, drain_seconds: float = DRAIN_SECONDS) -> None:
-        self._engine = engine
-        self._relay = Relay(engine)
+    def __init__(
+        self,
+        app: ASGIApp,
+        settings: Settings,
+        admission: Admission,
+        replies: Replies,
+        drain_seconds: float = DRAIN_SECONDS,
+    ) -> None:
+        self._settings = settings
+        self._admission = admission
+        self._replies = replies
         self._drain_seconds = drain_seconds
         self._stopping = asyncio.Event()
-        self.app = create_app(engine, self._relay)
-        crowd = Crowd(connection_limit(engine.settings.max_concurrent_requests))
+        crowd = Crowd(connection_limit(settings.max_concurrent_requests))
         config = uvicorn.Config(
-            RequestLog(self.app, engine.settings.request_log),
+            RequestLog(app, settings.request_log),
             loop="uvloop",
             http=partial(Connection, crowd=crowd),  # type: ignore[arg-type]
             ws="none",
@@ -75,28 +104,40 @@ class Server(uvicorn.Server):
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         await super().startup(sockets)
-        for url in map(url_of, sockets or []):
-            if warning := exposure_warning(url, self._engine.settings):
-                _log.warning("%s", warning)
-            _log.info(
-                "Ready at %s/v1; the page is at %s/ui, and the API reference at /docs", url, url
-            )
+        for listener in sockets or []:
+            self.announce(url_of(listener))
+
+    def announce(self, url: str) -> None:
+        if warning := exposure_warning(url, self._settings):
+            _log.warning("%s", warning)
+        _log.info("Ready at %s/v1; the page is at %s/ui, and the API reference at /docs", url, url)
 
     async def main_loop(self) -> None:
         await self._stopping.wait()
         # The socket stays open meanwhile, so a newcomer is told 503 and why.
-        self._engine.refuse_more("the server is shutting down")
-        if count := self._engine.open_requests:
+        self._admission.refuse_more("the server is shutting down")
+        if count := self._admission.open_requests:
             notice = "Stopping: %d open requests have %g s to finish. Signal again to end them now."
             _log.info(notice, count, self._drain_seconds)
-        await self._relay.wait_until_empty(self._drain_seconds)
+        await self._replies.wait_until_empty(self._drain_seconds)
         self._end_the_rest()
         asyncio.get_running_loop().call_later(_LAST_WORDS_SECONDS, self._hang_up)
 
     def _end_the_rest(self) -> None:
-        self._relay.end_all(Unavailable("the server shut down before the answer was complete"))
+        self._replies.end_all(Unavailable("the server shut down before the answer was complete"))
 
     def _hang_up(self) -> None:
         """A client that neither reads nor finishes its request must not keep the process alive."""
         for connection in list(self.server_state.connections):
             connection.transport.abort()
+
+
+class Server(DrainingServer):
+    """An engine's routes."""
+
+    def __init__(
+        self, engine: Engine, drain_seconds: float = DRAIN_SECONDS, keeps_jobs: bool = True
+    ) -> None:
+        self._relay = Relay(engine)
+        self.app = create_app(engine, self._relay, keeps_jobs)
+        super().__init__(self.app, engine.settings, engine, self._relay, drain_seconds)

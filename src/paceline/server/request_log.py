@@ -12,6 +12,8 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from paceline.engine.outputs import Aborted, Completion, Ending
 
+LOGGED_ELSEWHERE = "paceline.logged_elsewhere"  # set in the scope of what a replica answered
+
 _POLLED_PATHS = frozenset({"/health", "/metrics", "/run"})  # logged only when they fail
 _MAX_PATH_BYTES = 200
 _ENDINGS = "paceline.endings"
@@ -48,7 +50,7 @@ class RequestLog:
             await self._app(scope, receive, watched_send)
         finally:
             routine = status == 200 and scope["path"] in _POLLED_PATHS
-            if self._wanted and not routine:
+            if self._wanted and not (routine or scope.get(LOGGED_ELSEWHERE)):
                 fields = {
                     "id": (request_id or _new_id()).decode("latin-1"),
                     "method": scope["method"],

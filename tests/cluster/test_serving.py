@@ -1,0 +1,215 @@
+"""`paceline serve --replicas 2` on a Ray of its own. The tests share one server, and end it."""
+
+import contextlib
+import gzip
+import json
+import os
+import re
+import signal
+import socket
+
+import httpx
+import psutil
+import pytest
+
+from tests.cluster.replicas import (
+    ENDLESS,
+    ROOMY,
+    by_replica,
+    error_of,
+    in_the_background,
+    one_of_two_lost,
+    process_of,
+    ready,
+    wait_for_open,
+)
+from tests.serving import Command, events, wait_until
+
+KEY, FRIEND, LIMIT = "lab", "http://friend.test", 8
+
+
+@pytest.fixture(scope="module")
+def pair(only_loopback, tiny_model, tmp_path_factory):
+    """Its replicas are the first to launch this model, and do so together."""
+    options = ["--api-key", KEY, "--cors-allow-origin", FRIEND, "--max-concurrent-requests", LIMIT]
+    folder = tmp_path_factory.mktemp("pair")
+    options += ["--replicas", 2, "--threads", 1, "--log-format", "json", "--data-dir", folder]
+    with contextlib.closing(Command(folder, tiny_model(**ROOMY), *options)) as server:
+        server.http.headers["Authorization"] = f"Bearer {KEY}"
+        yield server
+
+
+def log_lines(server):
+    """Ray adds a line of its own when a process dies."""
+    return [json.loads(line) for line in server.log.splitlines() if "(raylet)" not in line]
+
+
+def open_endless(server, prompt, **body):
+    """A socket with a request on it, which closing abandons."""
+    data = json.dumps({"prompt": prompt, **ENDLESS, **body})
+    head = f"Host: test\r\nAuthorization: Bearer {KEY}\r\nContent-Length: {len(data)}"
+    connection = socket.create_connection(("127.0.0.1", server.port))
+    connection.sendall(f"POST /v1/completions HTTP/1.1\r\n{head}\r\n\r\n{data}".encode())
+    return connection
+
+
+def test_answers_are_those_of_one_process(pair, serve, tiny_model):
+    alone = serve(tiny_model(**ROOMY))
+    text = alone.complete("Hello", max_tokens=40).json()["choices"][0]["text"]
+    for name in ready(pair):
+        body = {"prompt": "Hello", "max_tokens": 40, "temperature": 0}
+        reply = pair.http.post(f"/replicas/{name}/v1/completions", json=body)
+        assert (reply.json()["choices"][0]["text"], reply.headers["x-replica"]) == (text, name)
+        assert "queue;dur=" in reply.headers["server-timing"]
+    chunks = pair.openai.completions.create(model="any", stream=True, **body)
+    assert "".join(chunk.choices[0].text for chunk in chunks) == text
+    packed = gzip.compress(json.dumps(body).encode())
+    reply = pair.http.post("/v1/completions", content=packed, headers={"Content-Encoding": "gzip"})
+    assert reply.json()["choices"][0]["text"] == text
+
+    for method, path, content in [
+        ("POST", "/v1/completions", b"{"),
+        ("POST", "/generate", b"{}"),
+        ("POST", "/v1/systemone", b" " * (4 * 2**20 + 1)),
+        ("POST", "/tokenize", b'{"prompt": "Hello"}'),
+        ("DELETE", "/run", b""),
+        ("GET", "/no%20such/route?x=%ff", b""),
+        ("HEAD", "/docs", b""),
+        ("GET", "/openapi.json", b""),
+    ]:
+        ours, its = (each.http.request(method, path, content=content) for each in (pair, alone))
+        assert (ours.status_code, ours.text) == (its.status_code, its.text)
+
+
+def test_replicas_map_one_file_of_weights(pair):
+    mapped = [
+        {each.path for each in process_of(name).memory_maps() if "/weights/" in each.path}
+        for name in ready(pair)
+    ]
+    (path,) = mapped[0]
+    assert mapped[1] == {path} and os.path.exists(path)  # so neither replaced the other's
+
+
+def test_the_key_guards_every_way_in(pair):
+    name = ready(pair)[0]
+    with httpx.Client(base_url=pair.url, trust_env=False) as stranger:
+        for prefix in ("", f"/replicas/{name}"):
+            for path in ("/run", "/requests/x", "/v1/models", "/v1/files"):
+                assert stranger.get(prefix + path).status_code == 401
+            for path in ("/health", "/metrics", "/ui"):
+                assert stranger.get(prefix + path).status_code == 200
+            assert stranger.post(f"{prefix}/generate").json()["error_type"] == "unauthorized"
+    reply = pair.http.get("/v1/models", headers={"Origin": FRIEND})
+    assert reply.headers.get_list("access-control-allow-origin") == [FRIEND]
+
+    listening = [c.laddr for c in process_of(name).net_connections() if c.status == "LISTEN"]
+    refusals = []
+    for address in (each for each in listening if each.ip == "127.0.0.1"):
+        with contextlib.suppress(httpx.TransportError):  # Ray's own port speaks gRPC
+            refusals.append(pair.http.get(f"http://127.0.0.1:{address.port}/v1/models").status_code)
+    assert refusals == [403]
+
+
+def test_both_batches_fill_before_a_429_and_clients_who_leave_free_them(pair):
+    with contextlib.ExitStack() as clients:
+        for number in range(2 * LIMIT):  # beyond Ray's usual five, and all with one long start
+            clients.enter_context(open_endless(pair, "x" * 600, stream=number == 0))
+        wait_until(lambda: [*by_replica(pair, "sequences_running").values()] == [LIMIT, LIMIT])
+        refused = pair.complete("One more")
+        assert (refused.status_code, refused.headers["retry-after"]) == (429, "1")
+    wait_for_open(pair, 0)
+    aborted = [v for k, v in pair.metrics().items() if re.match('requests_total.*"aborted"', k)]
+    assert aborted == [LIMIT, LIMIT]
+
+
+def test_conversations_stay_where_their_past_is(pair):
+    """With both idle, load alone would scatter the turns."""
+    conversations = [([], set()) for _ in range(6)]
+    for turn in range(4):
+        for number, (messages, homes) in enumerate(conversations):
+            messages.append({"role": "user", "content": f"{number} {turn} " * 100})
+            body = {"messages": messages, "max_tokens": 4}
+            reply = pair.http.post("/v1/chat/completions", json=body)
+            assert reply.json()["usage"]["prompt_tokens_details"]["cached_tokens"] >= 400 * turn
+            messages.append(reply.json()["choices"][0]["message"])
+            homes.add(reply.headers["x-replica"])
+    assert [len(homes) for _, homes in conversations] == [1] * 6
+
+
+def test_no_route_answers_for_one_replica_as_if_for_all(pair):
+    names = ready(pair)
+    assert pair.metrics()["replicas"] == 2
+    before = by_replica(pair, "output_tokens_total")
+    reply = pair.complete("Whose is this?", max_tokens=5, ignore_eos=True)
+    home, request_id = reply.headers["x-replica"], reply.json()["id"]
+    assert by_replica(pair, "output_tokens_total") == before | {home: before[home] + 5}
+
+    told = pair.http.get(f"/requests/{request_id}")
+    assert (told.json()["request"]["id"], told.headers["x-replica"]) == (request_id, home)
+    assert pair.http.get("/requests/unheard-of").status_code == 404
+
+    refused, page = pair.http.get("/run"), pair.http.get("/ui").text
+    assert refused.status_code == 409
+    for name in names:
+        assert f"/replicas/{name}/run" in refused.json()["error"]["message"]
+        assert f'href="replicas/{name}/ui"' in page
+        run = pair.http.get(f"/replicas/{name}/run?steps=0").json()
+        assert (request_id in [each["id"] for each in run["requests"]]) == (name == home)
+    unknown = pair.http.get("/replicas/nobody/run")
+    assert unknown.status_code == 404 and ", ".join(names) in unknown.text
+
+    (line,) = wait_until(lambda: [each for each in log_lines(pair) if each.get("id") == request_id])
+    assert (line["replica"], line["output_tokens"]) == (home, 5)
+
+
+def test_every_replica_sees_the_same_files_and_batches(pair):
+    row = {"method": "POST", "url": "/v1/completions", "body": {"prompt": "Hi", "max_tokens": 2}}
+    rows = "".join(json.dumps(row | {"custom_id": str(n)}) + "\n" for n in range(20)).encode()
+    large = pair.openai.files.create(file=("large", rows * 3000), purpose="batch")  # over 4 MiB
+    assert pair.openai.files.content(large.id).content == rows * 3000
+
+    file = pair.openai.files.create(file=("rows", rows), purpose="batch")
+    how = {"endpoint": "/v1/completions", "completion_window": "24h"}
+    batch = pair.openai.batches.create(input_file_id=file.id, **how)
+    output_id = wait_until(lambda: pair.openai.batches.retrieve(batch.id).output_file_id)
+    for name in ready(pair):
+        output = pair.http.get(f"/replicas/{name}/v1/files/{output_id}/content")
+        assert [json.loads(line)["custom_id"] for line in output.iter_lines()] == [
+            str(n) for n in range(20)
+        ]
+
+
+def test_a_killed_replica_comes_back_and_ctrl_c_drains_and_leaves_nothing(pair):
+    with one_of_two_lost(pair, process_of(ready(pair)[0]).kill) as (spared, running):
+        (newcomer,) = wait_until(lambda: set(ready(pair)) - {spared})
+        assert pair.complete("Welcome", max_tokens=2).headers["x-replica"] == newcomer
+        family = [psutil.Process(pair.process.pid)]
+        family += family[0].children(recursive=True)
+
+        def ctrl_c():
+            for process in family:
+                with contextlib.suppress(ProcessLookupError):
+                    if os.getpgid(process.pid) == os.getpgid(0):  # as a terminal sends it
+                        os.kill(process.pid, signal.SIGINT)
+
+        with in_the_background(pair) as start:
+            body = {"prompt": "Last", "max_tokens": 4000, "ignore_eos": True, "stream": True}
+            finishing = start("/v1/completions", **body)
+            wait_for_open(pair, 4)
+            ctrl_c()
+            wait_until(lambda: pair.http.get("/health").status_code == 503)
+            assert "shutting down" in error_of(pair.complete("Too late"))
+            assert events(finishing.result().text)[-1]["choices"][0]["finish_reason"] == "length"
+        assert not any(reply.done() for reply in running)
+        ctrl_c()
+        assert all("the server shut down" in error_of(reply.result()) for reply in running)
+    assert pair.process.wait() == 0
+    assert not [each for each in family if each.is_running() and each.status() != "zombie"]
+    assert [each["outcome"] for each in log_lines(pair) if "outcome" in each].count("failed") == 6
+
+
+def test_a_replica_that_cannot_start_says_why(serve_command, tiny_model, new_processes):
+    server = serve_command(tiny_model(), "--replicas", 1, "--max-model-len", 9999)
+    assert server.process.wait() == 1
+    assert server.log.startswith("paceline: a replica could not start: --max-model-len 9999 is")
+    assert new_processes() == []
