@@ -32,8 +32,8 @@ from ray.cluster_utils import Cluster
 
 cluster = Cluster()
 for _ in range(2):
-    cluster.add_node(num_cpus=1, include_dashboard=False, node_ip_address="127.0.0.1")
-print(cluster.address, flush=True)
+    node = cluster.add_node(num_cpus=1, include_dashboard=False, node_ip_address="127.0.0.1")
+print(cluster.address, node.all_processes["raylet"][0].process.pid, flush=True)
 sys.stdin.read()
 """
 
@@ -80,8 +80,26 @@ def new_processes(only_loopback):
 
 
 @pytest.fixture(scope="module")
-def two_nodes(only_loopback):
+def two_nodes(cluster):
     """The address of two nodes with a core each. The environment has what joining them takes."""
+    return cluster[0]
+
+
+@pytest.fixture
+def kill_second_node(cluster):
+    """Calling it does what a power cut would. The module's later tests have one node."""
+    return lambda: _kill_family(cluster[1])
+
+
+def _kill_family(pid):
+    parent = psutil.Process(pid)
+    for process in [parent, *parent.children(recursive=True)]:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            process.kill()
+
+
+@pytest.fixture(scope="module")
+def cluster(only_loopback):
     before = _started()
     with tempfile.TemporaryDirectory(dir="/tmp") as home, pytest.MonkeyPatch.context() as patch:
         Path(home, "ray_bootstrap_config.yaml").write_text("{}")
@@ -94,11 +112,7 @@ def two_nodes(only_loopback):
         environment = os.environ | kept | {"HOME": home, "PYTHONUSERBASE": getuserbase()}
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
         with subprocess.Popen([sys.executable, "-c", _TWO_NODES], env=environment, **pipes) as head:
-            address = head.stdout.readline().strip()
-            assert address.startswith("127.0.0.1:")
-            yield address
-            for process in psutil.Process(head.pid).children(recursive=True):
-                with contextlib.suppress(psutil.NoSuchProcess):
-                    process.kill()
-            head.kill()
+            address, second_raylet = head.stdout.readline().split()
+            yield address, int(second_raylet)
+            _kill_family(head.pid)
         wait_until(lambda: _started() <= before)

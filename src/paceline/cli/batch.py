@@ -10,7 +10,7 @@ from paceline.cli.options import with_settings
 from paceline.engine import DEFAULT_MODEL
 from paceline.settings import SCHEDULING_OPTIONS, Settings
 
-JOB_OPTIONS = ("device", "threads", "quantization", *SCHEDULING_OPTIONS)
+JOB_OPTIONS = ("device", "threads", "quantization", "replicas", "ray_address", *SCHEDULING_OPTIONS)
 
 ModelOption = Annotated[
     str, typer.Option("--model", metavar="MODEL", help="A Hugging Face id, or a folder.")

@@ -3,7 +3,7 @@
 import logging
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import replace
 from datetime import timedelta
@@ -12,11 +12,13 @@ import typer
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 
+from paceline.cluster.session import ray_session
 from paceline.engine.launch import launch
 from paceline.errors import PacelineError
 from paceline.jobs.results import ResultFile, Tally
-from paceline.jobs.runner import run_job
+from paceline.jobs.runner import own_window, run_job
 from paceline.jobs.source import Source
+from paceline.models import load_model
 from paceline.settings import Settings
 
 _LOG_SECONDS = 10  # between lines of progress, where there is no terminal
@@ -27,20 +29,36 @@ def run(source: Source, results: ResultFile, model: str, settings: Settings) -> 
     """Run the rows that are left, and give the summary's lines."""
     logging.basicConfig(format="%(message)s")
     before = replace(results.tally)
-    preset = settings.preset or "offline"
-    engine = launch(model, replace(settings, preset=preset, served_model_name=None))
-    assert engine.settings.max_num_seqs
-    began = time.monotonic()
-    # One batch runs and another waits, so that a seat is never empty for a step.
-    job = run_job(source, results, engine, 2 * engine.settings.max_num_seqs)
+    settings = replace(settings, preset=settings.preset or "offline", served_model_name=None)
     try:
-        with closing(engine), closing(job), _progress(source.count, before.done) as show:
-            for _ in job:
-                show(results.tally)
+        with _job(source, results, model, settings) as job:
+            began = time.monotonic()
+            with closing(job), _progress(source.count, before.done) as show:
+                for _ in job:
+                    show(results.tally)
+            seconds = time.monotonic() - began
     except KeyboardInterrupt:
         print(f"Stopped after {results.tally.done:,} of {source.count:,} rows.", file=sys.stderr)
         raise typer.Exit(_INTERRUPTED) from None
-    return _summary(before, results.tally, time.monotonic() - began)
+    return _summary(before, results.tally, seconds)
+
+
+@contextmanager
+def _job(
+    source: Source, results: ResultFile, model: str, settings: Settings
+) -> Iterator[Generator[None, None, None]]:
+    if not settings.uses_ray:
+        with closing(launch(model, settings)) as engine:
+            yield run_job(source, results, engine, own_window(engine))
+        return
+    with ray_session(settings) as share:
+        from paceline.cluster.jobs import spread_job
+
+        if not settings.ray_address:
+            load_model(model)  # one download, in sight, and a bad name fails before any worker
+        job = spread_job(source, results, model, share)
+        next(job)  # so that loading counts in no rate, as on one process
+        yield job
 
 
 def fail_if_rows_did(tally: Tally) -> None:

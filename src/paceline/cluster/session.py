@@ -29,6 +29,10 @@ _LONGEST_TEMP_FOLDER = 16  # Ray's sockets lie 87 characters below it, and may h
 
 _QUIET = {
     "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_ENABLE_AUTO_CONNECT": "0",  # or a thread's late call would start a Ray with its defaults
+    "RAY_BACKEND_LOG_LEVEL": "fatal",  # its C++ prints advice for programmers as errors
+    "RAY_DEDUP_LOGS": "0",  # workers' lines, where they are shown, are shown as written
+    "RAY_DISABLE_WORKER_LOG_PREFIX": "1",
     "RAY_DISABLE_FAILURE_SIGNAL_HANDLER": "1",  # it prints a C++ stack on SIGTERM
     "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",  # under `uv run`, it would upload the working folder
 }
@@ -41,25 +45,28 @@ _LOCAL = {
 
 
 @contextmanager
-def ray_session(settings: Settings) -> Iterator[Share]:
-    """Be Ray's driver for this block, on the main thread, and say what each replica gets."""
+def ray_session(settings: Settings, log_to_driver: bool = False) -> Iterator[Share]:
+    """Be Ray's driver for this block, on the main thread, and say what each replica gets.
+
+    With `log_to_driver`, what the workers print is printed here.
+    """
     if not all(map(find_spec, _MODULES_OF_THE_EXTRA)):
         raise PacelineError(
             '--replicas and --ray-address need Ray; run pip install ".[ray]" in Paceline\'s '
             'folder, or pip install "paceline[ray] @ git+URL" with its repository\'s URL'
         )
     if settings.ray_address:
-        with _environment(_QUIET), _joined(settings.ray_address) as nodes:
+        with _environment(_QUIET), _joined(settings.ray_address, log_to_driver) as nodes:
             yield cluster_share(settings, nodes)
     else:
         share = local_share(settings)
         secret = {"RAY_AUTH_TOKEN": secrets.token_hex(32)}  # Ray's ports run code for any caller
-        with _environment(_QUIET | _LOCAL | secret), _local(share):
+        with _environment(_QUIET | _LOCAL | secret), _local(share, log_to_driver):
             yield share
 
 
 @contextmanager
-def _local(share: Share) -> Iterator[None]:
+def _local(share: Share, log_to_driver: bool) -> Iterator[None]:
     import psutil
     import ray
 
@@ -76,6 +83,7 @@ def _local(share: Share) -> Iterator[None]:
                     num_cpus=share.replicas * share.cpus,
                     num_gpus=share.replicas * share.gpus,
                     object_store_memory=_OBJECT_STORE_BYTES,
+                    log_to_driver=log_to_driver,
                     include_dashboard=False,
                     runtime_env={"env_vars": real_home},
                     _node_ip_address="127.0.0.1",
@@ -84,15 +92,16 @@ def _local(share: Share) -> Iterator[None]:
             yield
         finally:
             # Ray ends only the processes that it started itself, and theirs linger for seconds.
-            started = set(psutil.Process().children(recursive=True)) - others
-            try:
-                ray.shutdown()
-            finally:
-                _kill(started)
+            with _uninterrupted():
+                started = set(psutil.Process().children(recursive=True)) - others
+                try:
+                    ray.shutdown()
+                finally:
+                    _kill(started)
 
 
 @contextmanager
-def _joined(address: str) -> Iterator[list[Mapping[str, float]]]:
+def _joined(address: str, log_to_driver: bool) -> Iterator[list[Mapping[str, float]]]:
     """Gives the resources of each of the cluster's nodes."""
     import ray
 
@@ -100,7 +109,7 @@ def _joined(address: str) -> Iterator[list[Mapping[str, float]]]:
         if address != "auto":  # Ray would go on trying for minutes
             host, _, port = address.rpartition(":")
             socket.create_connection((host.strip("[]"), int(port)), _CONNECT_SECONDS).close()
-        _init(address)
+        _init(address, log_to_driver=log_to_driver)
     except (OSError, RuntimeError, ValueError, ray.exceptions.RayError) as error:
         cause = " ".join(str(getattr(error, "strerror", None) or error).split()).rstrip(".")
         raise PacelineError(
@@ -117,7 +126,12 @@ def _init(address: str, **options: Any) -> None:
     import ray
 
     on_terminate = signal.getsignal(signal.SIGTERM)
-    ray.init(address, logging_level=logging.ERROR, log_to_driver=False, **options)
+    with open(os.dup(2)) as stderr, open(os.devnull, "w") as nowhere:
+        os.dup2(nowhere.fileno(), 2)  # its C++ announces even that it has been told to be quiet
+        try:
+            ray.init(address, logging_level=logging.ERROR, **options)
+        finally:
+            os.dup2(stderr.fileno(), 2)
     signal.signal(signal.SIGTERM, on_terminate)  # Ray puts its own handler there
 
 
@@ -154,6 +168,16 @@ def _kill(processes: Collection["psutil.Process"]) -> None:
         with suppress(psutil.NoSuchProcess):
             while process.is_running() and process.status() != psutil.STATUS_ZOMBIE:
                 time.sleep(0.01)
+
+
+@contextmanager
+def _uninterrupted() -> Iterator[None]:
+    """Whoever presses Ctrl-C again wants what is already under way."""
+    on_interrupt = signal.signal(signal.SIGINT, signal.SIG_IGN)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, on_interrupt)
 
 
 @contextmanager

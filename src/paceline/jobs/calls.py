@@ -18,6 +18,8 @@ from paceline.protocols.decisions import Decision, DecisionRequest
 from paceline.protocols.openai.endpoints import translate
 from paceline.protocols.openai.errors import describe
 
+TOO_DEEP = "the request is nested too deeply"
+
 _log = logging.getLogger(__name__)
 
 
@@ -51,7 +53,7 @@ def prepare(row: Row, engine: Engine) -> Call | Result:
     except PacelineError as error:
         return failure(row, error)
     except RecursionError:
-        return failure(row, InvalidRequest("the request is nested too deeply"))
+        return failure(row, InvalidRequest(TOO_DEEP))
     except Exception:  # or every rerun would stop at this same row
         _log.exception("Line %d of a job met a bug.", row.line)
         return failure(row, PacelineError("the row met a bug in Paceline; the log has the cause"))

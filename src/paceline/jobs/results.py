@@ -90,6 +90,10 @@ class ResultFile:
     def has(self, number: int) -> bool:
         return self._offsets[number - 1] != _NOT_DONE
 
+    def done_rows(self) -> bytes:
+        """`has` of every row, for a process that cannot ask."""
+        return bytes(offset != _NOT_DONE for offset in self._offsets)
+
     def use_model(self, model: ModelMark) -> None:
         """Say whose results are about to be added."""
         if self.model and self.model.digest != model.digest:

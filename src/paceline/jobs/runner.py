@@ -35,6 +35,12 @@ def run_job(
             yield
 
 
+def own_window(engine: Engine) -> int:
+    """For a job with the engine to itself: a batch runs and another waits, so no seat is empty."""
+    assert engine.settings.max_num_seqs
+    return 2 * engine.settings.max_num_seqs
+
+
 def model_mark(engine: Engine) -> ModelMark:
     """Knows a model by its contents, so that a job can resume on a copy or on another machine.
 
