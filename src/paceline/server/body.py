@@ -1,14 +1,17 @@
 """Reads a request's body, and never more of it than the limit, compressed or not."""
 
+import asyncio
 import sys
 import zlib
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from typing import Protocol
 
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
 
 from paceline.engine.outputs import Aborted
+from paceline.server.memory import reserve
 
 if sys.version_info >= (3, 14):
     from compression import zstd
@@ -16,7 +19,10 @@ else:
     from backports import zstd
 
 MAX_BODY_BYTES = 4 * 2**20
-_MAX_FRAMES = 64  # empty ones add no bytes, but each takes time on the event loop
+MAX_FRAMES = 64  # empty ones add no bytes, but each takes time
+
+# One thread, so that however many bodies arrive together, one at a time can swell.
+_unpacker = ThreadPoolExecutor(1, "paceline-unpack")
 
 
 class _Decompressor(Protocol):
@@ -49,14 +55,19 @@ async def read_body(request: Request) -> bytes:
             _check_size(len(body))  # a chunked body declares no length
     except ClientDisconnect:
         raise Aborted("the client left before it had sent its request") from None
-    return _decompress(bytes(body), encoding) if encoding in _DECOMPRESSORS else bytes(body)
+    reserve(len(body))
+    if encoding not in _DECOMPRESSORS:
+        return bytes(body)
+    unpacked = await asyncio.wrap_future(_unpacker.submit(_decompress, bytes(body), encoding))
+    reserve(len(unpacked))
+    return unpacked
 
 
 def _decompress(packed: bytes, encoding: str) -> bytes:
     """Stops one byte past the limit, so a small body that would swell to gigabytes costs little."""
     body = bytearray()
     try:
-        for _ in range(_MAX_FRAMES):
+        for _ in range(MAX_FRAMES):
             frame = _DECOMPRESSORS[encoding]()
             body += frame.decompress(packed, MAX_BODY_BYTES + 1 - len(body))
             _check_size(len(body))
@@ -67,7 +78,7 @@ def _decompress(packed: bytes, encoding: str) -> bytes:
                 return bytes(body)
     except (zlib.error, zstd.ZstdError) as error:
         raise HTTPException(400, f"the body is not valid {encoding} data: {error}") from None
-    raise HTTPException(400, f"the body has more than {_MAX_FRAMES} {encoding} frames")
+    raise HTTPException(400, f"the body has more than {MAX_FRAMES} {encoding} frames")
 
 
 def _check_size(size_bytes: int) -> None:

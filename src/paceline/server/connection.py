@@ -18,9 +18,9 @@ IDLE_SECONDS = 75  # longer than clients and proxies keep a connection, so that 
 STALL_SECONDS = 60.0  # with no progress in sending a body, or in reading a reply
 LEAST_BYTES_PER_SECOND = 1024  # of a body
 MAX_HEAD_BYTES = 64 * 1024
-MAX_HELD_BYTES = 512 * 2**20  # of the bodies of all the requests that have not been answered
+MAX_HELD_BYTES = 256 * 2**20  # of all the bodies that are still arriving
+USUAL_CONNECTIONS = 4096
 
-_USUAL_CONNECTIONS = 4096
 _OTHER_FILES = 128
 _FAREWELL_SECONDS = 1.0
 _HTTP2_OFFER = re.compile(rb"\r\nupgrade:[ \t]*h2c[ \t]*(?=\r\n|\Z)", re.IGNORECASE)
@@ -28,7 +28,7 @@ _HTTP2_OFFER = re.compile(rb"\r\nupgrade:[ \t]*h2c[ \t]*(?=\r\n|\Z)", re.IGNOREC
 
 def connection_limit(queue_limit: int | None) -> int:
     """Room for a full queue and as many again, if the process may open that many files."""
-    wanted = max(_USUAL_CONNECTIONS, 2 * (queue_limit or 0)) + _OTHER_FILES
+    wanted = max(USUAL_CONNECTIONS, 2 * (queue_limit or 0)) + _OTHER_FILES
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     if 0 <= soft < wanted:  # "no limit" can be -1
         with contextlib.suppress(ValueError, OSError):
@@ -109,9 +109,8 @@ class Connection(HttpToolsProtocol):
         left = self._due - self.loop.time() + len(body) / LEAST_BYTES_PER_SECOND
         self._expect(min(left, STALL_SECONDS))
         super().on_body(body)
-        self._hold(
-            min(self._held_bytes + len(body), MAX_BODY_BYTES)
-        )  # more goes to disk or nowhere
+        # What is over the limit goes to disk, or nowhere.
+        self._hold(min(self._held_bytes + len(body), MAX_BODY_BYTES))
         while self._crowd.held_bytes > MAX_HELD_BYTES:
             holder = next(each for each in self._crowd.awaited if each._held_bytes)
             holder._dismiss(503, "too many large requests are being received; try again shortly")
@@ -120,6 +119,7 @@ class Connection(HttpToolsProtocol):
         if self._deaf:
             return
         self._in_body, self._head_bytes = False, 0
+        self._hold(0)  # from here on `memory` counts it
         if not self.cycle.response_complete:
             self._expect_nothing()  # an answer may take as long as it takes
         super().on_message_complete()
