@@ -1,10 +1,17 @@
 """One choice's answer as it grows: tokens in, text out."""
 
+from functools import lru_cache
+
 from paceline.engine.outputs import Choice, Delta, FinishReason
 from paceline.engine.stops import StopScanner
 from paceline.engine.submission import Submission
 from paceline.models import Model
 from paceline.records import Logprobs
+
+
+@lru_cache(maxsize=8)  # a request's thousand choices share one set of its thousand stop tokens
+def _either(end_tokens: frozenset[int], stop_tokens: tuple[int, ...]) -> frozenset[int]:
+    return end_tokens.union(stop_tokens)
 
 
 class Answer:
@@ -14,7 +21,7 @@ class Answer:
         params, grammar = submission.params, submission.grammar
         self._index = index
         self._end_tokens = frozenset() if params.ignore_eos else model.end_tokens
-        self.stop_tokens = self._end_tokens.union(params.stop_token_ids)
+        self.stop_tokens = _either(self._end_tokens, tuple(params.stop_token_ids))
         self._keep_stop = params.include_stop_str_in_output
         self._min_tokens = params.min_tokens
         self._bound = grammar is not None and not grammar.free_text

@@ -2,7 +2,6 @@
 
 import contextlib
 import logging
-import sys
 import threading
 import time
 from collections.abc import Callable
@@ -15,6 +14,7 @@ from paceline.engine.outputs import Listener, Unavailable
 from paceline.engine.params import draws
 from paceline.engine.progress import Progress
 from paceline.engine.prompts import Prompts
+from paceline.engine.room import answer_room
 from paceline.engine.submission import Submission
 from paceline.errors import InvalidRequest, Overloaded, PacelineError
 from paceline.models import Model
@@ -126,7 +126,7 @@ class Engine:
             submission.prompt,
             [Draw(labels=question.labels) for question in questions] or own_draws,
             # The scheduler cuts the answer to the room left.
-            max_tokens=1 if questions else params.max_tokens or sys.maxsize,
+            max_tokens=1 if questions else answer_room(submission, self.max_model_len),
             branches=[question.tokens for question in questions] or submission.branches,
             prompt_logprobs=params.prompt_logprobs,
             arrival=submission.received,

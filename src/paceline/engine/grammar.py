@@ -15,6 +15,7 @@ MAX_GRAMMAR_CHARACTERS = 262_144
 # Compiling takes time in the square of an object's properties, and of a pattern's length.
 MAX_SCHEMA_KEYS = 5000
 MAX_STRING_CHARACTERS = 16_384
+MAX_KEY_PATTERNS = 64  # each is compared with every other, which takes minutes for thousands
 
 # One space after a comma or a colon and none elsewhere, so no answer runs on in whitespace. This
 # replaces any options in the schema, some of which would let an invalid answer through.
@@ -63,7 +64,24 @@ def json_rule(schema: object, field: str) -> str:
     if text.count('": ') > MAX_SCHEMA_KEYS:
         raise InvalidRequest(f"{field} has a schema of more than {MAX_SCHEMA_KEYS} keys", field)
     _check_string(max(_JSON_STRING.findall(text), key=len), field)
+    if _key_patterns(text) > MAX_KEY_PATTERNS:
+        raise InvalidRequest(f"{field} has more than {MAX_KEY_PATTERNS} patternProperties", field)
     return f"%json {text}"
+
+
+def _key_patterns(schema_text: str) -> int:
+    """How many entries its `patternProperties` have, at any depth."""
+    count = 0
+
+    def note(part: dict[str, object]) -> dict[str, object]:
+        nonlocal count
+        if isinstance(patterns := part.get("patternProperties"), dict):
+            count += len(patterns)
+        return part
+
+    if '"patternProperties"' in schema_text:
+        json.loads(schema_text, object_hook=note)
+    return count
 
 
 def _check_string(text: str, field: str) -> None:

@@ -4,6 +4,8 @@ import contextlib
 import json
 import reprlib
 from collections.abc import Mapping, Sequence
+from itertools import groupby
+from operator import itemgetter
 from typing import Any
 
 from pydantic_core import from_json
@@ -60,21 +62,25 @@ def spell_out_tools(messages: Sequence[Message], tools: Sequence[Tool]) -> list[
     SmolLM2's is one such, though its largest model is trained to read and write this form.
     """
     spelled: list[dict[str, Any]] = []
-    for at, message in enumerate(messages):
-        role, content = message["role"], message["content"]
-        if calls := message.get("tool_calls"):
-            content += CALL_OPEN + _json([call["function"] for call in calls]) + CALL_CLOSE
-        if role == "tool":
-            role, content = "user", _RESULT % content + _AFTER_RESULTS
-            if at and messages[at - 1]["role"] == "tool":  # some templates want turns to alternate
-                content = spelled.pop()["content"].removesuffix(_AFTER_RESULTS) + content
-        spelled.append({**message, "role": role, "content": content, "tool_calls": None})
+    for role, run in groupby(messages, itemgetter("role")):
+        if role == "tool":  # as one message, since some templates want turns to alternate
+            results = "".join(_RESULT % message["content"] for message in run)
+            spelled.append({"role": "user", "content": results + _AFTER_RESULTS})
+        else:
+            spelled += map(_with_calls_as_text, run)
     if not tools:
         return list(spelled)
     system = _TOOL_INSTRUCTIONS % _json(tools)
     if spelled[0]["role"] == "system":
         system = f"{spelled.pop(0)['content']}\n\n{system}"
     return [{"role": "system", "content": system}, *spelled]
+
+
+def _with_calls_as_text(message: Message) -> dict[str, Any]:
+    content = message["content"]
+    if calls := message.get("tool_calls"):
+        content += CALL_OPEN + _json([call["function"] for call in calls]) + CALL_CLOSE
+    return {**message, "content": content, "tool_calls": None}
 
 
 def _text(content: object, where: str) -> str:

@@ -18,12 +18,12 @@ def answer_room(submission: Submission, max_model_len: int) -> int:
     wanted = params.max_tokens or sys.maxsize
     if params.prompt_logprobs is not None:
         left -= params.n * submission.prompt_tokens * (1 + params.prompt_logprobs)
-    if params.logprobs is None:
-        room = wanted if left >= 0 else 0
-    else:
+    room = wanted if left >= 0 else 0
+    if params.logprobs is not None:
         choices = params.n * max(len(submission.branches), 1)
-        room = min(wanted, left // (choices * (1 + params.logprobs)))
-    if room < (wanted if wanted < max_model_len else max(params.min_tokens, 1)):
+        room = min(room, left // (choices * (1 + params.logprobs)))
+    least = wanted if wanted < max_model_len else max(params.min_tokens, 1)
+    if room < min(least, max_model_len):
         raise InvalidRequest(
             f"the reply could have over {MAX_LOGPROBS_IN_ALL} logprobs; ask for fewer choices, "
             "prompts, tokens or alternatives",
