@@ -206,7 +206,7 @@ def test_truncate_keeps_the_last_tokens_of_any_text(server, smol):
         {"frequency_penalty": 3},
         {"seed": 2**64},
         {"stop": ["a"] * 33},
-        {"truncate": 8192},
+        {"truncate": 0},
         {"top_n_tokens": 21},
         {"best_of": 2},
         {"typical_p": 0.5},

@@ -42,7 +42,7 @@ class TokenizeRequest(BaseModel):
 class DetokenizeRequest(BaseModel):
     model_config = ConfigDict(strict=True)
 
-    tokens: list[int] = Field(max_length=MAX_TOKENS)
+    tokens: list[int] = Field(max_length=MAX_TOKENS, fail_fast=True)
     model: str | None = None
 
 

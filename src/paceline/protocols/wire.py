@@ -3,18 +3,23 @@
 import json
 import logging
 import reprlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from itertools import islice
 from typing import Any, TypeVar
 
-from pydantic import BaseModel, ValidationError
-from pydantic_core import from_json
+from pydantic import BaseModel, BeforeValidator, ValidationError
+from pydantic_core import PydanticKnownError, from_json
 
 from paceline.errors import InvalidRequest
 
+MAX_NESTING = 200  # fixed in pydantic's parser
 MAX_BRACKETS = 200_000
-_MAX_LOGGED_KEYS = 256  # clients choose the keys, so the memory and the log need a bound
+_MAX_FIELD_CHARACTERS = 200  # a field's path can hold a key that the client chose
+MAX_LOGGED_KEYS = 256  # clients choose the keys, so the memory and the log need a bound
 
 _Schema = TypeVar("_Schema", bound=BaseModel)
+
+_ENCODER = json.JSONEncoder(separators=(",", ":"))
 
 _log = logging.getLogger(__name__)
 _logged: set[str] = set()
@@ -22,13 +27,19 @@ _logged: set[str] = set()
 
 def to_json(document: object) -> str:
     """Compact, and all ASCII: some clients would take a raw U+2028 for the end of a line."""
-    return json.dumps(document, separators=(",", ":"))
+    return _ENCODER.encode(document)
+
+
+def list_to_json(items: Iterator[object]) -> str:
+    """A thousand at a time, since one call for a long list would hold the GIL throughout."""
+    slices = iter(lambda: list(islice(items, 1000)), [])
+    return f"[{','.join(to_json(some)[1:-1] for some in slices)}]"
 
 
 def read_object(body: bytes) -> dict[str, Any]:
     """The body's keys, less those that are null, which means the same as absent.
 
-    This parser refuses lone surrogates and nesting beyond 200 levels; the standard one does not.
+    This parser refuses lone surrogates and deep nesting; the standard one does not.
     """
     # Parsing holds the GIL, and two bytes of brackets become a list forty times their size.
     if body.count(b"[") + body.count(b"{") > MAX_BRACKETS:
@@ -36,10 +47,36 @@ def read_object(body: bytes) -> dict[str, Any]:
     try:
         document = from_json(body.removeprefix(b"\xef\xbb\xbf"), cache_strings="keys")
     except ValueError as error:
-        raise InvalidRequest(f"the body is not valid JSON: {error}") from None
+        raise InvalidRequest(_fault_in_json(str(error))) from None
     if not isinstance(document, dict):
         raise InvalidRequest("the body must be a JSON object")
-    return {key: value for key, value in document.items() if value is not None}
+    return without_nulls(document)
+
+
+def _fault_in_json(reason: str) -> str:
+    """The parser's `reason` ends with the place, and so does this."""
+    if reason.startswith("recursion limit"):
+        return f"the body's JSON is nested over {MAX_NESTING} deep"
+    if "hex escape" in reason:
+        return f"the body's JSON has a lone surrogate, which is half a character: {reason}"
+    return f"the body is not valid JSON: {reason}"
+
+
+def without_nulls(given: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in given.items() if value is not None}
+
+
+def at_most(entries: int) -> BeforeValidator:
+    """Counts a list or an object first. Pydantic would report on each of a million bad entries."""
+
+    def check(value: object) -> object:
+        if isinstance(value, list | dict) and len(value) > entries:
+            kind = "List" if isinstance(value, list) else "Dictionary"
+            sizes = {"field_type": kind, "max_length": entries, "actual_length": len(value)}
+            raise PydanticKnownError("too_long", sizes)
+        return value
+
+    return BeforeValidator(check)
 
 
 def validated(schema: type[_Schema], given: Mapping[str, Any]) -> _Schema:
@@ -48,7 +85,7 @@ def validated(schema: type[_Schema], given: Mapping[str, Any]) -> _Schema:
         return schema.model_validate(given)
     except ValidationError as errors:
         first = errors.errors()[0]
-        field = ".".join(map(str, first["loc"]))
+        field = ".".join(map(str, first["loc"]))[:_MAX_FIELD_CHARACTERS]
         raise InvalidRequest(f"{field}: {first['msg']}", field) from None
 
 
@@ -62,7 +99,7 @@ def refuse_unsupported(given: Mapping[str, Any], harmless: Mapping[str, tuple[An
 def log_unknown(keys: Iterable[str]) -> None:
     """Tell the operator of each key that is being ignored, the first time that it is seen."""
     for key in keys:
-        if len(_logged) >= _MAX_LOGGED_KEYS:
+        if len(_logged) >= MAX_LOGGED_KEYS:
             return
         shown = reprlib.repr(key)  # short, and with no control characters to forge a log line
         if shown not in _logged:

@@ -27,10 +27,12 @@ from paceline.server.responses import json_response
 
 MAX_FILE_BYTES = 200 * 2**20
 MAX_UPLOADS = 8  # at once, since each is a temporary file until it is whole
+UPLOAD_PATIENCE_SECONDS = 60
+MAX_NAME_CHARACTERS = 255
+MAX_LISTED_FILES = 10_000
+MAX_LISTED_BATCHES = 100
 
 _FORM_BYTES = 2**16  # of an upload's body, beside the file
-_UPLOAD_PATIENCE_SECONDS = 60
-_MAX_NAME_CHARACTERS = 255
 
 _UPLOAD_SCHEMA = {
     "type": "object",
@@ -75,7 +77,7 @@ class BatchRoutes:
             form = await _read_form(request)
             try:
                 file = _file_of(form)
-                name = (file.filename or "")[:_MAX_NAME_CHARACTERS]
+                name = (file.filename or "")[:MAX_NAME_CHARACTERS]
                 return await self._do(lambda: self._store.add_file(file.file, file.size or 0, name))
             finally:
                 await form.close()
@@ -88,7 +90,7 @@ class BatchRoutes:
         """List uploaded files and batches' outputs."""
         if order not in ("asc", "desc"):
             raise InvalidRequest(f"order must be asc or desc; got {reprlib.repr(order)}", "order")
-        how = after, _limit(limit, 10_000), order == "desc", purpose
+        how = after, _limit(limit, MAX_LISTED_FILES), order == "desc", purpose
         return await self._do(partial(self._store.page, "files", *how))
 
     async def get_file(self, file_id: str) -> Response:
@@ -123,8 +125,8 @@ class BatchRoutes:
 
     async def list_batches(self, after: str = "", limit: str = "20") -> Response:
         """List batches, newest first."""
-        page = partial(self._store.page, "batches", after, _limit(limit, 100), True, None)
-        return await self._do(page)
+        how = after, _limit(limit, MAX_LISTED_BATCHES), True, None
+        return await self._do(partial(self._store.page, "batches", *how))
 
     async def get_batch(self, batch_id: str) -> Response:
         """Say how far a batch has got."""
@@ -174,7 +176,7 @@ async def _read_form(request: Request) -> FormData:
         raise Aborted("the client left before it had sent its file") from None
     except TimeoutError:
         raise HTTPException(
-            408, f"the upload stood still for {_UPLOAD_PATIENCE_SECONDS} s"
+            408, f"the upload stood still for {UPLOAD_PATIENCE_SECONDS} s"
         ) from None
     except OSError as error:
         raise HTTPException(507, f"cannot write a temporary file: {error.strerror}") from None
@@ -182,7 +184,7 @@ async def _read_form(request: Request) -> FormData:
 
 async def _pieces(request: Request) -> AsyncGenerator[bytes, None]:
     stream, size_bytes = request.stream(), 0
-    while piece := await asyncio.wait_for(anext(stream, b""), _UPLOAD_PATIENCE_SECONDS):
+    while piece := await asyncio.wait_for(anext(stream, b""), UPLOAD_PATIENCE_SECONDS):
         size_bytes += len(piece)
         _check_size(size_bytes - _FORM_BYTES)  # a chunked body declares no length
         yield piece

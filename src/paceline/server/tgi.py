@@ -9,6 +9,7 @@ from paceline.engine.engine import Engine
 from paceline.engine.outputs import Completion
 from paceline.engine.params import MAX_CHOICES, MAX_STOPS
 from paceline.engine.submission import Submission
+from paceline.protocols.openai.requests import MAX_CHOICES_OF_A_LIST
 from paceline.protocols.tgi.replies import Reply
 from paceline.protocols.tgi.requests import GenerateRequest
 from paceline.protocols.tgi.shapes import Generation, GenerationEvent, Info, TgiError
@@ -50,9 +51,9 @@ def _exchange(engine: Engine, request: Request, body: bytes, received: float) ->
     parsed, path = GenerateRequest.parse(body), request.scope["path"]
     at_root = path == "/"
     stream = parsed.stream if at_root else path == "/generate_stream"
-    full_text = parsed.parameters.return_full_text
+    opening = parsed.opening(by_default=at_root)
     submission = parsed.submission(engine, received, stream)
-    reply = Reply(parsed, submission, engine.model, at_root if full_text is None else full_text)
+    reply = Reply(parsed, submission, engine.model, opening)
     headers = {
         "X-Request-Id": submission.id,
         "X-Compute-Type": engine.loop.runner.device,
@@ -99,7 +100,7 @@ def _info(engine: Engine) -> Info:
         "max_input_tokens": engine.max_model_len - 1,
         "max_total_tokens": engine.max_model_len,
         "validation_workers": 1,
-        "max_client_batch_size": MAX_CHOICES,
+        "max_client_batch_size": MAX_CHOICES_OF_A_LIST,
         "router": "paceline",
         "version": version("paceline"),
         "sha": None,

@@ -173,11 +173,13 @@ def test_options_that_the_tokenizer_cannot_tell_apart_are_refused(tiny_model, tm
         llm.decide(TEXT, {"q": question})
 
 
-def test_nothing_is_cut_to_fit(tiny_model):
-    with LLM(tiny_model(), max_model_len=256) as llm:
+@pytest.mark.parametrize("setting", ["max_model_len", "kv_cache_tokens"])
+def test_nothing_is_cut_to_fit(tiny_model, setting):
+    with LLM(tiny_model(), **{setting: 256}) as llm:
         room = 255 - llm.decide("x", nouls("Is it?"))["usage"]["input_tokens"]
         assert llm.decide("x" * (1 + room), nouls("Is it?"))["usage"]["input_tokens"] == 255
-        with pytest.raises(InvalidRequest, match=r"'Is its\?' make a prompt of 256 tokens"):
+        said = rf"'Is its\?' make a prompt of 256 tokens.*--{setting.replace('_', '-')}"
+        with pytest.raises(InvalidRequest, match=said):
             llm.decide("x" * (1 + room), nouls("Is it?", "Is its?"))
 
 

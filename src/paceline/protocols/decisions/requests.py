@@ -3,7 +3,7 @@
 import json
 import re
 import reprlib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
@@ -20,7 +20,7 @@ from pydantic_core import ErrorDetails, PydanticCustomError
 from paceline.errors import InvalidRequest
 from paceline.protocols.decisions.errors import NotText, Problems
 from paceline.protocols.decisions.shapes import Problem
-from paceline.protocols.wire import read_object
+from paceline.protocols.wire import at_most, read_object
 
 MAX_STATE_BYTES = 256_000
 MAX_QUESTIONS = 1024
@@ -100,10 +100,12 @@ class ChoiceQuestion(_Strict):
     instructions: Text | None = None
     criteria: dict[str, Text | None] = Field(description="Each option, and what it means.")
 
-    @field_validator("criteria")
+    @field_validator("criteria", mode="wrap")
     @classmethod
-    def _check_options(cls, options: dict[str, Any]) -> dict[str, Any]:
-        _check_labels("options", [name.strip() for name in options], MAX_OPTIONS)
+    def _check_options(cls, given: object, validate: Callable[[object], dict[str, Any]]) -> object:
+        _check_count("options", given, MAX_OPTIONS)
+        options = validate(given)
+        _check_labels("options", [name.strip() for name in options])
         return options
 
 
@@ -114,16 +116,22 @@ class ScoreQuestion(_Strict):
     instructions: Text | None = None
     criteria: list[Text] = Field(description="The levels, lowest first.")
 
-    @field_validator("criteria")
+    @field_validator("criteria", mode="wrap")
     @classmethod
-    def _check_levels(cls, levels: list[Any]) -> list[Any]:
-        _check_labels("levels", [as_text(level) for level in levels], MAX_LEVELS)
+    def _check_levels(cls, given: object, validate: Callable[[object], list[Any]]) -> object:
+        _check_count("levels", given, MAX_LEVELS)
+        levels = validate(given)
+        _check_labels("levels", [as_text(level) for level in levels])
         return levels
 
 
-def _check_labels(noun: str, labels: list[str], most: int) -> None:
-    if not 2 <= len(labels) <= most:
-        raise _refuse(f"There should be 2 to {most} {noun}, not {len(labels)}")
+def _check_count(noun: str, given: object, most: int) -> None:
+    """Before any of them is looked at, since there may be a million."""
+    if isinstance(given, list | dict) and not 2 <= len(given) <= most:
+        raise _refuse(f"There should be 2 to {most} {noun}, not {len(given)}")
+
+
+def _check_labels(noun: str, labels: list[str]) -> None:
     if not all(0 < len(label) <= MAX_TEXT_CHARACTERS for label in labels):
         raise _refuse(f"The {noun} should each have 1 to {MAX_TEXT_CHARACTERS} characters")
     if len(set(labels)) < len(labels):
@@ -138,7 +146,11 @@ class DecisionRequest(_Strict):
 
     model: str
     state: Structured = Field(description="The text, or any JSON, that the questions are about.")
-    questions: dict[str, AnyQuestion] = Field(min_length=1, max_length=MAX_QUESTIONS)
+    questions: Annotated[
+        dict[str, AnyQuestion],
+        Field(min_length=1, max_length=MAX_QUESTIONS),
+        at_most(MAX_QUESTIONS),
+    ]
 
     @classmethod
     def parse(cls, body: bytes) -> Self:

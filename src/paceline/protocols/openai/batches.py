@@ -2,11 +2,14 @@
 
 from typing import Annotated, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, StringConstraints, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, StringConstraints
 from typing_extensions import TypedDict  # pydantic cannot read the standard one before Python 3.12
 
-from paceline.errors import InvalidRequest
-from paceline.protocols.wire import log_unknown, read_object, refuse_unsupported
+from paceline.protocols.wire import at_most, log_unknown, read_object, refuse_unsupported, validated
+
+MAX_METADATA_KEYS = 16
+MAX_METADATA_KEY_CHARACTERS = 64
+MAX_METADATA_VALUE_CHARACTERS = 512
 
 BatchStatus = Literal["validating", "in_progress", "cancelling", "completed", "cancelled", "failed"]
 
@@ -89,8 +92,13 @@ class BatchList(_Page):
     data: list[Batch]
 
 
-_MetadataKey = Annotated[str, StringConstraints(max_length=64)]
-_MetadataValue = Annotated[str, StringConstraints(max_length=512)]
+_MetadataKey = Annotated[str, StringConstraints(max_length=MAX_METADATA_KEY_CHARACTERS)]
+_MetadataValue = Annotated[str, StringConstraints(max_length=MAX_METADATA_VALUE_CHARACTERS)]
+_Metadata = Annotated[
+    dict[_MetadataKey, _MetadataValue],
+    Field(max_length=MAX_METADATA_KEYS),
+    at_most(MAX_METADATA_KEYS),
+]
 
 
 class BatchRequest(BaseModel):
@@ -101,17 +109,13 @@ class BatchRequest(BaseModel):
     input_file_id: str
     endpoint: Literal["/v1/chat/completions", "/v1/completions", "/v1/systemone"]
     completion_window: Literal["24h"] = Field("24h", description="A batch never expires.")
-    metadata: dict[_MetadataKey, _MetadataValue] | None = Field(None, max_length=16)
+    metadata: _Metadata | None = None
 
     @classmethod
     def parse(cls, body: bytes) -> Self:
         """Read a request's JSON, or raise `InvalidRequest`."""
         given = read_object(body)
         refuse_unsupported(given, {"output_expires_after": ()})
+        request = validated(cls, given)
         log_unknown(given.keys() - cls.model_fields.keys())
-        try:
-            return cls.model_validate(given)
-        except ValidationError as errors:
-            first = errors.errors()[0]
-            field = str(first["loc"][0])
-            raise InvalidRequest(f"{field}: {first['msg']}", field) from None
+        return request

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 
 from paceline.engine.messages import CALL_CLOSE, CALL_OPEN
 
+_SLICE_CHARACTERS = 256  # each call copies what is unread, so a whole answer is read in slices
 _NEXT_IN_TAGS = re.compile(rf'\{{"name": "([^"]*)", "arguments": |{CALL_CLOSE}')
 
 
@@ -36,9 +37,15 @@ class CallReader:
 
     def push(self, text: str, last: bool) -> tuple[str, list[Call]]:
         """The words and the pieces of calls that `text` adds."""
-        self._unread += text
         words: list[str] = []
         pieces: list[Call] = []
+        for start in range(0, len(text) or 1, _SLICE_CHARACTERS):
+            end = start + _SLICE_CHARACTERS
+            self._unread += text[start:end]
+            self._read(words, pieces, last and end >= len(text))
+        return "".join(words), pieces
+
+    def _read(self, words: list[str], pieces: list[Call], last: bool) -> None:
         unread_before = None
         while unread_before != len(self._unread):
             unread_before = len(self._unread)
@@ -48,7 +55,6 @@ class CallReader:
                 self._read_between_calls(pieces)
             else:
                 words.append(self._read_words(last))
-        return "".join(words), pieces
 
     def _read_words(self, last: bool) -> str:
         text = self._unread

@@ -11,6 +11,7 @@ from paceline.engine.messages import CALL_CLOSE, CALL_OPEN
 from paceline.errors import InvalidRequest
 
 MAX_TOOLS = 128
+MAX_NAME_CHARACTERS = 128
 
 _ANY_OBJECT: dict[str, Any] = {"type": "object"}
 _NO_ARGUMENTS: dict[str, Any] = {"type": "object", "additionalProperties": False}
@@ -46,7 +47,7 @@ class ResponseFormat(_Strict):
 
 
 class Function(_Strict):
-    name: str = Field(pattern=r"^[A-Za-z0-9_.:/-]{1,128}$")
+    name: str = Field(pattern=f"^[A-Za-z0-9_.:/-]{{1,{MAX_NAME_CHARACTERS}}}$")
     description: str | None = None
     parameters: dict[str, Any] | None = None
     strict: bool | None = Field(None, description="Enforce `parameters` under `auto`, too.")

@@ -26,9 +26,11 @@ from paceline.protocols.wire import log_unknown, read_object, refuse_unsupported
 CHAT = "/v1/chat/completions"
 COMPLETIONS = "/v1/completions"
 MAX_CHOICES_OF_A_LIST = 1024
+MAX_TOKENS_OF_A_LIST = 2**20  # other long requests wait while they are tokenised
+MAX_USER_CHARACTERS = 1024
 
-# Keys of OpenAI, vLLM and llama.cpp that would change the answer, so that to ignore one would hide
-# a wrong result. Beside each are the values that ask for nothing, which clients send by habit.
+# Keys of other servers that would change the answer, so that to ignore one would hide a wrong
+# result. Beside each are the values that ask for nothing, which clients send by habit.
 _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "add_generation_prompt": (True,),
     "allowed_token_ids": (),
@@ -38,6 +40,7 @@ _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "cache_salt": (),
     "chat_template": (),
     "continue_final_message": (False,),
+    "ebnf": (),
     "function_call": ("none", "auto"),
     "functions": ([],),
     "grammar": ("",),
@@ -47,12 +50,16 @@ _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "guided_regex": (),
     "json_schema": (),
     "length_penalty": (1,),
+    "mirostat": (0,),
     "modalities": (["text"],),
     "moderation": (),
+    "n_predict": (-1,),
     "prediction": (),
     "priority": (0,),
     "prompt_logprobs": (),
     "reasoning_effort": ("none",),
+    "regex": (),
+    "repeat_penalty": (1,),
     "return_token_ids": (False,),
     "skip_special_tokens": (True,),
     "store": (False,),
@@ -129,7 +136,9 @@ class GenerationRequest(BaseModel, ABC):
     service_tier: Literal["auto", "default", "flex", "scale", "priority", "fast"] = Field(
         "auto", description="`flex` is background work. The others are all served as `default`."
     )
-    user: str | None = Field(None, max_length=1024, description="Users take fair turns.")
+    user: str | None = Field(
+        None, max_length=MAX_USER_CHARACTERS, description="Users take fair turns."
+    )
     temperature: SkipValidation[float | None] = Field(None, description="0 is greedy.")
     top_p: SkipValidation[float | None] = None
     top_k: SkipValidation[int | None] = Field(None, description="0 or -1 keeps every token.")
@@ -280,12 +289,16 @@ class CompletionRequest(GenerationRequest):
         if len(listed) * params.n > MAX_CHOICES_OF_A_LIST:
             rule = f"the number of prompts times n must be at most {MAX_CHOICES_OF_A_LIST}"
             raise InvalidRequest(f"{rule}; got {len(listed)} times {params.n}", "prompt")
-        branches = []
+        branches, total_tokens = [], 0
         for at, one in enumerate(listed):
             try:
                 branches.append(prompts.from_text(one))
             except InvalidRequest as error:
                 raise InvalidRequest(f"item {at} of the list: {error}", "prompt") from None
+            total_tokens += len(branches[-1])
+            if total_tokens > MAX_TOKENS_OF_A_LIST:
+                rule = f"the prompts of a list may have {MAX_TOKENS_OF_A_LIST} tokens in all"
+                raise InvalidRequest(f"{rule}; send fewer at once", "prompt")
         return self._submission(
             received, prompt=[], branches=branches, params=params, grammar=grammar
         )

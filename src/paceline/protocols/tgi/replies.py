@@ -15,16 +15,16 @@ from paceline.records import Logprobs
 
 
 class Reply:
-    """The reply to one request. With `full_text`, its text begins with the prompt."""
+    """The reply to one request. Each answer's text begins with `opening`."""
 
     def __init__(
-        self, request: GenerateRequest, submission: Submission, model: Model, full_text: bool
+        self, request: GenerateRequest, submission: Submission, model: Model, opening: str
     ) -> None:
         self._parameters = request.parameters
         self._submission = submission
         self._tokenizer = model.tokenizer
         self._end_tokens = model.end_tokens
-        self._opening = request.inputs if full_text else ""
+        self._opening = opening
         self._streamed: list[str] = []
 
     def whole(self, completion: Completion) -> tuple[shapes.Generation, Choice]:

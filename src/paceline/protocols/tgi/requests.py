@@ -2,17 +2,26 @@
 
 import contextlib
 import secrets
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, field_validator
+from pydantic import BaseModel, ConfigDict, Field
 from pydantic_core import from_json
 
 from paceline.engine.engine import Engine
-from paceline.engine.grammar import Grammar, json_grammar, regex_grammar
-from paceline.engine.params import MAX_CHOICES, MAX_LOGPROBS, SamplingParams
+from paceline.engine.grammar import MAX_GRAMMAR_CHARACTERS, Grammar, json_grammar, regex_grammar
+from paceline.engine.params import MAX_CHOICES, MAX_LOGPROBS, MAX_STOPS, SamplingParams
 from paceline.engine.submission import Submission
 from paceline.errors import InvalidRequest
-from paceline.protocols.wire import log_unknown, read_object, refuse_unsupported, validated
+from paceline.protocols.wire import (
+    at_most,
+    log_unknown,
+    read_object,
+    refuse_unsupported,
+    validated,
+    without_nulls,
+)
+
+MAX_REPEATED_CHARACTERS = 16 * 2**20  # of `inputs` in a reply, which `truncate` does not shorten
 
 # Beside each key are the values that ask for nothing.
 _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
@@ -33,6 +42,9 @@ class GrammarChoice(BaseModel):
             return regex_grammar(self.value, _GRAMMAR)
         schema = self.value
         if isinstance(schema, str):
+            if len(schema) > MAX_GRAMMAR_CHARACTERS:
+                rule = f"{_GRAMMAR} is over the limit of {MAX_GRAMMAR_CHARACTERS} characters"
+                raise InvalidRequest(rule, _GRAMMAR)
             with contextlib.suppress(ValueError):  # it is then refused for being no object
                 schema = from_json(schema)
         if self.type == "json_schema" and isinstance(schema, dict):
@@ -55,7 +67,9 @@ class Parameters(BaseModel):
     repetition_penalty: float = 1.0
     frequency_penalty: float = 0.0
     seed: int | None = Field(None, ge=0, lt=2**64)
-    stop: list[str] = Field([], description="The one that ends the answer stays in it.")
+    stop: Annotated[list[str], at_most(MAX_STOPS)] = Field(
+        [], description="The one that ends the answer stays in it."
+    )
     truncate: int | None = Field(None, ge=1, description="Keep the prompt's last tokens only.")
     return_full_text: bool | None = Field(None, description="True by default on `POST /` only.")
     details: bool = False
@@ -110,23 +124,26 @@ class GenerateRequest(BaseModel):
     )
     stream: bool = Field(False, description="Read by `POST /` only.")
 
-    @field_validator("parameters", mode="before")
-    @classmethod
-    def _without_nulls(cls, given: object) -> object:
-        if not isinstance(given, dict):
-            return given
-        return {key: value for key, value in given.items() if value is not None}
-
     @classmethod
     def parse(cls, body: bytes) -> Self:
         """Read a request's JSON, or raise `InvalidRequest`."""
         given = read_object(body)
+        if isinstance(keys := given.get("parameters", {}), dict) and keys:
+            keys = given["parameters"] = without_nulls(keys)
         request = validated(cls, given)
-        keys = {k: v for k, v in given.get("parameters", {}).items() if v is not None}
         refuse_unsupported(keys, _UNSUPPORTED)
         log_unknown(given.keys() - cls.model_fields.keys())
         log_unknown(keys.keys() - Parameters.model_fields.keys() - _UNSUPPORTED.keys())
         return request
+
+    def opening(self, by_default: bool) -> str:
+        """What each answer's text begins with: the whole prompt, or nothing."""
+        asked = self.parameters.return_full_text
+        text = self.inputs if (by_default if asked is None else asked) else ""
+        if len(text) * self.parameters.best_of > MAX_REPEATED_CHARACTERS:
+            rule = f"inputs times best_of is over {MAX_REPEATED_CHARACTERS} characters"
+            raise InvalidRequest(f"{rule}; set return_full_text to false", "inputs")
+        return text
 
     def submission(self, engine: Engine, received: float, stream: bool) -> Submission:
         """The request as the engine takes it. This tokenises, so it can take a while."""
@@ -143,11 +160,8 @@ class GenerateRequest(BaseModel):
 
     def _prompt(self, engine: Engine) -> list[int]:
         kept = self.parameters.truncate
-        if kept is None:
+        if kept is None or kept >= engine.max_model_len:  # it would cut no prompt enough to fit
             return engine.prompts.from_text(self.inputs)
-        if kept >= engine.max_model_len:
-            rule = f"truncate must be from 1 to {engine.max_model_len - 1}"
-            raise InvalidRequest(f"{rule}; got {kept}", "truncate")
         # Tokenising takes a hundred times a text's size in memory, so only its end is read.
         characters = 4 * (kept + _SPARE_TOKENS)
         while True:
