@@ -3,7 +3,6 @@
 // holds the others to the portable path.
 
 #include <algorithm>
-#include <atomic>
 #include <cmath>
 #include <cstdio>
 #include <deque>
