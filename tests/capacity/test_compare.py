@@ -24,6 +24,12 @@ def test_a_real_difference_stands_out_and_an_unchanged_figure_does_not():
     assert verdicts(few, many)["Requests a second"] == "noise"
 
 
+def test_throughput_is_told_apart_though_the_slower_run_finished_out_of_order():
+    cost = "step=0.005,prompt_token=0.001,decode_token=0.001"
+    one, two = (simulate(Traffic(rate=12), cost=cost, replicas=n) for n in (1, 2))
+    assert verdicts(one, two)["Requests a second"] == "better"
+
+
 def test_other_seeds_of_one_setting_are_seldom_told_apart():
     runs = [run(80, seed=seed, noise=0.15) for seed in range(40)]
     found = Counter(v for at in range(0, 40, 2) for v in verdicts(*runs[at : at + 2]).values())

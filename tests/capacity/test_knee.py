@@ -91,3 +91,15 @@ def test_sizing_follows_littles_law_and_survives_the_run_file(tmp_path):
 
 def test_higher_percentiles_need_more_samples():
     assert [fewest_samples(Budget(percentile=p)) for p in (50, 90, 99.9)] == [10, 50, 5000]
+
+
+@pytest.mark.parametrize("policy", ["deadline", "continuous"])
+def test_a_short_search_finds_no_more_than_can_be_kept_up_though_seats_hide_the_queue(policy):
+    def experiment(workload):
+        cost = choose_cost("step=0.005,prompt_token=0.001,decode_token=0.001")
+        return Experiment.of(workload, cost, policy=policy).run(False)
+
+    workload = prepared(Traffic(rate=1, requests=200, prompt_tokens=96, output_tokens=48))
+    knee = Search(lambda rate: experiment(workload.at_rate(rate)), Budget(ttft=1)).run(2.5).knee
+    most = 1 / (0.001 * (96 + 47))  # if steps themselves cost nothing
+    assert 0.85 * most < knee.capacity < most

@@ -9,7 +9,7 @@ the noise that the traffic itself brings.
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from itertools import accumulate, pairwise
+from itertools import pairwise
 from statistics import fmean, pvariance
 from typing import Any, Literal
 
@@ -25,7 +25,7 @@ _T_95 = 2.365  # Student's t for BLOCKS - 1 degrees of freedom
 
 Verdict = Literal["better", "worse", "noise", "too_few"]
 Unit = Literal["seconds", "rate", "share"]
-_Sample = tuple[RequestRecord, float]  # a request, and the time by which it made its run longer
+_Sample = tuple[RequestRecord, float]  # the nth request to come, and the time until the nth left
 _Statistic = Callable[[Sequence[_Sample]], float | None]
 
 
@@ -129,7 +129,7 @@ def _capacities(runs: Sequence[Run]) -> list[Figure]:
 
 def _samples(run: Run) -> list[_Sample]:
     start = run.requests[0].arrival if run.requests else 0.0
-    ends = accumulate((r.arrival + (r.latency or 0) for r in run.requests), max, initial=start)
+    ends = [start, *sorted(r.arrival + (r.latency or 0) for r in run.requests)]
     return [
         (r, end - before) for r, (before, end) in zip(run.requests, pairwise(ends), strict=True)
     ]

@@ -18,7 +18,8 @@ Trial = Callable[[float], Run | None]
 """Offers requests at a rate. None means that there will be no more runs, as after Ctrl-C."""
 
 BASELINE_REQUESTS = 20
-_RISE = 1.25  # from the first third of a step to the last
+_RISE = 1.25  # from the first third of a step to a later one
+_OVERLOAD = 2.0  # times the capacity, to see how many a server can finish
 _SAMPLES_BEYOND = 5  # a percentile means little with fewer samples than this above it
 
 
@@ -60,23 +61,27 @@ class Search:
         return chosen and replace(chosen, knee=knee)
 
     def _next_rate(self) -> float | None:
-        holds_at, fails_at = _bracket(self._steps())
+        steps = self._steps()
+        holds_at, fails_at = _bracket(steps)
         if fails_at is None:
             return holds_at * self.growth
         if not holds_at:
             rate = max(self.lowest_rate, fails_at / self.growth)
             return rate if rate < fails_at else None
-        return math.sqrt(holds_at * fails_at) if fails_at > holds_at * self.precision else None
+        if fails_at > holds_at * self.precision:
+            return math.sqrt(holds_at * fails_at)
+        saw_ceiling = steps[-1].rate >= _OVERLOAD * holds_at or any(s.overloaded for s in steps)
+        return None if saw_ceiling else _OVERLOAD * holds_at
 
     def _steps(self) -> list[KneeStep]:
         """A short step a little over what the server can do ends before its queue is long enough
         to prove anything. But a clearly overloaded step shows how many can finish a second, and a
-        step above that ceiling whose waits rise is overload too."""
+        step above that ceiling whose times rise is overload too."""
         rates = (_finish_rate(run) for step, run in self._tried if step.overloaded)
         ceiling = max(rates, default=math.inf)
         return [
             replace(step, overloaded=True, holds=False)
-            if step.rate > ceiling and _waits_rise(run)
+            if step.rate > ceiling and _times_rise(run)
             else step
             for step, run in sorted(self._tried, key=lambda tried: tried[0].rate)
         ]
@@ -156,17 +161,34 @@ def _bracket(steps: Sequence[KneeStep]) -> tuple[float, float | None]:
 
 
 def _finish_rate(run: Run) -> float:
-    """Requests finished a second, leaving out the time that the server took to fill if it helps."""
-    ends = sorted(r.arrival + r.latency for r in judged(run.requests) if r.latency is not None)
-    middle = ends[len(ends) // 5 : len(ends) - len(ends) // 10]
-    if len(middle) < 2 or middle[-1] == middle[0]:
+    """Requests finished a second, leaving out the time that the server took to fill if it helps.
+
+    The measure ends when the last request starts. From then on the server has no prompts to read,
+    and finishes faster than it ever could under load.
+    """
+    served = [r for r in judged(run.requests) if r.latency is not None]
+    if len(served) < 2:
         return math.inf
-    scale = len(run.requests) / len(judged(run.requests))  # a step's rate counts every tier
-    whole = len(ends) / (ends[-1] - run.requests[0].arrival)
-    return scale * max(whole, (len(middle) - 1) / (middle[-1] - middle[0]))
+    ends = sorted(r.arrival + (r.latency or 0) for r in served)
+    last_start = max(
+        r.arrival + ((r.first_output or 0) if r.wait is None else r.wait) for r in served
+    )
+    steady = [
+        end for end in ends[len(ends) // 5 : len(ends) - len(ends) // 10] if end <= last_start
+    ]
+    rates = [len(ends) / (ends[-1] - run.requests[0].arrival)]
+    if len(steady) > len(ends) // 4 and steady[-1] > steady[0]:
+        rates.append((len(steady) - 1) / (steady[-1] - steady[0]))
+    return max(rates) * len(run.requests) / len(judged(run.requests))  # a rate counts every tier
 
 
-def _waits_rise(run: Run) -> bool:
-    times = [time for request in judged(run.requests) if (time := request.first_output)]
-    third = len(times) // 3
-    return third > 0 and sum(times[-third:]) > _RISE * sum(times[:third])
+def _times_rise(run: Run) -> bool:
+    """A backlog shows in the first token, or else in a batch that grows and slows every answer."""
+
+    def rises(name: str) -> bool:
+        times = [time for request in judged(run.requests) if (time := getattr(request, name))]
+        third = len(times) // 3
+        later = max(sum(times[third : 2 * third]), sum(times[len(times) - third :]))
+        return later > _RISE * sum(times[:third])
+
+    return rises("first_output") or rises("latency")

@@ -117,8 +117,8 @@ export function overTimeCard(run) {
   const marks =
     room < 4 * Math.max(...memory) && room ? [{ y: room, label: `room for ${count(room)}` }] : [];
   const held = seen && memory.map((level, n) => (times[n] < run.steps[0].start ? null : level));
-  const why =
-    run.source === "simulated" ? "simulate with --steps" : "use the server's own GET /run";
+  const simulate = `simulate ${run.settings.replicas ? "one replica " : ""}with --steps`;
+  const why = run.source === "simulated" ? simulate : "use the server's own GET /run";
   return card(
     "Over time",
     row([
