@@ -1,13 +1,20 @@
+import hmac
 import logging
 import re
+from urllib.parse import quote
 
 import openai
+import psutil
 import pytest
 from fastapi.routing import iter_route_contexts
 from starlette.routing import Mount
+from typer.testing import CliRunner
 
+from paceline.cli.main import app
 from paceline.server.access import exposure_warning
 from paceline.settings import Settings
+from tests.job_files import jsonl
+from tests.serving import wait_until
 
 HI = {"prompt": "hi", "max_tokens": 1}
 
@@ -48,6 +55,19 @@ def test_the_key_guards_every_route_but_health_metrics_and_the_page(serve, tiny_
         server.openai.models.list()
     client = server.openai.with_options(api_key="Secret")
     assert client.completions.create(model="lab", **HI).choices
+
+
+def test_only_a_constant_time_comparison_judges_a_key(serve, tiny_model, monkeypatch):
+    http, compared = serve(tiny_model(), api_key="Secret").http, []
+    for verdict, given, status in ((True, "wrong", 200), (False, "Secret", 401)):
+
+        def compare(*pair, verdict=verdict):
+            compared.append(set(pair))
+            return verdict
+
+        monkeypatch.setattr(hmac, "compare_digest", compare)
+        assert http.get("/info", headers={"Authorization": f"Bearer {given}"}).status_code == status
+    assert compared == [{b"wrong", b"Secret"}, {b"Secret"}]
 
 
 @pytest.mark.parametrize(
@@ -156,6 +176,87 @@ def test_who_is_warned_of(url, settings, words):
     assert warning is None if words is None else words in warning
 
 
+def test_by_default_it_listens_on_loopback_alone_and_warns_of_nothing(server):
+    server.http.get("/health")
+    sockets = psutil.Process(server.process.pid).net_connections()
+    listening = [each.laddr for each in sockets if each.status == psutil.CONN_LISTEN]
+    assert listening == [("127.0.0.1", server.port)]
+    assert "no API key" not in server.log
+
+
 def test_the_warning_is_logged_at_start_up(serve, tiny_model, caplog):
     serve(tiny_model(), cors_allow_origin="*").http.get("/health")
     assert any(r.levelno == logging.WARNING and "no API key" in r.message for r in caplog.records)
+
+
+def test_no_route_leaves_text_or_the_key_in_logs_metrics_or_run_files(
+    serve, tiny_model, tmp_path, caplog
+):
+    """Chat, tools, grammars, jobs and their failures, at the log's most talkative level."""
+    caplog.set_level(logging.DEBUG, "paceline")
+    key, secret = "key-Zq81", "textXv27"
+    server = serve(tiny_model(), api_key=key, data_dir=str(tmp_path))
+    server.http.headers["Authorization"] = f"Bearer {key}"
+    post = server.http.post
+    chat = {"messages": [{"role": "user", "content": secret}], "max_tokens": 40, "user": secret}
+    tool = {"type": "function", "function": {"name": secret}}
+    echoed = {"response_format": {"type": "json_object", "schema": {"const": secret}}}
+    unenforceable = {"response_format": {"type": "json_object", "schema": {"format": secret}}}
+    replies = [
+        post("/v1/chat/completions", json=chat | more)
+        for more in (echoed, unenforceable, {"tools": [tool], "tool_choice": "required"})
+    ]
+    replies.append(post("/tokenize", json={"inputs": secret}))
+    replies.append(post("/v1/systemone", json={"state": secret, secret: secret}))
+    assert [reply.status_code for reply in replies] == [200, 400, 200, 200, 422]
+    assert secret in replies[0].text and secret in replies[1].text
+
+    rows = jsonl([{"custom_id": secret, **chat, **echoed}, chat | {"n": secret}, secret])
+    file = post("/v1/files", data={"purpose": "batch"}, files={"file": (secret, rows)}).json()
+    creation = {"input_file_id": file["id"], "endpoint": "/v1/chat/completions"}
+    batch = post("/v1/batches", json=creation | {"metadata": {secret: secret}}).json()
+    path = f"/v1/batches/{batch['id']}"
+    wait_until(lambda: server.http.get(path).json()["status"] == "completed")
+    server.gate.error = RuntimeError("a broken step")
+    assert post("/v1/chat/completions", json=chat).status_code == 500
+
+    run = server.http.get("/run")
+    told = [f"/requests/{request['id']}" for request in run.json()["requests"]]
+    assert len(told) == 4
+    pages = [server.http.get(path).text for path in (*told, "/metrics", "/health", "/info", "/ui")]
+    logged = [caplog.text, *(str(getattr(record, "fields", "")) for record in caplog.records)]
+    written = "".join([run.text, *pages, *logged])
+    assert "a broken step" in written and "/v1/files" in written
+    assert secret not in written and key not in written
+    assert not any(key.encode() in f.read_bytes() for f in tmp_path.rglob("*") if f.is_file())
+
+
+def test_files_made_from_a_server_do_not_hold_its_key(serve, tiny_model, tmp_path, monkeypatch):
+    key = "key-Zq81"
+    url = serve(tiny_model(), api_key=key).url
+    monkeypatch.chdir(tmp_path)
+    for command in (
+        f"bench {url} --clients 1 --requests 2 --output-tokens 2 -o bench.json",
+        f"simulate {url} -o replay.json",
+        f"view {url} bench.json -o report.html",
+    ):
+        outcome = CliRunner().invoke(app, [*command.split(), "--api-key", key])
+        assert (outcome.exception, key in outcome.output) == (None, False)
+    assert [key in path.read_text() for path in tmp_path.iterdir()] == [False] * 3
+
+
+def test_no_id_names_a_file_outside_the_store(serve, tiny_model, tmp_path):
+    server, outside = serve(tiny_model(), data_dir=str(tmp_path)), tmp_path / "outside"
+    outside.write_text("private")
+    upload = {"data": {"purpose": "batch"}, "files": {"file": ("../../outside", b"{}")}}
+    real = server.http.post("/v1/files", **upload).json()["id"]
+    routes = [each for each in route_table(server) if re.match("/(v1/[fb]|docs).*/x", each[1])]
+    assert len(routes) == 6
+    for given in ("../../outside", str(outside), f"{real}/../../../outside", "..\\..\\outside"):
+        creation = {"input_file_id": given, "endpoint": "/v1/completions"}
+        assert server.http.post("/v1/batches", json=creation).status_code == 404
+        for spelled in (quote(given, safe=""), quote(quote(given, safe=""))):
+            for method, path in routes:
+                reply = server.http.request(method, path.replace("/x", f"/{spelled}"))
+                assert reply.status_code == 404
+    assert outside.read_text() == "private"

@@ -6,7 +6,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from paceline.protocols.openai.requests import ChatRequest, CompletionRequest
+from paceline.protocols.openai.requests import ChatRequest, CompletionRequest, StreamOptions
+from paceline.protocols.tgi.requests import Parameters
+from paceline.protocols.tokens import TokenizeRequest
 from paceline.server.body import MAX_BODY_BYTES
 
 CHAT, TEXT = "/v1/chat/completions", "/v1/completions"
@@ -62,6 +64,57 @@ def test_curls_default_content_type_is_served(server, encoding):
     assert server.http.post(CHAT, content=body, headers=form).status_code == 200
 
 
+PARAMETERS = dict.fromkeys([*Parameters.model_fields, "typical_p", "watermark", "adapter_id"])
+NOUL = {"type": "noul", "instructions": None, "criteria": {"true": None, "false": None}}
+GENERATION = {
+    "inputs": "hi",
+    "parameters": PARAMETERS | {"max_new_tokens": 1, "colour": "teal"},
+    "stream": None,
+    "options": {"wait_for_model": True},
+}
+ORDINARY = [
+    *((path, GENERATION) for path in ("/", "/generate", "/generate_stream", "/tokenize")),
+    ("/tokenize", dict.fromkeys(TokenizeRequest.model_fields) | {"messages": HI, "colour": 1}),
+    ("/detokenize", {"tokens": [5], "model": None, "colour": "teal"}),
+    ("/v1/systemone", {"model": "m", "state": "hi", "questions": {"q": NOUL}, "assets": None}),
+]
+
+
+@pytest.mark.parametrize(("path", "body"), ORDINARY)
+def test_the_other_routes_take_nulls_unknown_keys_and_curls_content_type(server, path, body):
+    form = {"Content-Type": "application/x-www-form-urlencoded"}
+    reply = server.http.post(path, content=json.dumps(body).encode("utf-8-sig"), headers=form)
+    assert reply.status_code == 200, reply.text
+
+
+def test_a_batch_takes_them_too(serve, tiny_model, tmp_path):
+    http = serve(tiny_model(), data_dir=str(tmp_path)).http
+    file = http.post("/v1/files", data={"purpose": "batch"}, files={"file": b"{}"}).json()
+    body = dict.fromkeys(("completion_window", "metadata", "output_expires_after"))
+    body |= {"input_file_id": file["id"], "endpoint": TEXT, "colour": "teal"}
+    assert http.post("/v1/batches", content=json.dumps(body)).status_code == 200
+
+
+def test_nested_fields_may_be_null(server):
+    function = {"name": "f", "description": None, "parameters": None, "strict": None}
+    schema = {"name": None, "description": None, "strict": None, "schema": {}}
+    call = {"id": None, "type": "function", "function": {"name": "f", "arguments": None}}
+    unset = dict.fromkeys(("name", "content", "refusal", "audio", "function_call", "tool_calls"))
+    messages = [
+        *HI,
+        {"role": "assistant", **unset},
+        {"role": "assistant", **unset, "tool_calls": [call]},
+        {"role": "tool", "tool_call_id": None, "content": [{"type": "text", "text": "7"}]},
+    ]
+    for changes in (
+        {"messages": messages, "tools": [{"type": "function", "function": function}]},
+        {"response_format": {"type": "json_schema", "json_schema": schema}},
+        {"response_format": {"type": "text", "json_schema": None}},
+        {"stream": True, "stream_options": dict.fromkeys(StreamOptions.model_fields)},
+    ):
+        assert post(server, CHAT, **changes).status_code == 200
+
+
 def test_an_offer_of_http2_is_passed_over(server):
     offer = {
         "Connection": "Upgrade, HTTP2-Settings",
@@ -99,6 +152,7 @@ BAD_VALUES = [
     ("response_format", {"type": "json_schema"}), ("chat_template_kwargs", {"messages": []}),
     # Known, and not supported:
     ("best_of", 2), ("suffix", "end"), ("guided_json", {}), ("prompt_logprobs", 1),
+    ("regex", "a"), ("n_predict", 9), ("repeat_penalty", 1.1),
 ]  # fmt: skip
 
 
@@ -181,6 +235,12 @@ def test_a_body_that_is_no_json_object_is_refused(server, path):
         surrogate,
     ):
         assert "JSON" in refusal(server.http.post(path, content=body))["message"]
+
+
+@pytest.mark.parametrize("escapes", [r"\ud800", r"\udc00", r"\ud800\u0041"])
+def test_a_lone_surrogate_is_called_one(server, escapes):
+    reply = server.http.post(TEXT, content=f'{{"prompt": "{escapes}"}}')
+    assert "a lone surrogate" in refusal(reply)["message"]
 
 
 def test_a_huge_body_is_refused_with_little_memory(server):
