@@ -66,3 +66,17 @@ def test_refusals_and_a_lost_server_are_said(visit, serve, tiny_model):
     expect(page.get_by_role("region", name="Recent steps")).to_contain_text("of 12 failed: ")
     server.close()
     expect(page.get_by_role("alert")).to_contain_text("out of date")
+
+
+def test_a_request_that_found_the_queue_full_is_listed(visit, serve, tiny_model):
+    server = serve(tiny_model(), max_concurrent_requests=1)
+    server.gate.hold()
+    with server.send([1, 2], max_tokens=1):
+        server.gate.wait_until_held()
+        assert server.complete([3, 4]).status_code == 429
+        server.gate.allow()
+        wait_until(lambda: not server.awaited)
+    page = visit(server.url)
+    page.get_by_role("region", name="Latest requests").get_by_title("refused-1").click()
+    expect(page.get_by_role("dialog")).to_contain_text("Queue full")
+    expect(page.locator(".diagnosis")).to_contain_text("50% of requests found the queue full")

@@ -225,6 +225,8 @@ class _Case:
             )
         elif (service.gap.max or 0) > (self._goal.gap or math.inf):
             paid += f", and the longest gap was {seconds(service.gap.max)}"
+        if refused := service.failures.get("queue_full"):
+            paid += f"; {percent(refused / service.requests)} of requests found the queue full"
         if service.wait.mean is None:
             text = (
                 f"The server does not say where its time goes; {paid}. "

@@ -46,7 +46,7 @@ export async function showRequest(request, run) {
   );
   document.body.append(dialog);
   dialog.showModal();
-  if (run.source !== "live" || !isLive()) return;
+  if (run.source !== "live" || !isLive() || request.failure === "queue_full") return;
   try {
     const told = await (await call(`requests/${encodeURIComponent(request.id)}`)).json();
     fill(body, h("p", {}, told.story), details(told.request, told.timing));
@@ -60,7 +60,7 @@ function details(request, timing) {
   const facts = [
     ["State", request.prompt_tokens != null && outcome(request)],
     ["Arrived at", request.arrival != null && moment(request.arrival)],
-    ["Prompt tokens", request.prompt_tokens != null && count(request.prompt_tokens) + cached],
+    ["Prompt tokens", request.prompt_tokens && count(request.prompt_tokens) + cached],
     ["Answer tokens", request.output_tokens != null && count(request.output_tokens)],
     ["First token", request.ttft != null && seconds(request.ttft)],
     ["Largest gap", request.max_gap != null && seconds(request.max_gap)],
