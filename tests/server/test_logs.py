@@ -1,3 +1,4 @@
+import asyncio
 import json
 import logging
 import os
@@ -84,6 +85,28 @@ def test_the_request_log_can_be_turned_off(serve, tiny_model, caplog, wanted):
     assert server.http.get("/info").headers["x-request-id"]
     server.close()
     assert ("request" in caplog.messages) == wanted
+
+
+@pytest.mark.parametrize("formatter", [logs.TextLines, logs.JsonLines])
+def test_a_traceback_gives_the_place_and_quotes_no_request(caplog, formatter):
+    secret = "prompt-Xv27"
+
+    async def buggy():
+        try:
+            int(secret)
+        except ValueError as error:
+            raise ExceptionGroup(secret, [KeyError(secret), MemoryError("no room")]) from error
+
+    async def serve_and_forget():
+        await asyncio.wait([asyncio.create_task(buggy())])
+
+    asyncio.run(serve_and_forget())
+    (record,) = caplog.records
+    assert secret in caplog.text
+    line = formatter().format(record)
+    assert secret not in line
+    for words in ("in buggy", "int(secret)", "ValueError", "KeyError", "MemoryError: no room"):
+        assert words in line
 
 
 def test_a_log_that_nobody_reads_blocks_nothing_and_counts_its_losses(monkeypatch):

@@ -6,12 +6,15 @@ import logging
 import os
 import queue
 import threading
+import traceback
 from collections.abc import Iterator
 from datetime import UTC, datetime
 
 MAX_WAITING_LINES = 10_000
 _LAST_LINES_SECONDS = 1.0
 _STANDARD_ERROR = 2
+# Errors whose messages name code or the machine. Any other might quote a prompt.
+_IMPERSONAL = (AttributeError, ImportError, MemoryError, NameError, RecursionError)
 
 
 @contextlib.contextmanager
@@ -29,7 +32,19 @@ def server_log(as_json: bool) -> Iterator[None]:
         writer.finish()
 
 
-class TextLines(logging.Formatter):
+class _Discreet(logging.Formatter):
+    """A traceback says where an error was raised and of what type, but not what it quotes."""
+
+    def format(self, record: logging.LogRecord) -> str:
+        message = record.getMessage()
+        error = record.exc_info[1] if record.exc_info else None
+        if error is None:
+            return message
+        # Below its first line, asyncio describes the task, and with it the error.
+        return "\n".join([message.partition("\n")[0], *_traceback_lines(error, set())])
+
+
+class TextLines(_Discreet):
     def format(self, record: logging.LogRecord) -> str:
         fields = getattr(record, "fields", None)
         if fields is None:
@@ -38,7 +53,7 @@ class TextLines(logging.Formatter):
         return f"{_time(record)} {' '.join(pairs)}"
 
 
-class JsonLines(logging.Formatter):
+class JsonLines(_Discreet):
     def format(self, record: logging.LogRecord) -> str:
         message = super().format(record)  # with the traceback, if there is one
         line = {"time": _time(record), "level": record.levelname.lower(), "message": message}
@@ -78,6 +93,21 @@ class BackgroundWriter(logging.Handler):
             with contextlib.suppress(OSError):  # a closed pipe or a full disk
                 while unwritten:
                     unwritten = unwritten[os.write(self._descriptor, unwritten) :]
+
+
+def _traceback_lines(error: BaseException, seen: set[int]) -> Iterator[str]:
+    seen.add(id(error))
+    cause = error.__cause__ or (None if error.__suppress_context__ else error.__context__)
+    for earlier in (cause, *(error.exceptions if isinstance(error, BaseExceptionGroup) else ())):
+        if earlier is not None and id(earlier) not in seen:
+            yield from _traceback_lines(earlier, seen)
+            yield "That led to:"
+    yield "Traceback (most recent call last):"
+    yield from (frame.rstrip() for frame in traceback.format_tb(error.__traceback__))
+    told = str(error) if isinstance(error, _IMPERSONAL) else None
+    if isinstance(error, OSError):
+        told = error.strerror
+    yield f"{type(error).__name__}: {told or '(its message is not logged)'}"
 
 
 def _time(record: logging.LogRecord) -> str:
