@@ -19,6 +19,8 @@ from functools import cached_property
 
 import pytest
 
+from tests.routes import spelled
+
 PATIENCE_SECONDS = 60
 
 
@@ -65,18 +67,20 @@ class Served:
             base_url=f"{self.url}/v1", api_key="lab", max_retries=0, http_client=http
         )
 
-    def complete(self, prompt, **body):
-        """POST a completion, greedy unless told otherwise."""
-        return self.http.post("/v1/completions", json={"prompt": prompt, "temperature": 0, **body})
+    def complete(self, prompt, route="completions", **options):
+        """POST a prompt to one of `ROUTES`, greedy unless told otherwise."""
+        path, body = spelled(route, prompt, **options)
+        return self.http.post(path, json=body)
 
-    def send(self, prompt, **body):
+    def send(self, prompt, route="completions", **options):
         """Like `complete`, but give the bare socket with the reply unread."""
-        data = json.dumps({"prompt": prompt, "temperature": 0, **body}).encode()
+        path, body = spelled(route, prompt, **options)
+        data = json.dumps(body).encode()
         connection = socket.socket()
         connection.settimeout(PATIENCE_SECONDS)
         connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
         connection.connect(("127.0.0.1", self.port))
-        head = f"POST /v1/completions HTTP/1.1\r\nHost: test\r\nContent-Length: {len(data)}\r\n\r\n"
+        head = f"POST {path} HTTP/1.1\r\nHost: test\r\nContent-Length: {len(data)}\r\n\r\n"
         connection.sendall(head.encode() + data)
         return connection
 

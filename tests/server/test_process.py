@@ -10,6 +10,7 @@ import time
 import psutil
 import pytest
 
+from tests.routes import ROUTES, STREAMING, error_message
 from tests.serving import events, read_reply, wait_until
 
 
@@ -93,9 +94,10 @@ def test_a_drain_refuses_newcomers(serve, tiny_model):
     server.gate.wait_until_held()
     server.signal()
     wait_until(lambda: server.http.get("/health").status_code == 503)
-    late = server.complete("b", stream=True)
-    assert late.status_code == 503
-    assert "shutting down" in late.json()["error"]["message"]
+    for route in ROUTES:
+        late = server.complete("b", route, stream=True)
+        assert late.status_code == 503
+        assert "shutting down" in error_message(route, late.text)
     server.gate.allow()
     assert len(events(read_reply(running)[1])) == 3
     server.thread.join()
@@ -107,12 +109,14 @@ def test_at_the_deadline_or_a_second_signal_the_rest_are_told(
 ):
     server = serve(tiny_model(), drain_seconds=drain_seconds)
     server.gate.hold()
-    stream, whole = server.send("a", stream=True), server.send("b")
-    server.wait_for("requests_open", 2)
+    sent = {(r, s): server.send("a", r, stream=s) for r in ROUTES for s in {False, r in STREAMING}}
+    server.wait_for("requests_open", 7)
     for _ in range(signals):
         server.signal()
-    assert "shut down before" in events(read_reply(stream)[1])[-1]["error"]["message"]
-    assert read_reply(whole)[0] == 503
+    for (route, stream), connection in sent.items():
+        status, text = read_reply(connection)
+        assert status == (200 if stream else 503)
+        assert "shut down before" in error_message(route, text)
     server.thread.join()
 
 

@@ -4,6 +4,7 @@ Steps are let through one at a time where the order matters, so nothing here dep
 """
 
 import gc
+import itertools
 import socket
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
@@ -13,7 +14,9 @@ import openai
 import pytest
 
 from paceline.engine import engine
-from paceline.server import relay
+from paceline.scheduling import Request
+from paceline.server import flow, relay
+from tests.routes import ROUTES, STREAMING, error_message
 from tests.serving import events, read_reply, wait_until
 
 ABORTED = 'requests_total{outcome="aborted"}'
@@ -31,19 +34,24 @@ def streamed_text(text):
     return "".join(chunk["choices"][0]["text"] for chunk in events(text))
 
 
-@pytest.mark.parametrize("stream", [True, False])
 @pytest.mark.parametrize(
-    ("phase", "seats", "steps"), [("queued", 1, 2), ("prefill", 2, 2), ("decode", 2, 12)]
+    ("route", "stream", "phase"),
+    [
+        *itertools.product(["completions"], [True, False], ["queued", "prefill", "decode"]),
+        ("chat", True, "queued"),
+        ("tgi", True, "decode"),
+        ("tgi", False, "prefill"),
+        ("decision", False, "prefill"),
+    ],
 )
-def test_a_departed_client_frees_its_seat_at_the_next_step(
-    serve, tiny_model, stream, phase, seats, steps
-):
+def test_a_departed_client_frees_its_seat_at_the_next_step(serve, tiny_model, route, stream, phase):
+    seats, steps = 1 if phase == "queued" else 2, 12 if phase == "decode" else 2
     server = serve(tiny_model(), max_num_seqs=seats, max_num_batched_tokens=16, policy="continuous")
     alone = server.complete("stay", max_tokens=40, ignore_eos=True).json()["choices"][0]["text"]
     server.gate.hold()
     stays = server.send("stay", max_tokens=40, ignore_eos=True, stream=True)
     server.gate.wait_until_held()
-    leaves = server.send([7] * 100, stream=stream, **LONG)
+    leaves = server.send("x" * 100, route, stream=stream, **LONG)
     server.wait_for("requests_open", 2)
     server.gate.allow(steps)
     server.gate.wait_until_held()
@@ -78,14 +86,19 @@ def test_a_client_that_leaves_halfway_through_its_body_is_no_error(serve, tiny_m
 def test_past_the_limit_comes_a_429_that_waits_for_no_step(serve, tiny_model):
     server = serve(tiny_model(), max_concurrent_requests=16)
     server.gate.hold()
-    connections = [server.send("hi", max_tokens=2, stream=at % 2 == 0) for at in range(200)]
+    forms = itertools.cycle(itertools.product(ROUTES, [True, False]))
+    sent = list(itertools.islice(forms, 200))
+    connections = [server.send("hi", route, max_tokens=2, stream=stream) for route, stream in sent]
     server.wait_for('refusals_total{status="429"}', 184)
     with pytest.raises(openai.RateLimitError, match="16") as refusal:
         server.openai.completions.create(model="lab", prompt="hi")
     assert refusal.value.response.headers["retry-after"] == "1"
 
     server.gate.allow()
-    assert Counter(read_reply(c)[0] for c in connections) == {200: 16, 429: 184}
+    replies = list(map(read_reply, connections))
+    assert Counter(status for status, _ in replies) == {200: 16, 429: 184}
+    for (route, _), (status, text) in zip(sent, replies, strict=True):
+        assert status == 200 or "16 requests" in error_message(route, text)
     assert server.complete("hi").status_code == 200
 
 
@@ -166,11 +179,19 @@ def test_nothing_is_kept_of_answers_aborts_or_errors(serve, tiny_model, monkeypa
             leaves.close()
         assert_idle(server)
         server.gate.steps.clear()
+        # A request's tokens must not wait for a collection, which goes by counts and not by bytes.
+        assert sum(type(each) is Request for each in gc.get_objects()) - earlier < 5
         gc.collect()
         return len(gc.get_objects())
 
-    warm = objects_after(range(50))
-    assert objects_after(range(50, 200)) - warm < 75  # one object for each round would be 150
+    gc.collect()
+    earlier = sum(type(each) is Request for each in gc.get_objects())
+    gc.disable()
+    try:
+        warm = objects_after(range(50))
+        assert objects_after(range(50, 200)) - warm < 75  # one object for each round would be 150
+    finally:
+        gc.enable()
 
 
 def test_health_answers_in_the_middle_of_a_step(serve, tiny_model):
@@ -206,6 +227,21 @@ def test_a_step_that_raises_fails_only_its_own_requests(serve, tiny_model, caplo
     assert "out of scratch space" in caplog.text
     assert server.metrics()[FAILED] == 2
     assert server.http.get("/health").status_code == 200
+    assert_idle(server)
+
+
+@pytest.mark.parametrize("route", ROUTES)
+def test_a_failed_request_is_told_in_its_routes_shape_and_can_be_looked_up(
+    serve, tiny_model, route
+):
+    server = serve(tiny_model())
+    server.gate.error = RuntimeError("broken")
+    for stream in {False, route in STREAMING}:
+        reply = server.complete("hi", route, stream=stream)
+        assert reply.status_code == (200 if stream else 424 if route == "tgi" else 500)
+        assert "step failed" in error_message(route, reply.text)
+        story = server.http.get(f"/requests/{reply.headers['x-request-id']}").json()
+        assert story["request"]["failure"] == "error"
     assert_idle(server)
 
 
@@ -266,3 +302,23 @@ def test_a_long_prompt_is_tokenised_while_others_are_served(serve, tiny_model, m
     finally:
         go_on.set()
     assert read_reply(long)[0] == 200
+
+
+def test_work_that_waits_for_a_thread_is_dropped_when_its_client_leaves(
+    serve, tiny_model, monkeypatch
+):
+    server, go_on = serve(tiny_model()), Event()
+    compiled = []
+    monkeypatch.setattr(server.engine.compiler, "_compile", compiled.append)
+    workers = [flow._text_worker, *[server.engine.compiler._workers] * 2]
+    for worker in workers:
+        worker.submit(go_on.wait)
+    try:
+        for route in ROUTES:
+            server.send("long " * 500, route).close()
+        server.send("hi", response_format={"type": "json_object"}).close()
+        server.wait_for('refusals_total{status="499"}', len(ROUTES) + 1)
+    finally:
+        go_on.set()
+    server.engine.compiler._workers.shutdown()
+    assert compiled == []

@@ -133,7 +133,8 @@ class StepLoop:
         return deltas
 
     def _fail(self, step: PlannedStep, cause: Exception) -> None:
-        _log.error("A step of %d sequences failed.", len(step.rows), exc_info=cause)
+        # A runner sees no text, so unlike other errors its message can be logged.
+        _log.error("A step of %d sequences failed: %s", len(step.rows), cause, exc_info=cause)
         self.stats.add_failed_step()
         now = self.stats.lap("run")
         error = StepFailed(f"the model's step failed with {type(cause).__name__}; see the log")
@@ -152,6 +153,7 @@ class StepLoop:
         self._masks.remove(progress.request)
         self.stats.add_ending(ending)
         self._reports[progress.listener] += progress.last_words(ending)
+        progress.request.sequences.clear()  # or the cycle keeps its tokens until a collection
         self._on_end()
 
     def _send_reports(self) -> None:

@@ -15,8 +15,9 @@ from paceline.engine.outputs import Completion, Event
 from paceline.engine.submission import Submission
 from paceline.server.body import read_body
 from paceline.server.failures import error_response
+from paceline.server.memory import footprint_bytes, reserve
 from paceline.server.relay import Relay
-from paceline.server.responses import EventStream, wait_for_ending
+from paceline.server.responses import EventStream, unless_client_leaves, wait_for_ending
 
 # Work up to these sizes takes about a millisecond, so it is done on the event loop.
 SHORT_BODY_BYTES = 2048
@@ -28,11 +29,11 @@ _text_worker = ThreadPoolExecutor(1, "paceline-text")
 _Result = TypeVar("_Result")
 
 
-async def text_work(work: Callable[[], _Result], long: bool) -> _Result:
+async def text_work(request: Request, work: Callable[[], _Result], long: bool) -> _Result:
     """Parse, tokenise or render: off the event loop if it is `long`."""
     if not long:
         return work()
-    return await asyncio.get_running_loop().run_in_executor(_text_worker, work)
+    return await unless_client_leaves(request, _text_worker.submit(work))
 
 
 @dataclass(slots=True)
@@ -59,22 +60,28 @@ class Flow:
         received = time.monotonic()
         body = await read_body(request)
         self._engine.check_room()  # under overload, spend nothing on a request that gets no place
-        exchange = await text_work(lambda: translate(body, received), len(body) > SHORT_BODY_BYTES)
+        long = len(body) > SHORT_BODY_BYTES
+        exchange = await text_work(request, lambda: translate(body, received), long)
         return await self.answer(request, exchange)
 
     async def answer(self, request: Request, exchange: Exchange) -> Response:
         submission = exchange.submission
+        reserve(footprint_bytes(submission))
         if submission.grammar:  # a short schema can still be slow to compile
-            compiling = self._engine.compiler.compile(submission.grammar)
-            submission.guide = await asyncio.wrap_future(compiling)
+            compile = self._engine.compiler.compile
+            submission.guide = await unless_client_leaves(request, compile(submission.grammar))
         inbox = self._relay.open(submission)
         if submission.stream:
             assert exchange.event
             return EventStream(self._relay, inbox, exchange.event, exchange.stream_headers)
         ending = await wait_for_ending(self._relay, inbox, request)
         if not isinstance(ending, Completion):
-            return error_response(request.scope, ending)
-        return await text_work(lambda: exchange.whole(ending), _logprobs(ending) > _FEW_LOGPROBS)
+            response = error_response(request.scope, ending)
+            response.headers["X-Request-Id"] = submission.id  # by which /requests tells its story
+            return response
+        if _logprobs(ending) <= _FEW_LOGPROBS:
+            return exchange.whole(ending)
+        return await asyncio.wrap_future(_text_worker.submit(exchange.whole, ending))
 
 
 def _logprobs(completion: Completion) -> int:

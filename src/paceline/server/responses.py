@@ -2,7 +2,9 @@
 
 import asyncio
 from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import Future
 from contextlib import contextmanager
+from typing import TypeVar
 
 from starlette.datastructures import Headers
 from starlette.requests import Request
@@ -20,6 +22,9 @@ _STREAM_HEADERS = {
     "Cache-Control": "no-cache",
     "X-Accel-Buffering": "no",  # or nginx holds tokens back
 }
+_GONE = "the client closed the connection"
+
+_Result = TypeVar("_Result")
 
 
 def json_response(
@@ -33,6 +38,21 @@ def server_timing(timing: Timing) -> dict[str, str]:
     inference_ms = timing.prefill_ms + timing.decode_ms
     parts = {"queue": timing.queue_ms, "inference": inference_ms, "total": timing.total_ms}
     return {"Server-Timing": ", ".join(f"{name};dur={ms:.3f}" for name, ms in parts.items())}
+
+
+async def unless_client_leaves(request: Request, work: Future[_Result]) -> _Result:
+    """A thread's result. If the client goes first, work that has not begun is never done."""
+    result = asyncio.wrap_future(work)
+    leaving = asyncio.create_task(_departure(request.receive))
+    try:
+        await asyncio.wait([result, leaving], return_when=asyncio.FIRST_COMPLETED)
+        if not result.done():
+            raise Aborted(_GONE)
+        return result.result()
+    finally:
+        leaving.cancel()
+        result.cancel()
+        del result, work  # an error's traceback holds this frame, and these hold the error
 
 
 async def wait_for_ending(relay: Relay, inbox: Inbox, request: Request) -> Ending:
@@ -78,11 +98,10 @@ def _while_connected(relay: Relay, inbox: Inbox, receive: Receive) -> Iterator[N
     """
 
     def leave() -> None:
-        relay.end(inbox.request_id, Aborted("the client closed the connection"))
+        relay.end(inbox.request_id, Aborted(_GONE))
 
     async def watch() -> None:
-        while (await receive())["type"] != "http.disconnect":
-            pass
+        await _departure(receive)
         leave()
 
     watcher = asyncio.create_task(watch())
@@ -91,3 +110,8 @@ def _while_connected(relay: Relay, inbox: Inbox, receive: Receive) -> Iterator[N
     finally:
         watcher.cancel()
         leave()
+
+
+async def _departure(receive: Receive) -> None:
+    while (await receive())["type"] != "http.disconnect":
+        pass

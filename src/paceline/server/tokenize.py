@@ -8,7 +8,7 @@ from fastapi import APIRouter, Request, Response
 from paceline.engine.engine import Engine
 from paceline.protocols import tokens
 from paceline.protocols.openai import errors as openai_errors
-from paceline.protocols.wire import read_object, to_json
+from paceline.protocols.wire import list_to_json, read_object, to_json
 from paceline.server.body import read_body
 from paceline.server.failures import use_shape
 from paceline.server.flow import SHORT_BODY_BYTES, text_work
@@ -25,8 +25,7 @@ def token_routes(engine: Engine) -> APIRouter:
 
         def answer(given: dict[str, Any]) -> str:
             if "inputs" in given:
-                # One at a time: a single call for a long text would hold the GIL throughout.
-                return f"[{','.join(map(to_json, tokens.token_spans(given, engine)))}]"
+                return list_to_json(tokens.token_spans(given, engine))
             use_shape(request.scope, openai_errors)
             return to_json(tokens.token_count(given, engine))
 
@@ -42,5 +41,6 @@ def token_routes(engine: Engine) -> APIRouter:
 
 async def _serve(request: Request, answer: Callable[[dict[str, Any]], str]) -> Response:
     body = await read_body(request)
-    text = await text_work(lambda: answer(read_object(body)), len(body) > SHORT_BODY_BYTES)
+    long = len(body) > SHORT_BODY_BYTES
+    text = await text_work(request, lambda: answer(read_object(body)), long)
     return Response(text, media_type="application/json")
