@@ -3,7 +3,7 @@ BIN := .venv/bin
 NATIVE := CMakeLists.txt $(shell find kernels -type f)
 CXX_FILES := $(shell find kernels tests -name '*.h' -o -name '*.cpp')
 
-.PHONY: serve test lint format test-cluster test-emulated test-sanitized test-install clean
+.PHONY: serve test soak lint format test-cluster test-emulated test-sanitized test-install clean
 
 # For example: make serve ARGS="HuggingFaceTB/SmolLM2-135M-Instruct --port 8080"
 serve: .venv/installed
@@ -15,6 +15,10 @@ test: .venv/installed .venv/installed-dev
 # On Linux, with unshare and iproute2: Ray runs in a network namespace that has only loopback.
 test-cluster: .venv/installed .venv/installed-dev
 	$(BIN)/pytest tests/cluster $(ARGS)
+
+# 15 minutes, on an idle machine. ARGS=--short takes under one.
+soak: .venv/installed .venv/installed-dev
+	$(BIN)/python -m benchmarks.soak $(ARGS)
 
 lint: .venv/installed .venv/installed-dev
 	$(BIN)/ruff check .

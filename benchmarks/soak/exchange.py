@@ -1,0 +1,143 @@
+"""One request on a socket of its own, which can be dropped at any point, and what came of it."""
+
+import asyncio
+import hashlib
+import json
+from collections import defaultdict
+from dataclasses import dataclass
+from typing import Any
+
+import httptools
+
+from benchmarks.soak.traffic import Ask
+
+PATIENCE_SECONDS = 120
+
+
+@dataclass(slots=True)
+class Told:
+    """The client's view of a request."""
+
+    ask: Ask
+    status: int | None = None
+    id: str | None = None
+    left: bool = False  # before the reply was over
+    answer: str | None = None  # a digest of its text, logprobs and ending
+    preemptions: int = 0
+    problem: str | None = None  # why the reply was not exactly one ending
+
+
+class Response:
+    def __init__(self) -> None:
+        self.status: int | None = None
+        self.headers: dict[str, str] = {}
+        self.body = b""
+        self.endings = 0
+
+    def on_header(self, name: bytes, value: bytes) -> None:
+        self.headers[name.decode().lower()] = value.decode()
+
+    def on_body(self, data: bytes) -> None:
+        self.body += data
+
+    def on_message_complete(self) -> None:
+        self.endings += 1
+
+
+async def tell(port: int, ask: Ask) -> tuple[Told, Response]:
+    told, response = Told(ask), Response()
+    try:
+        async with asyncio.timeout(PATIENCE_SECONDS):
+            await _converse(port, ask, response)
+        told.left = bool(ask.leaves) and not response.endings
+        if not told.left:
+            _judge(told, response)
+    except (OSError, ValueError, LookupError, httptools.HttpParserError) as error:
+        told.problem = repr(error)
+    told.status, told.id = response.status, response.headers.get("x-request-id")
+    return told, response
+
+
+async def _converse(port: int, ask: Ask, response: Response) -> None:
+    body = ask.body or b""
+    head = (
+        f"{'GET' if ask.body is None else 'POST'} {ask.path} HTTP/1.1\r\nHost: 127.0.0.1\r\n"
+        f"Connection: close\r\n{ask.headers}Content-Length: {len(body)}\r\n\r\n"
+    ).encode()
+    cuts = {"in headers": len(head) // 2, "in body": len(head) + len(body) // 2}
+    reader, writer = await asyncio.open_connection("127.0.0.1", port)
+    parser = httptools.HttpResponseParser(response)
+
+    async def read(until: bytes | None = None) -> None:
+        while not (until and until in response.body) and (data := await reader.read(2**16)):
+            parser.feed_data(data)
+            response.status = parser.get_status_code()
+
+    try:
+        if ask.leaves == "without reading":
+            writer.transport.pause_reading()  # to close on unread bytes resets the connection
+        writer.write((head + body)[: cuts.get(ask.leaves)])
+        if ask.leaves is None:
+            await read()
+        elif ask.leaves == "in reply":
+            await read(until=b"\n\n")
+        elif ask.leaves == "while waiting":
+            reading = asyncio.create_task(read())
+            await asyncio.wait([reading], timeout=ask.patience_seconds)
+            reading.cancel()
+        elif ask.leaves == "without reading":
+            await asyncio.sleep(ask.patience_seconds)
+    finally:
+        writer.close()
+
+
+def _judge(told: Told, response: Response) -> None:
+    _require(response.endings == 1, f"{response.endings} whole replies")
+    if response.status == 429:
+        _require("retry-after" in response.headers, "a 429 with no Retry-After")
+    elif response.status != told.ask.status:
+        raise ValueError(f"status {response.status}: {response.body[:200]!r}")
+    elif response.status == 200 and told.ask.kind != "errand":
+        streamed = response.headers["content-type"].startswith("text/event-stream")
+        documents = _events(response.body) if streamed else [json.loads(response.body)]
+        told.answer = answer_digest(documents)
+        told.preemptions = documents[-1]["timing"]["preemptions"]
+
+
+def _events(body: bytes) -> list[dict[str, Any]]:
+    *frames, rest = (frame.removeprefix(b"data: ") for frame in body.split(b"\n\n"))
+    _require(not rest, "the stream stops inside an event")
+    if b'"choices"' in frames[0]:
+        _require(frames.pop() == b"[DONE]", "the stream has no [DONE]")
+    return [json.loads(frame) for frame in frames]
+
+
+def answer_digest(documents: list[dict[str, Any]]) -> str:
+    """What a reply or a stream's events say, less ids, times and the order that choices ran in.
+
+    Raises `ValueError` unless each answer has one ending, with nothing after it.
+    """
+    choices = defaultdict(list)
+    for document in documents:
+        _require("error" not in document, f"an error after the 200: {document.get('error')}")
+        if "choices" not in document:
+            choices[0].append({k: v for k, v in document.items() if k not in ("timing", "usage")})
+        for choice in document.get("choices", ()):
+            choice.get("delta", {}).pop("role", None)
+            choices[choice["index"]].append(choice)
+    said = {}
+    for index, parts in choices.items():
+        ends = [
+            any(part.get(key) is not None for key in ("finish_reason", "generated_text", "answers"))
+            for part in parts
+        ]
+        _require(sum(ends) == 1 and ends[-1], f"answer {index} has {sum(ends)} endings")
+        # A chat choice that is overtaken opens with an empty chunk.
+        said[index] = [p for p in parts[:-1] if p.get("delta") != {"content": ""}] + parts[-1:]
+    _require(bool(said), "no answer")
+    return hashlib.sha256(json.dumps(said, sort_keys=True).encode()).hexdigest()
+
+
+def _require(holds: bool, otherwise: str) -> None:
+    if not holds:
+        raise ValueError(otherwise)

@@ -1,0 +1,148 @@
+"""What the soak sends: good requests in every protocol, clients that leave, mistakes and jobs."""
+
+import itertools
+import json
+import random
+from dataclasses import dataclass, replace
+from typing import Any, Literal, get_args
+
+CHAT, TEXT, DECIDE = "/v1/chat/completions", "/v1/completions", "/v1/systemone"
+CACHE_TOKENS = 640
+PRIVATE_WORD = "zebrafinch"  # is in every prompt, and must never be in the log
+
+Stage = Literal["in headers", "in body", "at once", "while waiting", "in reply", "without reading"]
+STAGES: tuple[Stage, ...] = get_args(Stage)
+
+_WORDS = (
+    *("the", "a", "river", "bread", "winter", "map", "quiet", "engine", "garden", "seven", "and"),
+    *("runs", "under", "blue", "café", "🚲", "東京", "<|im_end|>", "letter", "why", "old", "sea,"),
+)
+_SYSTEM_PROMPTS = ("Be brief.", "You are a patient guide to a small town by the sea. " * 3)
+_SCHEMA = {
+    "type": "object",
+    "properties": {"mood": {"enum": ["calm", "cross"]}, "stars": {"type": "integer"}},
+    "required": ["mood", "stars"],
+    "additionalProperties": False,
+}
+_QUESTIONS = {
+    "water": {"type": "noul", "instructions": "Is it about water?"},
+    "topic": {"type": "choice", "criteria": {"food": "meals", "travel": "trips"}},
+    "mood": {"type": "score", "criteria": ["sad", "glad"]},
+}
+
+
+@dataclass(frozen=True, slots=True)
+class Ask:
+    kind: str
+    path: str
+    body: bytes | None = None  # None is a GET
+    status: int = 200  # that it is owed, unless the queue is full
+    headers: str = ""
+    leaves: Stage | None = None
+    patience_seconds: float = 0.0  # of a client that leaves while waiting, or without reading
+
+
+class Traffic:
+    """Every answer is greedy or seeded, so that it can be compared with a solo run."""
+
+    def __init__(self, seed: int) -> None:
+        self._random = random.Random(seed)
+        self._stages = itertools.cycle(STAGES)
+        self._kinds = {
+            "chat": (CHAT, self._chat),
+            "chat stream": (CHAT, lambda: self._chat() | self._stream()),
+            "chat with a schema": (CHAT, self._structured),
+            "completion": (TEXT, self._completion),
+            "completion stream": (TEXT, lambda: self._completion() | self._stream()),
+            "scored prompt": (TEXT, lambda: self._completion() | {"echo": True, "logprobs": 1}),
+            "TGI": ("/generate", self._tgi),
+            "TGI stream": ("/generate_stream", self._tgi),
+            "decision": (DECIDE, self._decision),
+        }
+        self.kinds = tuple(self._kinds)
+
+    def good(self, kind: str | None = None) -> Ask:
+        kind = kind or self._random.choice(self.kinds)
+        path, body = self._kinds[kind]
+        return Ask(kind, path, _json(body()))
+
+    def leaver(self) -> Ask:
+        stage = next(self._stages)
+        streams = [kind for kind in self.kinds if kind.endswith("stream")]
+        ask = self.good(self._random.choice(streams) if stage in STAGES[-2:] else None)
+        return replace(ask, leaves=stage, patience_seconds=self._random.uniform(0, 3))
+
+    def mistake(self) -> Ask:
+        ask, pick = self.good(), self._random.choice
+        assert ask.body
+        body, refused = json.loads(ask.body), 400 if ask.path in (CHAT, TEXT) else 422
+        wrong = pick([{"top_k": 2**40}, {"top_p": 7}, {"temperature": float("nan")}, {"stop": 5}])
+        if "parameters" in body:
+            wrong = {"parameters": body["parameters"] | wrong}
+        word = PRIVATE_WORD.encode()
+        changes = [
+            {"body": _json(body | wrong)},
+            {"body": ask.body[: self._random.randrange(len(ask.body))]},
+            {"body": ask.body.replace(word, rb"\ud800")},
+            {"body": ask.body.replace(word, b"many words " * CACHE_TOKENS)},
+            {"body": b"[" * 10_000},
+            {"headers": "Content-Encoding: gzip\r\n", "status": 400},
+            {"path": "/v1/embeddings", "status": 404},
+        ]
+        return replace(ask, **{"kind": "mistake", "status": refused, **pick(changes)})
+
+    def job(self) -> list[Ask]:
+        """The rows of one batch."""
+        kind = self._random.choice(["chat", "completion", "decision"])
+        return [replace(self.good(kind), kind="job row") for _ in range(6)]
+
+    def _text(self) -> str:
+        words = self._random.choices([4, 16, 48, 140], [8, 8, 3, 1])[0]
+        return " ".join([*self._random.choices(_WORDS, k=words), PRIVATE_WORD])
+
+    def _answer_tokens(self) -> int:
+        return self._random.choices([1, 8, 24, 64], [2, 4, 4, 1])[0]
+
+    def _sampling(self) -> dict[str, Any]:
+        pick = self._random.choice
+        return {
+            "max_tokens": self._answer_tokens(),
+            "temperature": pick([0, 0.8]),
+            "seed": self._random.getrandbits(32),
+            "n": pick([1, 1, 1, 1, 1, 3]),
+            "stop": pick([None, None, ["e, a", ". The"]]),
+            "user": pick([None, None, "a", "b"]),
+        }
+
+    def _stream(self) -> dict[str, Any]:
+        return {"stream": True, "stream_options": {"include_usage": self._random.random() < 0.5}}
+
+    def _chat(self) -> dict[str, Any]:
+        system = {"role": "system", "content": self._random.choice(_SYSTEM_PROMPTS)}
+        messages = [system, {"role": "user", "content": self._text()}]
+        return {"messages": messages, "logprobs": self._random.random() < 0.5, **self._sampling()}
+
+    def _structured(self) -> dict[str, Any]:
+        form = {"type": "json_schema", "json_schema": {"name": "review", "schema": _SCHEMA}}
+        return self._chat() | {"response_format": form, "stream": self._random.random() < 0.5}
+
+    def _completion(self) -> dict[str, Any]:
+        prompts = [self._text() for _ in range(self._random.choice([1, 1, 1, 2]))]
+        return {"prompt": prompts, "logprobs": self._random.choice([None, 2]), **self._sampling()}
+
+    def _tgi(self) -> dict[str, Any]:
+        parameters = {
+            "max_new_tokens": self._answer_tokens(),
+            "do_sample": self._random.random() < 0.5,
+            "seed": self._random.getrandbits(32),
+            "details": True,
+        }
+        return {"inputs": self._text(), "parameters": parameters}
+
+    def _decision(self) -> dict[str, Any]:
+        questions = self._random.sample(list(_QUESTIONS.items()), self._random.choice([1, 1, 2]))
+        return {"model": "jev-latest", "state": self._text(), "questions": dict(questions)}
+
+
+def _json(document: object) -> bytes:
+    return json.dumps(document).encode()
