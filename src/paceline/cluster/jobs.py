@@ -12,6 +12,7 @@ import time
 import warnings
 from collections.abc import Generator, Iterator
 from contextlib import closing
+from functools import lru_cache
 from itertools import islice
 from queue import Empty, Queue
 from typing import Any
@@ -60,13 +61,19 @@ def spread_job(
 
 def _keep(reply: Reply, results: ResultFile) -> None:
     for record in reply.log:
-        logging.getLogger(record.name).handle(record)
+        _log_once(record.levelno, record.getMessage())
     if reply.model:
         results.use_model(reply.model)  # every time, since nodes may hold different files
     if reply.results:
         results.append(reply.results)
     if reply.error:
         raise PacelineError(reply.error)
+
+
+@lru_cache(maxsize=256)
+def _log_once(level: int, text: str) -> None:
+    """Every worker gives the same warnings."""
+    _log.log(level, "%s", text)
 
 
 def _configure() -> None:

@@ -80,10 +80,10 @@ def _local(share: Share, log_to_driver: bool) -> Iterator[None]:
             with _environment({"HOME": str(folder), "PYTHONUSERBASE": getuserbase()}):
                 _init(
                     "local",
+                    log_to_driver,
                     num_cpus=share.replicas * share.cpus,
                     num_gpus=share.replicas * share.gpus,
                     object_store_memory=_OBJECT_STORE_BYTES,
-                    log_to_driver=log_to_driver,
                     include_dashboard=False,
                     runtime_env={"env_vars": real_home},
                     _node_ip_address="127.0.0.1",
@@ -109,7 +109,7 @@ def _joined(address: str, log_to_driver: bool) -> Iterator[list[Mapping[str, flo
         if address != "auto":  # Ray would go on trying for minutes
             host, _, port = address.rpartition(":")
             socket.create_connection((host.strip("[]"), int(port)), _CONNECT_SECONDS).close()
-        _init(address, log_to_driver=log_to_driver)
+        _init(address, log_to_driver)
     except (OSError, RuntimeError, ValueError, ray.exceptions.RayError) as error:
         cause = " ".join(str(getattr(error, "strerror", None) or error).split()).rstrip(".")
         raise PacelineError(
@@ -122,14 +122,16 @@ def _joined(address: str, log_to_driver: bool) -> Iterator[list[Mapping[str, flo
         ray.shutdown()
 
 
-def _init(address: str, **options: Any) -> None:
+def _init(address: str, log_to_driver: bool, **options: Any) -> None:
     import ray
 
+    # Ray tells of a dead worker on standard output, where a job's answers go, and has no option.
+    ray._private.worker._worker_logs_enabled = log_to_driver
     on_terminate = signal.getsignal(signal.SIGTERM)
     with open(os.dup(2)) as stderr, open(os.devnull, "w") as nowhere:
         os.dup2(nowhere.fileno(), 2)  # its C++ announces even that it has been told to be quiet
         try:
-            ray.init(address, logging_level=logging.ERROR, **options)
+            ray.init(address, logging_level=logging.ERROR, log_to_driver=log_to_driver, **options)
         finally:
             os.dup2(stderr.fileno(), 2)
     signal.signal(signal.SIGTERM, on_terminate)  # Ray puts its own handler there
