@@ -63,9 +63,10 @@ def test_the_longest_chunk_fits_and_one_token_more_does_not():
     for _ in range(2000):
         cost = StepCost(*(chance.choice([0, getattr(TRUE_COST, term)]) for term in TERMS))
         work, start, seconds = random_work(chance), chance.randrange(2000), chance.random() ** 3
-        count = cost.longest_chunk(work, start, 500, seconds)
-        assert count == 0 or cost.seconds(work.with_chunk(start, count)) <= seconds
-        assert count == 500 or cost.seconds(work.with_chunk(start, count + 1)) > seconds
+        scored = chance.random() < 0.3
+        count = cost.longest_chunk(work, start, 500, seconds, scored)
+        assert count == 0 or cost.seconds(work.with_chunk(start, count, scored)) <= seconds
+        assert count == 500 or cost.seconds(work.with_chunk(start, count + 1, scored)) > seconds
 
 
 def test_refining_finds_the_true_cost_through_noise_and_stalls():

@@ -20,6 +20,14 @@ def job(count, **more):
     return [request(f"job{i}", 300, 8, background=True, **more) for i in range(count)]
 
 
+def test_a_scored_prompt_keeps_the_gap_too():
+    drive = Drive("step=0.005,prompt_token=0.001,decode_token=0.002")
+    drive.run(request("a", 20, 200), request("scored", 900, 1, 0.2, prompt_logprobs=0))
+    chunks = [step.prefill["scored"] for step in drive.steps if "scored" in step.prefill]
+    assert 0.07 < 0.005 + 0.002 * (1 + max(chunks)) == pytest.approx(drive.largest_gap("a"))
+    assert drive.largest_gap("a") <= 0.1
+
+
 @pytest.mark.parametrize("user", [None, "ann"])
 def test_a_long_prompt_neither_freezes_streams_nor_holds_up_a_short_one(user):
     drive = Drive(WITH_ATTENTION, noise=0.15)

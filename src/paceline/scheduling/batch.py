@@ -102,7 +102,7 @@ class Batch:
         """Add the longest chunk that fits. False means that those behind it should wait too."""
         if sequence in self.chunks or sequence.computed == sequence.length or not sequence.ready:
             return True
-        has_room = self._longest_chunk(sequence.expected_start, 1, seconds) > 0
+        has_room = self._longest_chunk(sequence, sequence.expected_start, 1, seconds) > 0
         # Nobody is admitted, or put out, for a step that has no room for the newcomer.
         if not sequence.blocks and not self._can_seat(sequence, yielder if has_room else None):
             return False
@@ -140,7 +140,7 @@ class Batch:
         if sequence.computed < sequence.cacheable_tokens and not self._share(sequence):
             return
         start, left = sequence.computed, sequence.length - sequence.computed
-        count = max(1, self._longest_chunk(start, left, seconds))
+        count = max(1, self._longest_chunk(sequence, start, left, seconds))
         readout = sequence.draw if count == left else None
         s = sequence
         row = self.chunks[s] = Row(s.id, s.tokens, s.prompt_tokens, start, count, s.blocks, readout)
@@ -150,7 +150,7 @@ class Batch:
         if is_decode(row):  # a preempted stream that found all the rest still cached
             step.work = step.work.with_decodes(1, start)
         else:
-            step.work = step.work.with_chunk(start, count)
+            step.work = step.work.with_chunk(start, count, sequence.scoring is not None)
         sequence.computed += count
         self.tokens_left -= count
         if count < left:
@@ -178,12 +178,13 @@ class Batch:
         if self.tokens_left:
             self._full_for_seconds = max(self._full_for_seconds, seconds)
 
-    def _longest_chunk(self, start: int, most: int, seconds: float) -> int:
+    def _longest_chunk(self, sequence: Sequence, start: int, most: int, seconds: float) -> int:
         most = min(most, self.tokens_left)
         if most and seconds < math.inf:
             # An empty step takes a token however long that is: a target never stops progress.
             least = 0 if self.step.rows else 1
-            return max(least, self.cost.longest_chunk(self.step.work, start, most, seconds))
+            scored = sequence.scoring is not None
+            return max(least, self.cost.longest_chunk(self.step.work, start, most, seconds, scored))
         return most
 
     def _streams_that_fit(self, streams: list[Sequence], seconds: float) -> int:

@@ -24,6 +24,8 @@ class Work:
     decode_tokens: int = 0
     context_tokens: int = 0
     attention_pairs: int = 0
+    # Prompt tokens whose logprobs are wanted. Each needs its logits, and so costs as a decode does.
+    scored_tokens: int = 0
 
     @classmethod
     def of(cls, rows: Iterable[Row]) -> "Work":
@@ -33,16 +35,17 @@ class Work:
                 decodes += 1
                 context_tokens += row.start
             else:
-                work = work.with_chunk(row.start, row.count)
+                work = work.with_chunk(row.start, row.count, row.prompt_logprobs is not None)
         return work.with_decodes(decodes, context_tokens)
 
-    def with_chunk(self, start: int, count: int) -> "Work":
+    def with_chunk(self, start: int, count: int, scored: bool = False) -> "Work":
         """This, and `count` prompt tokens that follow `start` cached ones."""
         return Work(
             self.prompt_tokens + count,
             self.decode_tokens,
             self.context_tokens + start,
             self.attention_pairs + count * start + count * (count + 1) // 2,
+            self.scored_tokens + count * scored,
         )
 
     def with_decodes(self, count: int, context_tokens: int) -> "Work":
@@ -52,6 +55,7 @@ class Work:
             self.decode_tokens + count,
             self.context_tokens + context_tokens,
             self.attention_pairs + context_tokens + count,
+            self.scored_tokens,
         )
 
 
@@ -102,11 +106,11 @@ class StepCost:
         return self.seconds(Work.of(step.rows))
 
     def seconds(self, work: Work) -> float:
-        tokens = self.prompt_token * work.prompt_tokens + self.decode_token * work.decode_tokens
+        prompt, decode = self._token_seconds(work)
         return (
             self.step
             + (self.prefill_step if work.prompt_tokens else 0.0)
-            + max(tokens, self.weight_read)
+            + max(prompt + decode, self.weight_read)
             + self.context_token * work.context_tokens
             + self.attention_pair * work.attention_pairs
         )
@@ -121,12 +125,15 @@ class StepCost:
             + self.attention_pair * streams.attention_pairs
         )
 
-    def chunk_seconds(self, start: int, count: int) -> float:
+    def chunk_seconds(self, start: int, count: int, scored: bool = False) -> float:
         """What `count` prompt tokens add to that, after `start` cached ones."""
         pairs = count * start + count * (count + 1) // 2
-        return self.prompt_token * count + self.context_token * start + self.attention_pair * pairs
+        token = self.decode_token if scored else self.prompt_token
+        return token * count + self.context_token * start + self.attention_pair * pairs
 
-    def longest_chunk(self, work: Work, start: int, most: int, seconds: float) -> int:
+    def longest_chunk(
+        self, work: Work, start: int, most: int, seconds: float, scored: bool = False
+    ) -> int:
         """How many prompt tokens, up to `most`, can join `work` in a step of `seconds`."""
         spare = seconds - (
             self.step
@@ -134,10 +141,11 @@ class StepCost:
             + self.context_token * (work.context_tokens + start)
             + self.attention_pair * work.attention_pairs
         )
-        tokens = self.prompt_token * work.prompt_tokens + self.decode_token * work.decode_tokens
+        tokens = sum(self._token_seconds(work))
+        token = self.decode_token if scored else self.prompt_token
         # The attention of n more tokens takes `attention * n + attention_pair * n**2 / 2`.
         attention = self.attention_pair * (start + 0.5)
-        count = _largest_root(self.attention_pair, attention + self.prompt_token, spare - tokens)
+        count = _largest_root(self.attention_pair, attention + token, spare - tokens)
         if self.weight_read > tokens:
             count = min(
                 count, _largest_root(self.attention_pair, attention, spare - self.weight_read)
@@ -156,8 +164,7 @@ class StepCost:
             return self
         error = max(-_MOST_ERROR, min(_MOST_ERROR, math.log(seconds / predicted)))
         together, apart = 1 + _RATE_TOGETHER * error, _RATE_APART * error / predicted
-        prompt = self.prompt_token * work.prompt_tokens
-        decode = self.decode_token * work.decode_tokens
+        prompt, decode = self._token_seconds(work)
         read = self.weight_read if self.weight_read > prompt + decode else 0.0
         if read:
             prompt = decode = 0.0
@@ -202,6 +209,13 @@ class StepCost:
 
     def scaled(self, factor: float) -> "StepCost":
         return StepCost(**{name: factor * value for name, value in self.terms().items()})
+
+    def _token_seconds(self, work: Work) -> tuple[float, float]:
+        """The parts of a step that `prompt_token` and `decode_token` account for."""
+        return (
+            self.prompt_token * (work.prompt_tokens - work.scored_tokens),
+            self.decode_token * (work.decode_tokens + work.scored_tokens),
+        )
 
 
 TERMS = tuple(term.name for term in fields(StepCost))

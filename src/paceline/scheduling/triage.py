@@ -62,7 +62,8 @@ class Triage:
             start = sequence.expected_start
             if sequence.request is counted:
                 start = max(start, sequence.shared_tokens)
-            need = cost.chunk_seconds(start, sequence.length - start) / share
+            scored = sequence.scoring is not None
+            need = cost.chunk_seconds(start, sequence.length - start, scored) / share
             seconds_left = self.seconds_left(sequence, batch)
             if need > seconds_left:
                 self._drop(sequence)
