@@ -55,6 +55,19 @@ def test_a_failed_step_is_tried_again(engine):
     assert [result.status for some in job for result in some] == [200]
 
 
+def test_a_grammar_that_fails_midway_fails_only_its_row(engine):
+    endless = {
+        "type": "object",
+        "properties": {"a": {"$ref": "#/prefixItems/1"}},
+        "required": ["a"],
+    }
+    schema = {"type": "array", "prefixItems": [{"enum": [1, 2]}, endless], "minItems": 2}
+    bad = rows(["a"], max_tokens=40, response_format={"type": "json_object", "schema": schema})
+    results = run(engine, [*bad, *islice(rows("abc"), 1, None)], most_sequences=1)
+    assert [result.status for result in results] == [400, 200, 200]
+    assert engine.stats.requests["failed"] == 1  # it was not refused at once
+
+
 def test_a_broken_engine_stops_the_job_and_fails_no_row(engine):
     engine.loop.runner.error = RuntimeError("always")
     with pytest.raises(StepFailed, match="line 1"):

@@ -107,7 +107,7 @@ class _Window:
         results = []
         for request_id, ending in report:
             call = self.calls[request_id]
-            if isinstance(ending, Completion):
+            if isinstance(ending, Completion | InvalidRequest):  # a grammar can fail midway
                 del self.calls[request_id]
                 self._free_sequences += call.sequences
                 results.append(call.result(ending))

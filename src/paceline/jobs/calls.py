@@ -35,8 +35,10 @@ class Call:
         submission = self.submission
         return len(submission.questions) or submission.params.n * max(len(submission.branches), 1)
 
-    def result(self, completion: Completion) -> Result:
-        return Result(self.row.number, self.row.line, self.row.id, 200, {**self.render(completion)})
+    def result(self, ending: Completion | InvalidRequest) -> Result:
+        if isinstance(ending, InvalidRequest):
+            return failure(self.row, ending)
+        return Result(self.row.number, self.row.line, self.row.id, 200, {**self.render(ending)})
 
 
 def prepare(row: Row, engine: Engine) -> Call | Result:
