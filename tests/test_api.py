@@ -95,6 +95,7 @@ def test_dropping_a_stream_frees_its_seat(llm):
 
 def test_mistakes_are_named_before_any_work(llm, tiny_model):
     before = llm._engine.stats.output_tokens
+    odd_call = {"function": {"name": "f", "arguments": {(1, 2): 3}}}
     for call, words in [
         (lambda: llm.generate(["fine", ""]), "item 1 of the list: prompt is empty"),
         (lambda: llm.generate(["a", "b"], [GREEDY]), "1 params were given for 2 prompts"),
@@ -103,6 +104,8 @@ def test_mistakes_are_named_before_any_work(llm, tiny_model):
         (lambda: llm.generate("\ud800"), "surrogate"),
         (lambda: llm.generate(None), "prompt must be"),
         (lambda: llm.chat("hi"), "messages must be a list"),
+        (lambda: llm.chat([{"role": "assistant", "tool_calls": [odd_call]}]), "not JSON"),
+        (lambda: llm.generate([1, 49152]), "token ids from 0 to 49151"),
         (lambda: llm.stream([1] * 9000), "9000 tokens"),
     ]:
         with pytest.raises(InvalidRequest, match=words):

@@ -108,6 +108,10 @@ def _call(call: object, where: str) -> dict[str, Any]:
         # What is no JSON stays text: the server's own reply can hold a call that was cut short.
         with contextlib.suppress(ValueError):
             arguments = from_json(arguments)
+    try:
+        _json(arguments)  # from Python they can be anything
+    except (TypeError, ValueError, RecursionError) as error:
+        raise InvalidRequest(f"{where} has arguments that are not JSON: {error}", where) from None
     assert isinstance(call, Mapping)
     named = {"id": call["id"]} if isinstance(call.get("id"), str) else {}
     return {
