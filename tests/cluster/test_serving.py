@@ -211,5 +211,5 @@ def test_a_killed_replica_comes_back_and_ctrl_c_drains_and_leaves_nothing(pair):
 def test_a_replica_that_cannot_start_says_why(serve_command, tiny_model, new_processes):
     server = serve_command(tiny_model(), "--replicas", 1, "--max-model-len", 9999)
     assert server.process.wait() == 1
-    assert server.log.startswith("paceline: a replica could not start: --max-model-len 9999 is")
+    assert "\npaceline: a replica could not start: --max-model-len 9999 is more" in server.log
     assert new_processes() == []

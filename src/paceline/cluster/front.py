@@ -66,8 +66,6 @@ class Front:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         """Guards and error shapes go by the path, so they see it as the replica will."""
-        if scope["type"] != "http":
-            return
         _drop_prefix(scope, scope.pop("root_path", ""))
         if named := _ONE_REPLICA.match(scope["path"]):
             scope[_NAMED] = named[1]

@@ -1,12 +1,13 @@
 """The two ways to run replicas on Ray Serve: `paceline serve --replicas`, and a config file."""
 
 import logging
+import math
 import re
 import signal
 import socket
 import time
 from collections.abc import Mapping
-from contextlib import suppress
+from contextlib import redirect_stdout, suppress
 from dataclasses import replace
 from typing import Any
 
@@ -16,7 +17,7 @@ from ray.serve.config import RequestRouterConfig
 from ray.serve.exceptions import RayServeException
 from ray.serve.handle import DeploymentHandle
 from ray.serve.schema import LoggingConfig
-from starlette.types import ASGIApp
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from paceline.cluster.front import Front
 from paceline.cluster.replica import Replica
@@ -32,6 +33,8 @@ from paceline.settings import Settings
 
 # Ray would pass on five requests at once, and queue the rest where the scheduler cannot see them.
 _NO_CAP = 1_000_000
+_STRAGGLER_SECONDS = 10.0
+_POLL_SECONDS = 0.1
 _LAST_LINES_SECONDS = 0.3  # Ray looks for replicas' new log lines ten times a second
 _ONLY_ERRORS = LoggingConfig(log_level="ERROR", enable_access_log=False)
 _SET_BY_THE_FILE = {
@@ -77,7 +80,11 @@ class _Ingress:
         self._app = RequestLog(Front(replicas, settings, keeps_jobs=False), settings.request_log)
 
     def __serve_build_asgi_app__(self) -> ASGIApp:
-        return self._app
+        async def http_only(scope: Scope, receive: Receive, send: Send) -> None:
+            if scope["type"] == "http":
+                await self._app(scope, receive, send)
+
+        return http_only
 
 
 def _replicas(model: str, share: Share, keeps_jobs: bool, **options: Any) -> serve.Application:
@@ -103,11 +110,10 @@ def serve_replicas(model: str, share: Share, listener: socket.socket) -> None:
     """
     settings = share.settings
     is_local = not settings.ray_address
-    # No other server can have this name now, and a later one replaces what a killed one left.
     name = f"paceline-{socket.gethostname()}-{listener.getsockname()[1]}"
     try:
+        _log.info("Starting replicas on Ray: %d. What follows is true of each.", share.replicas)
         replicas = _deploy(name, model, share, keeps_jobs=is_local)
-        _log.info("%d replica%s of this:", share.replicas, "s" * (share.replicas > 1))
         for line in replicas.options(method_name="summary").remote().result():  # type: ignore[union-attr]
             _log.info("%s", line)
         _FrontServer(Front(replicas, settings, keeps_jobs=is_local), settings).run([listener])
@@ -125,20 +131,38 @@ def _deploy(name: str, model: str, share: Share, keeps_jobs: bool) -> Deployment
     # The controller would warn the user about a call that it makes itself.
     quiet = {"runtime_env": {"env_vars": {"PYTHONWARNINGS": "ignore::DeprecationWarning"}}}
     serve.start(proxy_location="Disabled", logging_config=silent, controller_options=quiet)
+    if name in serve.status().applications:  # a server that was killed left it
+        serve.delete(name)
     options = {"num_replicas": share.replicas, "max_constructor_retry_count": 1}
-    try:
-        return serve.run(
-            _replicas(model, share, keeps_jobs, **options), name=name, route_prefix=None
-        )
-    except RuntimeError:
-        told = serve.status().applications[name].deployments[Replica.__name__].message
-        cause = re.findall(r"^[\w.]*Error: (.+)$", told, re.MULTILINE)[-1:]  # of its traceback
-        raise PacelineError(f"a replica could not start: {''.join(cause) or told}") from None
+    target = serve.RunTarget(_replicas(model, share, keeps_jobs, **options), name, None)
+    (replicas,) = serve.run_many([target], wait_for_applications_running=False)
+    _wait_for_replicas(name, share.replicas)
+    return replicas
+
+
+def _wait_for_replicas(name: str, wanted: int) -> None:
+    """For all of them, unless some are far behind the first, as when the cluster is full."""
+    deadline = math.inf
+    while True:
+        status = serve.status().applications[name].deployments[Replica.__name__]
+        if status.status == "DEPLOY_FAILED":
+            cause = re.findall(r"^[\w.]*Error: (.+)$", status.message, re.MULTILINE)  # a traceback
+            raise PacelineError(f"a replica could not start: {(cause or [status.message])[-1]}")
+        running = status.replica_states.get("RUNNING", 0)
+        if running >= wanted:
+            return
+        if time.monotonic() > deadline:
+            _log.warning("Only %d of the %d are running; the rest join later.", running, wanted)
+            return
+        if running:
+            deadline = min(deadline, time.monotonic() + _STRAGGLER_SECONDS)
+        time.sleep(_POLL_SECONDS)
 
 
 def _withdraw(name: str) -> None:
     """Leave the cluster as it was found. A Serve with no proxy would be of no use to others."""
-    with suppress(RayError, RayServeException):  # the cluster may have gone first
+    # The cluster may have gone first. And Ray prints the end of Serve's controller as a failure.
+    with suppress(RayError, RayServeException), redirect_stdout(None):
         serve.delete(name)
         status = serve.status()
         if not (status.applications or status.proxies):
