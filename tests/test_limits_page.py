@@ -1,11 +1,12 @@
 """docs/limits.md lists every limit, with the numbers that the code has."""
 
 import re
+from importlib.util import find_spec
 from pathlib import Path
-from pkgutil import resolve_name
 
 import paceline
 
+ROOT = Path(paceline.__file__).parent
 PAGE = Path(__file__).parents[1] / "docs" / "limits.md"
 UNITS = {"": 1, "KiB": 2**10, "MiB": 2**20, "GiB": 2**30}
 
@@ -62,6 +63,7 @@ ROWS = {
     "Unread tokens": "server.relay MAX_UNREAD_TOKENS",
     "Open connections": "server.connection USUAL_CONNECTIONS",
     "A step": "engine.engine STALL_SECONDS _STALL_FACTOR",
+    "Wait for a [replica]": "cluster.front REPLICA_WAIT_SECONDS",
     "Finishing requests": "server.process DRAIN_SECONDS",
     "The past": "engine.history MOST_REQUESTS MOST_STEPS MOST_BYTES",
     "Log lines": "server.logs MAX_WAITING_LINES",
@@ -72,7 +74,13 @@ ROWS = {
 
 def constants(source):
     module, *names = source.split()
-    return [f"paceline.{module}:{name}" for name in names]
+    return [(module, name) for name in names]
+
+
+def value(module, name):
+    """Read off the source, since one of the modules would import Ray."""
+    source = Path(find_spec(f"paceline.{module}").origin).read_text()
+    return eval(re.search(rf"^(?:\w+ = )*{name} = (?:\w+ = )*(.+)", source, re.MULTILINE)[1])
 
 
 def test_each_number_on_the_page_is_the_codes():
@@ -82,14 +90,14 @@ def test_each_number_on_the_page_is_the_codes():
             start = next((start for start in ROWS if row.startswith(start)), row)
             assert start not in stated
             stated[start] = [int(n.replace(",", "")) * UNITS[unit] for n, unit in numbers]
-    assert stated == {row: [*map(resolve_name, constants(ROWS[row]))] for row in ROWS}
+    assert stated == {row: [value(*each) for each in constants(ROWS[row])] for row in ROWS}
 
 
 def test_each_limit_in_the_code_is_on_the_page():
-    root, defined = Path(paceline.__file__).parent, set()
+    defined = set()
     for package in ("server", "protocols", "engine", "jobs", "cluster"):
-        for path in (root / package).rglob("*.py"):
-            module = ".".join(path.relative_to(root.parent).with_suffix("").parts)
+        for path in (ROOT / package).rglob("*.py"):
+            module = ".".join(path.relative_to(ROOT).with_suffix("").parts)
             names = re.findall(r"^MAX_\w+", path.read_text(), re.MULTILINE)
-            defined |= {f"{module}:{name}" for name in names}
+            defined |= {(module, name) for name in names}
     assert defined - {name for source in ROWS.values() for name in constants(source)} == set()

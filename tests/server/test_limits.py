@@ -2,6 +2,7 @@
 
 import gzip
 import json
+import threading
 from concurrent.futures import ThreadPoolExecutor, wait
 
 import psutil
@@ -11,7 +12,7 @@ from paceline.engine import room
 from paceline.protocols.wire import MAX_NESTING
 from paceline.server import memory
 from paceline.server.body import MAX_BODY_BYTES
-from tests.serving import read_reply, wait_until
+from tests.serving import PATIENCE_SECONDS, read_reply, wait_until
 
 CHAT, TEXT, DECIDE = "/v1/chat/completions", "/v1/completions", "/v1/systemone"
 TGI = ("/", "/generate", "/generate_stream")
@@ -49,6 +50,35 @@ def test_every_route_bounds_its_body(server, path):
     assert "4 MiB" in refusal(server, path, bytes(MAX_BODY_BYTES + 1))
     assert "200 deep" in refusal(server, path, b'{"a":' * 10_000 + b"1" + b"}" * 10_000)
     assert "200000 opening" in refusal(server, path, b'{"a":[' + b"[]," * 10**6 + b"0]}")
+
+
+def test_nesting_ends_exactly_at_its_limit(server):
+    def status(levels):
+        inner = "[" * (levels - 1) + "0" + "]" * (levels - 1)
+        body = f'{{"tokens": [], "deep": {inner}}}'
+        return server.http.post("/detokenize", content=body).status_code
+
+    assert (status(MAX_NESTING), status(MAX_NESTING + 1)) == (200, 400)
+
+
+def test_others_are_served_while_a_body_is_decompressed(serve, tiny_model, monkeypatch):
+    began, may_end = threading.Event(), threading.Event()
+
+    def slow(packed, encoding):
+        began.set()
+        assert may_end.wait(PATIENCE_SECONDS)
+        return gzip.decompress(packed)
+
+    monkeypatch.setattr("paceline.server.body._decompress", slow)
+    server, packed = serve(tiny_model()), gzip.compress(b'{"prompt": "hi"}')
+    with ThreadPoolExecutor() as pool:
+        sent = pool.submit(
+            server.http.post, TEXT, content=packed, headers={"Content-Encoding": "gzip"}
+        )
+        assert began.wait(PATIENCE_SECONDS)
+        assert server.complete("hi").status_code == 200
+        may_end.set()
+    assert sent.result().status_code == 200
 
 
 def test_the_routes_that_read_json_are_all_listed_here(server):
@@ -146,7 +176,6 @@ def test_a_request_at_every_limit_is_served(serve, tiny_model):
         "logit_bias": keys(1024),
         "user": "u" * 1024,
         "max_tokens": 1,
-        "metadata": json.loads("[" * (MAX_NESTING - 1) + "0" + "]" * (MAX_NESTING - 1)),
     }
     assert len(server.complete(["a"] * 8, logprobs=20, **most).json()["choices"]) == 1024
     body = {"messages": HI, "tools": tools(128), "tool_choice": "required", "max_tokens": 1}
