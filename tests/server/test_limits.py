@@ -28,6 +28,7 @@ CAP_CPU_SECONDS = 3
 def refusal(server, path, body, headers=None):
     """The text of a refusal, which must be short, and have kept the server under the caps."""
     data = body if isinstance(body, bytes) else json.dumps(body, separators=(",", ":"))
+    server.http.get("/info")  # it has finished loading
     process = psutil.Process(server.process.pid)
     peak = before = process.memory_info().rss
     began = sum(process.cpu_times()[:2])
