@@ -107,6 +107,7 @@ def cluster(only_loopback):
         patch.setenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")
         patch.setenv("RAY_AUTH_MODE", "token")
         patch.setenv("RAY_AUTH_TOKEN", secrets.token_hex(32))
+        patch.setenv("RAY_worker_niceness", "0")
         patch.setenv("RAY_TMPDIR", home)
         kept = {"HF_HOME": constants.HF_HOME, "PACELINE_CACHE_DIR": str(cache_dir())}
         environment = os.environ | kept | {"HOME": home, "PYTHONUSERBASE": getuserbase()}

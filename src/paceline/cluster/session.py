@@ -6,21 +6,18 @@ import secrets
 import signal
 import socket
 import subprocess
+import sys
 import tempfile
-import time
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from importlib.util import find_spec
 from pathlib import Path
 from site import getuserbase
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from paceline.cluster.shares import Share, cluster_share, local_share
 from paceline.errors import PacelineError
 from paceline.settings import Settings
-
-if TYPE_CHECKING:
-    import psutil
 
 _MODULES_OF_THE_EXTRA = ("ray", "psutil", "grpc", "pyarrow")
 _CONNECT_SECONDS = 5
@@ -30,7 +27,6 @@ _LONGEST_TEMP_FOLDER = 16  # Ray's sockets lie 87 characters below it, and may h
 _QUIET = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_ENABLE_AUTO_CONNECT": "0",  # or a thread's late call would start a Ray with its defaults
-    "RAY_BACKEND_LOG_LEVEL": "fatal",  # its C++ prints advice for programmers as errors
     "RAY_DEDUP_LOGS": "0",  # workers' lines, where they are shown, are shown as written
     "RAY_DISABLE_WORKER_LOG_PREFIX": "1",
     "RAY_DISABLE_FAILURE_SIGNAL_HANDLER": "1",  # it prints a C++ stack on SIGTERM
@@ -39,6 +35,7 @@ _QUIET = {
 _LOCAL = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # or it finds its own address by way of 8.8.8.8
     "RAY_AUTH_MODE": "token",
+    "RAY_worker_niceness": "0",  # at its 15, any other program would starve a replica
     "RAY_enable_worker_prestart": "0",  # spare workers lack our environment, so none is ever used
     "RAY_prestart_worker_first_driver": "0",
 }
@@ -55,29 +52,31 @@ def ray_session(settings: Settings, log_to_driver: bool = False) -> Iterator[Sha
             '--replicas and --ray-address need Ray; run pip install ".[ray]" in Paceline\'s '
             'folder, or pip install "paceline[ray] @ git+URL" with its repository\'s URL'
         )
+    # Ray's C++ prints advice as errors. Each worker announces this cure, so it is not for all.
+    quiet = _QUIET if log_to_driver else _QUIET | {"RAY_BACKEND_LOG_LEVEL": "fatal"}
     if settings.ray_address:
-        with _environment(_QUIET), _joined(settings.ray_address, log_to_driver) as nodes:
+        with _environment(quiet), _joined(settings.ray_address, log_to_driver) as nodes:
             yield cluster_share(settings, nodes)
     else:
         share = local_share(settings)
         secret = {"RAY_AUTH_TOKEN": secrets.token_hex(32)}  # Ray's ports run code for any caller
-        with _environment(_QUIET | _LOCAL | secret), _local(share, log_to_driver):
+        with _environment(quiet | _LOCAL | secret), _local(share, log_to_driver):
             yield share
 
 
 @contextmanager
 def _local(share: Share, log_to_driver: bool) -> Iterator[None]:
-    import psutil
     import ray
 
-    with _scratch_folder() as folder:
-        others = set(psutil.Process().children(recursive=True))
+    is_short = len(tempfile.gettempdir()) <= _LONGEST_TEMP_FOLDER
+    folder = tempfile.mkdtemp(prefix="paceline-ray-", dir=None if is_short else "/tmp")
+    with _janitor(folder) as tell_janitor:
         # Ray asks the clouds' metadata addresses where it is, even with usage statistics off,
         # unless it finds this file at home. Its workers get the real home, with the caches in it.
-        (folder / "ray_bootstrap_config.yaml").write_text("{}")
+        Path(folder, "ray_bootstrap_config.yaml").write_text("{}")
         real_home = {"HOME": str(Path.home())}
         try:
-            with _environment({"HOME": str(folder), "PYTHONUSERBASE": getuserbase()}):
+            with _environment({"HOME": folder, "PYTHONUSERBASE": getuserbase()}):
                 _init(
                     "local",
                     log_to_driver,
@@ -87,17 +86,14 @@ def _local(share: Share, log_to_driver: bool) -> Iterator[None]:
                     include_dashboard=False,
                     runtime_env={"env_vars": real_home},
                     _node_ip_address="127.0.0.1",
-                    _temp_dir=str(folder),
+                    _temp_dir=folder,
                 )
+            tell_janitor()
             yield
         finally:
-            # Ray ends only the processes that it started itself, and theirs linger for seconds.
             with _uninterrupted():
-                started = set(psutil.Process().children(recursive=True)) - others
-                try:
-                    ray.shutdown()
-                finally:
-                    _kill(started)
+                tell_janitor()
+                ray.shutdown()
 
 
 @contextmanager
@@ -138,38 +134,24 @@ def _init(address: str, log_to_driver: bool, **options: Any) -> None:
 
 
 @contextmanager
-def _scratch_folder() -> Iterator[Path]:
-    """A folder that goes even if this process is killed: its remover waits for our pipe to close.
-
-    Ray's processes end with their driver, but may write a last line first, so it tries twice.
-    """
-    is_short = len(tempfile.gettempdir()) <= _LONGEST_TEMP_FOLDER
-    folder = tempfile.mkdtemp(prefix="paceline-ray-", dir=None if is_short else "/tmp")
-    script = 'read -r _ || { rm -rf "$0"; sleep 5; }; rm -rf "$0"'
-    silent = subprocess.DEVNULL
-    remover = subprocess.Popen(
-        ["sh", "-c", script, folder],
-        stdin=subprocess.PIPE,
-        stdout=silent,
-        stderr=silent,
-        start_new_session=True,
-    )
-    try:
-        yield Path(folder)
-    finally:
-        remover.communicate(b"Ray has stopped\n")
-
-
-def _kill(processes: Collection["psutil.Process"]) -> None:
+def _janitor(folder: str) -> Iterator[Callable[[], None]]:
+    """Gives a function that tells the janitor of every process that was started in the block."""
     import psutil
 
-    for process in processes:
-        with suppress(psutil.NoSuchProcess):
-            process.kill()
-    for process in processes:
-        with suppress(psutil.NoSuchProcess):
-            while process.is_running() and process.status() != psutil.STATUS_ZOMBIE:
-                time.sleep(0.01)
+    command = [sys.executable, "-P", "-m", "paceline.cluster.janitor", folder]
+    janitor = subprocess.Popen(command, bufsize=0, stdin=subprocess.PIPE, start_new_session=True)
+    others = set(psutil.Process().children(recursive=True))
+
+    def tell() -> None:
+        assert janitor.stdin
+        for process in set(psutil.Process().children(recursive=True)) - others:
+            with suppress(BrokenPipeError):
+                janitor.stdin.write(b"%d\n" % process.pid)
+
+    try:
+        yield tell
+    finally:
+        janitor.communicate()
 
 
 @contextmanager
