@@ -107,14 +107,16 @@ class Reply:
         ]
 
     def _alternatives(self, logprobs: Logprobs) -> list[shapes.Token]:
-        text_of = self._tokenizer.token_text
-        return [self._token(token, logprob, text_of(token)) for token, logprob in logprobs.top]
+        return [self._token(token, logprob, None) for token, logprob in logprobs.top]
 
-    def _token(self, token: int, logprob: float, text: str) -> shapes.Token:
-        special = token in self._end_tokens or not self._tokenizer.token_bytes(token)
+    def _token(self, token: int, logprob: float, text: str | None) -> shapes.Token:
+        """`text` is what it added to the answer. Clients leave special tokens out, so an end token
+        that brings held-back text with it is not called one."""
+        silent = token in self._end_tokens or not self._tokenizer.token_bytes(token)
+        special = silent and not text
         return {
             "id": token,
-            "text": self._tokenizer.token_text(token) if special else text,
+            "text": self._tokenizer.token_text(token) if special or text is None else text,
             "logprob": max(LEAST_LOGPROB, logprob),
             "special": special,
         }
