@@ -113,7 +113,7 @@ def run_file():
     return json.loads("".join(simulate(rows, cost="step=1", steps=True).lines()))
 
 
-@QUICK
+@settings(QUICK, max_examples=40)
 @given(data=st.data())
 def test_a_run_file(tmp_path, run_file, data):
     requests = run_file | {"requests": data.draw(altered(run_file["requests"]))}

@@ -54,7 +54,7 @@ class Row:
 
     def error(self, column: str, problem: str) -> PacelineError:
         spelled = self.table.columns.get(column_key(column), column)
-        return PacelineError(f"{self.table.source}, {self.place}, column {spelled}: {problem}")
+        return PacelineError(f"{self.table.source}, {self.place}, column {spelled:.60}: {problem}")
 
     def get(self, column: str) -> Any:
         value = self.cells.get(column_key(column))
