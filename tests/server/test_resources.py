@@ -5,10 +5,11 @@ Steps are let through one at a time where the order matters, so nothing here dep
 
 import gc
 import itertools
+import json
 import socket
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
-from threading import Event
+from threading import Event, current_thread
 
 import openai
 import pytest
@@ -302,6 +303,26 @@ def test_a_long_prompt_is_tokenised_while_others_are_served(serve, tiny_model, m
     finally:
         go_on.set()
     assert read_reply(long)[0] == 200
+
+
+@pytest.mark.parametrize("stream", [True, False])
+def test_many_logprobs_are_written_beside_the_event_loop_and_a_token_at_a_time(
+    serve, tiny_model, monkeypatch, stream
+):
+    server, written = serve(tiny_model()), []
+
+    def to_json(value):
+        text = json.dumps(value)
+        written.append((current_thread().name, len(text)))
+        return text
+
+    for module in ("server.responses", "protocols.openai.replies"):
+        monkeypatch.setattr(f"paceline.{module}.to_json", to_json)
+    reply = server.complete([5] * 200, echo=True, logprobs=20, max_tokens=1, stream=stream)
+    (document,) = events(reply.text) if stream else [reply.json()]
+    assert len(document["choices"][0]["logprobs"]["top_logprobs"]) == 201
+    assert all(thread.startswith("paceline-text") for thread, _ in written)
+    assert stream or max(size for _, size in written) < len(reply.text) / 10
 
 
 def test_work_that_waits_for_a_thread_is_dropped_when_its_client_leaves(

@@ -2,17 +2,19 @@
 
 import asyncio
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
+from functools import partial
 from typing import TypeVar
 
 from starlette.requests import Request
 from starlette.responses import Response
 
 from paceline.engine.engine import Engine
-from paceline.engine.outputs import Completion, Event
+from paceline.engine.outputs import Choice, Completion, Delta, Event
 from paceline.engine.submission import Submission
+from paceline.records import Logprobs
 from paceline.server.body import read_body
 from paceline.server.failures import error_response
 from paceline.server.memory import footprint_bytes, reserve
@@ -30,7 +32,7 @@ _Result = TypeVar("_Result")
 
 
 async def text_work(request: Request, work: Callable[[], _Result], long: bool) -> _Result:
-    """Parse, tokenise or render: off the event loop if it is `long`."""
+    """Parse and tokenise: off the event loop if it is `long`."""
     if not long:
         return work()
     return await unless_client_leaves(request, _text_worker.submit(work))
@@ -73,18 +75,29 @@ class Flow:
         inbox = self._relay.open(submission)
         if submission.stream:
             assert exchange.event
-            return EventStream(self._relay, inbox, exchange.event, exchange.stream_headers)
+            render = partial(_render, exchange.event)
+            return EventStream(self._relay, inbox, render, exchange.stream_headers)
         ending = await wait_for_ending(self._relay, inbox, request)
         if not isinstance(ending, Completion):
             response = error_response(request.scope, ending)
             response.headers["X-Request-Id"] = submission.id  # by which /requests tells its story
             return response
-        if _logprobs(ending) <= _FEW_LOGPROBS:
-            return exchange.whole(ending)
-        return await asyncio.wrap_future(_text_worker.submit(exchange.whole, ending))
+        return await _write(lambda: exchange.whole(ending), ending.choices)
 
 
-def _logprobs(completion: Completion) -> int:
-    """How many there are to write."""
-    runs = [run for c in completion.choices for run in (c.logprobs, c.prompt_logprobs) if run]
+async def _render(event: Callable[[Event], str], events: list[Event]) -> str:
+    deltas = [each for each in events if isinstance(each, Delta) and each.logprobs]
+    return await _write(lambda: "".join(map(event, events)), deltas)
+
+
+async def _write(work: Callable[[], _Result], parts: Sequence[Choice | Delta]) -> _Result:
+    """Write a reply: off the event loop if its `parts` have many logprobs."""
+    if sum(map(_logprobs, parts)) <= _FEW_LOGPROBS:
+        return work()
+    return await asyncio.wrap_future(_text_worker.submit(work))
+
+
+def _logprobs(part: Choice | Delta) -> int:
+    own = [part.logprobs] if isinstance(part.logprobs, Logprobs) else part.logprobs
+    runs = filter(None, (own, part.prompt_logprobs))
     return sum(len(run) * (1 + len(run[0].top) + len(run[0].labels)) for run in runs)

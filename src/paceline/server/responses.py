@@ -1,10 +1,10 @@
 """Sends a request's events to its client, whole or as a stream, and notices if the client goes."""
 
 import asyncio
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Awaitable, Callable, Iterator, Mapping
 from concurrent.futures import Future
 from contextlib import contextmanager
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from starlette.datastructures import Headers
 from starlette.requests import Request
@@ -22,6 +22,7 @@ _STREAM_HEADERS = {
     "Cache-Control": "no-cache",
     "X-Accel-Buffering": "no",  # or nginx holds tokens back
 }
+_ENTRY_DEPTH = 5  # of one token's logprobs: choices[0].logprobs.content[0]
 _GONE = "the client closed the connection"
 
 _Result = TypeVar("_Result")
@@ -30,7 +31,17 @@ _Result = TypeVar("_Result")
 def json_response(
     document: object, status: int = 200, headers: Mapping[str, str] | None = None
 ) -> Response:
-    return Response(to_json(document), status, headers, "application/json")
+    return Response(_json_in_parts(document, _ENTRY_DEPTH), status, headers, "application/json")
+
+
+def _json_in_parts(value: object, depth: int) -> str:
+    """One call for all of a reply's logprobs would hold the GIL, and every stream, for seconds."""
+    if depth and isinstance(value, dict):
+        pairs = (f"{to_json(str(k))}:{_json_in_parts(v, depth - 1)}" for k, v in value.items())
+        return f"{{{','.join(pairs)}}}"
+    if depth and isinstance(value, list) and value and isinstance(value[-1], dict | list):
+        return f"[{','.join(_json_in_parts(item, depth - 1) for item in value)}]"
+    return to_json(value)
 
 
 def server_timing(timing: Timing) -> dict[str, str]:
@@ -43,7 +54,7 @@ def server_timing(timing: Timing) -> dict[str, str]:
 async def unless_client_leaves(request: Request, work: Future[_Result]) -> _Result:
     """A thread's result. If the client goes first, work that has not begun is never done."""
     result = asyncio.wrap_future(work)
-    leaving = asyncio.create_task(_departure(request.receive))
+    leaving: asyncio.Future[Any] = asyncio.create_task(_departure(request.receive))
     try:
         await asyncio.wait([result, leaving], return_when=asyncio.FIRST_COMPLETED)
         if not result.done():
@@ -65,10 +76,14 @@ async def wait_for_ending(relay: Relay, inbox: Inbox, request: Request) -> Endin
 
 
 class EventStream(Response):
-    """Server-sent events, each written by the protocol's `render`."""
+    """Server-sent events, written by `render` as they come."""
 
     def __init__(
-        self, relay: Relay, inbox: Inbox, render: Callable[[Event], str], headers: Mapping[str, str]
+        self,
+        relay: Relay,
+        inbox: Inbox,
+        render: Callable[[list[Event]], Awaitable[str]],
+        headers: Mapping[str, str],
     ) -> None:
         self._relay = relay
         self._inbox = inbox
@@ -86,7 +101,7 @@ class EventStream(Response):
                 if not isinstance(events[-1], Delta):
                     more = False
                     note_ending(scope, events[-1])
-                body = "".join(map(self._render, events)).encode()
+                body = (await self._render(events)).encode()
                 await send({"type": "http.response.body", "body": body, "more_body": more})
 
 
