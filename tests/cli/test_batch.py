@@ -63,7 +63,7 @@ def test_a_bad_row_gets_an_error_with_its_line_and_the_rest_finish(batch):
         '{"prompt": "cut': "not valid JSON",
         "12 monkeys": "expected a JSON object",
         '{"a":' * 5000: "too large",
-        '{"prompt": "\\ud800"}': "not valid JSON",
+        '{"prompt": "\\ud800"}': "lone surrogate",
         '{"prompt": "Hi", "top_p": NaN}': "top_p",
         '{"text": "Hi"}': "needs messages, prompt or questions",
         '{"url": "/v1/embeddings", "body": {}}': "url must be one of",
@@ -102,7 +102,22 @@ def test_a_job_that_cannot_start_says_why_and_leaves_nothing(batch):
     assert "no row to run; line 1: not valid JSON" in batch(["id,text", "1,Hi"]).error
     assert "neither a folder" in batch(sampled_rows(1), options="--model ./no/such").error
     assert "not a regular file" in batch(output=os.devnull).error
+    assert batch(output="x" * 300).error.endswith("x: File name too long")
     assert not Path("out.jsonl").exists()
+
+
+def test_a_rows_text_cannot_drive_the_terminal(batch):
+    outcome = batch([{"state": "Hi", "questions": QUESTIONS, "\x1b[2J": 1}])
+    assert outcome.error.endswith(r"line 1: \x1b[2J: Extra inputs are not permitted")
+
+
+def test_a_row_deleted_in_a_windows_editor_runs_again(batch):
+    batch(sampled_rows(3))
+    out = Path("out.jsonl")
+    whole = out.read_text()
+    out.write_text(whole.partition("\n")[2], "utf-8-sig", newline="\r\n")
+    assert batch().line("Rows:") == "3 answered, 0 failed (2 from an earlier run)."
+    assert answers(out.read_text()) == answers(whole)
 
 
 def test_an_input_that_changes_under_a_job_stops_it(tmp_path):

@@ -3,9 +3,10 @@
 Launch time counts, so each command's module imports its heavy parts inside its function.
 """
 
+import errno
 import io
 import sys
-from typing import Annotated
+from typing import Annotated, NoReturn
 
 import typer
 
@@ -16,6 +17,7 @@ from paceline.cli.decide import decide
 from paceline.cli.plan import plan
 from paceline.cli.serve import serve
 from paceline.cli.simulate import simulate
+from paceline.cli.text import printable
 from paceline.cli.view import view
 from paceline.errors import PacelineError
 
@@ -55,7 +57,15 @@ def main() -> None:
     try:
         app(prog_name="paceline")
     except PacelineError as error:
-        sys.exit(f"paceline: {' '.join(str(error).splitlines())}")
+        _fail(str(error))
+    except OSError as error:
+        if not (error.filename or error.errno in (errno.ENOSPC, errno.EDQUOT)):
+            raise
+        _fail(f"cannot use {error.filename or 'the output'}: {error.strerror}")
+
+
+def _fail(message: str) -> NoReturn:
+    sys.exit(f"paceline: {printable(' '.join(message.splitlines()))}")
 
 
 if __name__ == "__main__":

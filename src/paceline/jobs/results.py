@@ -3,6 +3,7 @@
 Each line names its row, input and model, so there is no checkpoint that could disagree with it.
 """
 
+import codecs
 import json
 import os
 import time
@@ -123,7 +124,7 @@ class ResultFile:
         for offset in self._offsets:
             if offset != _NOT_DONE:
                 self._reader.seek(offset)
-                yield self._reader.readline()
+                yield self._reader.readline().removeprefix(codecs.BOM_UTF8)  # left by an editor
 
     def finish(self) -> None:
         """Leave the file in the input's order. Nothing can be added after this."""

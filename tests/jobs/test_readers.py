@@ -1,0 +1,115 @@
+"""Whatever a file holds, a job gives a result for each row or one clear error."""
+
+import csv
+import io
+import json
+from contextlib import closing
+from functools import partial
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import pytest
+from hypothesis import example, given, settings
+from hypothesis import strategies as st
+
+from paceline.engine.launch import launch
+from paceline.errors import PacelineError
+from paceline.jobs.decisions import DecisionJob
+from paceline.jobs.results import ResultFile, parse_result
+from paceline.jobs.rows import request_rows
+from paceline.jobs.runner import run_job
+from paceline.jobs.source import Source
+from paceline.settings import Settings
+from tests.job_files import QUESTIONS, jsonl
+
+seeded = settings(derandomize=True, database=None, deadline=None, max_examples=100)
+
+CHOICE = {"type": "choice", "instructions": "Which?", "criteria": {"a": "One", "b": "Two"}}
+ROWS = [
+    {"custom_id": "a", "method": "POST", "url": "/v1/completions", "body": {"prompt": "Hi"}},
+    {"id": 7, "messages": [{"role": "user", "content": "Hi"}], "max_tokens": 2},
+    {"state": "Ugh", "questions": QUESTIONS, "expected": True},
+    {"state": {"text": "Fine"}, "questions": QUESTIONS | {"c": CHOICE}, "expected": {"c": "a"}},
+]
+TABLE = 'id,text,label\n1,"Late, again",yes\n2,"Two\nlines",no\n3,=1+1,\n'
+PIECES = [*'{}[]",;:\\\n\r\t\0 #=\x1a\x1b\ufeff\u2028é', "\\ud800", "NaN", "1e999", "text", "null"]
+
+values = st.recursive(
+    st.none() | st.booleans() | st.integers() | st.floats() | st.sampled_from(PIECES),
+    lambda inner: st.lists(inner, max_size=2) | st.dictionaries(st.sampled_from(PIECES), inner),
+    max_leaves=3,
+)
+keys = st.sampled_from(sorted({key for row in ROWS for key in row}))
+rows = st.builds(dict.__or__, st.sampled_from(ROWS), st.dictionaries(keys, values, max_size=2))
+json_texts = st.builds(
+    lambda write, some: write(some),
+    st.sampled_from([jsonl, json.dumps, partial(json.dumps, indent=1)]),
+    st.lists(rows, max_size=3),
+)
+
+
+@st.composite
+def damaged(draw, texts):
+    """A text with pieces cut out and put in, in some encoding, and perhaps with stray bytes."""
+
+    def splice(whole, piece):
+        at = draw(st.integers(0, len(whole)))
+        return whole[:at] + piece + whole[at + draw(st.sampled_from([0, 0, 1, 5, 500])) :]
+
+    text = draw(texts)
+    for piece in draw(st.lists(st.sampled_from(PIECES), max_size=3)):
+        text = splice(text, piece)
+    data = text.encode(draw(st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "utf-32"])))
+    return splice(data, draw(st.binary(max_size=3))) if draw(st.booleans()) else data
+
+
+@pytest.fixture(scope="module")
+def engine(tiny_model):
+    with closing(launch(tiny_model(), Settings(threads=1, max_model_len=512))) as engine:
+        yield engine
+
+
+def outcome(engine, data, open_job):
+    """What `decide` would write, or None after a refusal or for `batch`."""
+    with TemporaryDirectory() as folder:
+        path = Path(folder, "in")
+        path.write_bytes(data)
+        try:
+            job = open_job(path)
+            source = getattr(job, "source", job)
+            with ResultFile(Path(folder, "out"), source.digest, source.count) as results:
+                list(run_job(source, results, engine, 8))
+                ordered = [parse_result(line) for line in results.lines()]
+                assert [result.number for result in ordered] == [*range(1, source.count + 1)]
+                assert {result.status for result in ordered} <= {200, 400}  # a bug would be 500
+                if isinstance(job, DecisionJob):
+                    job.scores(results)
+                    return b"".join(job.answers(results)).decode("utf-8-sig")
+        except PacelineError as error:
+            assert str(error).encode()
+    return None
+
+
+@seeded
+@given(damaged(json_texts))
+def test_requests(engine, data):
+    outcome(engine, data, lambda path: Source(path, partial(request_rows, path)))
+
+
+@seeded
+@given(damaged(json_texts))
+def test_decisions(engine, data):
+    outcome(engine, data, lambda path: DecisionJob(path, None, [], []))
+
+
+@seeded
+@given(damaged(st.just(TABLE)))
+@example(TABLE.encode())
+def test_a_table_comes_back_rectangular_and_with_no_formula(engine, data):
+    table = outcome(engine, data, lambda path: DecisionJob(path, "text", ["late=Late?"], []))
+    assert table or data != TABLE.encode()
+    if table:
+        delimiter = table.partition("late")[0][-1]
+        cells = list(csv.reader(io.StringIO(table, newline=""), delimiter=delimiter))
+        assert len(set(map(len, cells))) == 1
+        assert not any(cell.lstrip().startswith("=") for row in cells for cell in row)
