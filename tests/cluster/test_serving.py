@@ -102,12 +102,17 @@ def test_the_key_guards_every_way_in(pair):
     reply = pair.http.get("/v1/models", headers={"Origin": FRIEND})
     assert reply.headers.get_list("access-control-allow-origin") == [FRIEND]
 
-    listening = [c.laddr for c in process_of(name).net_connections() if c.status == "LISTEN"]
-    refusals = []
-    for address in (each for each in listening if each.ip == "127.0.0.1"):
-        with contextlib.suppress(httpx.TransportError):  # Ray's own port speaks gRPC
-            refusals.append(pair.http.get(f"http://127.0.0.1:{address.port}/v1/models").status_code)
-    assert refusals == [403]
+
+def test_a_replicas_own_ports_refuse_everyone_else(pair):
+    import grpc
+
+    connections = process_of(ready(pair)[0]).net_connections()
+    ports = {each.laddr.ip: each.laddr.port for each in connections if each.status == "LISTEN"}
+    assert pair.http.get(f"http://127.0.0.1:{ports['127.0.0.1']}/v1/models").status_code == 403
+    with grpc.insecure_channel(f"127.0.0.1:{ports['::']}") as channel:  # Ray's, on every interface
+        with pytest.raises(grpc.RpcError) as refused:
+            channel.unary_unary("/ray.serve.ASGIService/HandleRequest")(b"", timeout=30)
+        assert refused.value.code() == grpc.StatusCode.UNAUTHENTICATED
 
 
 def test_both_batches_fill_before_a_429_and_clients_who_leave_free_them(pair):
@@ -155,6 +160,7 @@ def test_no_route_answers_for_one_replica_as_if_for_all(pair):
         assert f'href="replicas/{name}/ui"' in page
         run = pair.http.get(f"/replicas/{name}/run?steps=0").json()
         assert (request_id in [each["id"] for each in run["requests"]]) == (name == home)
+    assert "requests" in pair.http.get(f"/replicas/{home}%2Frun?steps=0").json()
     unknown = pair.http.get("/replicas/nobody/run")
     assert unknown.status_code == 404 and ", ".join(names) in unknown.text
 
@@ -213,3 +219,11 @@ def test_a_replica_that_cannot_start_says_why(serve_command, tiny_model, new_pro
     assert server.process.wait() == 1
     assert "\npaceline: a replica could not start: --max-model-len 9999 is more" in server.log
     assert new_processes() == []
+
+
+def test_sigterm_during_the_launch_leaves_nothing(serve_command, tiny_model, new_processes):
+    server = serve_command(tiny_model(), "--replicas", 2)
+    wait_until(lambda: "Starting replicas" in server.log)
+    server.process.terminate()
+    server.process.wait()
+    assert "Traceback" not in server.log and new_processes() == []

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 from collections.abc import AsyncIterator, Callable, Coroutine
 from typing import Any
+from urllib.parse import quote
 
 import aiohttp
 from starlette.requests import ClientDisconnect, Request
@@ -47,8 +48,9 @@ def headers_for(address: Address, request: Request) -> dict[str, str]:
 
 
 def url_for(address: Address, scope: Scope) -> URL:
-    target = b"?".join(filter(None, (scope["raw_path"], scope["query_string"])))
-    return URL(address.url + target.decode("latin-1"), encoded=True)
+    """From the decoded path, so that the replica routes by just what the guards saw."""
+    query = scope["query_string"].decode("latin-1")
+    return URL(f"{address.url}{quote(scope['path'])}?{query}", encoded=True)
 
 
 class ReplicaLost(Unavailable):
@@ -73,10 +75,11 @@ class Trip:
     async def run(self, journey: Journey) -> PacelineError | None:
         """Run `journey`, which calls `visit`. If it is ended early, tell the client why."""
         main = self.beside(journey(self))
+        either: list[asyncio.Future[Any]] = [main, self._error]
         if self._body is not None:
             self.beside(self._watch_the_client())
         try:
-            await asyncio.wait([main, self._error], return_when=asyncio.FIRST_COMPLETED)
+            await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
         finally:
             for task in self._tasks:
                 task.cancel()  # which closes the connection, and so frees the replica's seat

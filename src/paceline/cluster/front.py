@@ -40,7 +40,7 @@ from paceline.settings import Settings
 REPLICA_WAIT_SECONDS = 30.0  # while there is none
 
 _NAMED = "paceline.replica"
-_ONE_REPLICA = re.compile(r"/replicas/([0-9A-Za-z]+)(?=/)")
+_ONE_REPLICA = re.compile(r"/replicas/([0-9A-Za-z]+)(/.*)")
 _JOBS = re.compile(r"/v1/(files|batches)(/|$)")
 _NO_JOBS = (
     "/v1/files and /v1/batches are off on a Ray cluster, whose replicas share no disk; "
@@ -66,10 +66,11 @@ class Front:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         """Guards and error shapes go by the path, so they see it as the replica will."""
-        _drop_prefix(scope, scope.pop("root_path", ""))
-        if named := _ONE_REPLICA.match(scope["path"]):
-            scope[_NAMED] = named[1]
-            _drop_prefix(scope, named[0])
+        scope["path"] = "/" + scope["path"].removeprefix(scope.pop("root_path", "")).removeprefix(
+            "/"
+        )
+        if named := _ONE_REPLICA.fullmatch(scope["path"]):
+            scope[_NAMED], scope["path"] = named.groups()
         await self._app(scope, receive, send)
 
     async def _serve(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -186,8 +187,3 @@ class Front:
 
     async def close(self) -> None:
         await self._session.close()
-
-
-def _drop_prefix(scope: Scope, prefix: str) -> None:
-    scope["path"] = scope["path"].removeprefix(prefix) or "/"
-    scope["raw_path"] = b"/" + b"/".join(scope["raw_path"].split(b"/")[prefix.count("/") + 1 :])

@@ -12,16 +12,17 @@ import secrets
 import sys
 from collections.abc import AsyncIterator
 from dataclasses import asdict, dataclass, field
-from typing import Any
+from typing import Any, cast
 
 from ray import serve
 from ray.util import get_node_ip_address
 from starlette.datastructures import Headers
-from starlette.types import Receive, Scope, Send
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from paceline.cluster.roster import SECRET_HEADER, TICKET_HEADER, Address
 from paceline.cluster.shares import Share
 from paceline.engine.launch import summary
+from paceline.errors import PacelineError
 from paceline.records import BLOCK_TOKENS
 from paceline.scheduling.routing import Marks
 from paceline.server import request_log
@@ -31,6 +32,8 @@ from paceline.server.process import SWITCH_SECONDS, Server
 from paceline.server.sockets import listen, url_of
 
 _ARRIVAL_SECONDS = 10.0  # for a request to follow its ticket
+
+_log = logging.getLogger(__name__)
 
 
 @dataclass(slots=True)
@@ -49,16 +52,20 @@ class Replica:
         name = serve.get_replica_context().replica_id.unique_id
         self._open = contextlib.ExitStack()
         self._open.enter_context(server_log(share.settings.log_format == "json"))
-        _sign_request_lines(name)
-        self._engine = await asyncio.to_thread(share.launch, model)
+        _adapt_the_log(name)
+        try:
+            self._engine = await asyncio.to_thread(share.launch, model)
+        except PacelineError as error:  # Ray tries a replacement again and again, in silence
+            _log.error("Replica %s could not start: %s", name, error)
+            raise
         self._open.callback(self._engine.close)
         sys.setswitchinterval(SWITCH_SECONDS)
 
-        listener = listen(get_node_ip_address(), 0)
+        listener = listen(get_node_ip_address(), 0)  # type: ignore[no-untyped-call]
         self._address = Address(name, url_of(listener), secrets.token_hex(32))
         self._visits: dict[str, _Visit] = {}
         self._server = _QuietServer(self._engine, keeps_jobs=keeps_jobs)
-        self._app = self._server.config.app
+        self._app = cast(ASGIApp, self._server.config.app)
         self._server.config.app, self._server.config.interface = self._admit, "asgi3"
         self._serving = asyncio.create_task(self._server.serve([listener]))
 
@@ -90,7 +97,7 @@ class Replica:
         visit = self._visits.get(headers.get(TICKET_HEADER, "")) or _Visit()
         visit.arrived.set()
         try:
-            await self._app(scope, receive, send)  # type: ignore[call-arg,arg-type,operator,misc]
+            await self._app(scope, receive, send)
         finally:
             visit.ended.set()
 
@@ -107,6 +114,7 @@ class Replica:
 
     async def check_health(self) -> None:
         if trouble := self._engine.trouble() or (self._serving.done() and "HTTP has stopped"):
+            _log.warning("Replica %s is unwell: %s.", self._address.name, trouble)
             raise RuntimeError(trouble)
 
     async def __del__(self) -> None:
@@ -116,9 +124,13 @@ class Replica:
         self._open.close()
 
 
-def _sign_request_lines(name: str) -> None:
+def _adapt_the_log(name: str) -> None:
+    """Request lines name the replica, and Ray's warnings take the format of our own."""
+
     def sign(record: logging.LogRecord) -> bool:
         vars(record).get("fields", {})["replica"] = name
         return True
 
     logging.getLogger(request_log.__name__).addFilter(sign)
+    rays = logging.getLogger("ray")
+    rays.handlers, rays.propagate = [], True

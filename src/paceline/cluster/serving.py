@@ -62,7 +62,7 @@ def application(args: Mapping[str, Any]) -> serve.Application:
         max_concurrent_requests=settings.max_concurrent_requests or DEFAULT_QUEUE_LIMIT,
     )
     share = Share(1, settings, per_machine=max(granted_cpus() // (settings.threads or 1), 1))
-    front = serve.deployment(
+    front: serve.Deployment = serve.deployment(
         serve.ingress()(_Ingress),
         name="Front",
         ray_actor_options={"num_cpus": 0},
@@ -88,12 +88,14 @@ class _Ingress:
 
 
 def _replicas(model: str, share: Share, keeps_jobs: bool, **options: Any) -> serve.Application:
+    routing: dict[str, Any] = {"request_router_class": AffinityRouter}
     deployment = serve.deployment(
         Replica,
         ray_actor_options={"num_cpus": share.cpus, "num_gpus": share.gpus},
         max_ongoing_requests=_NO_CAP,
-        request_router_config=RequestRouterConfig(request_router_class=AffinityRouter),
+        request_router_config=RequestRouterConfig(**routing),
         health_check_period_s=2,  # which is also how soon a dead one is replaced
+        health_check_timeout_s=10,
         graceful_shutdown_wait_loop_s=0.1,
         graceful_shutdown_timeout_s=DRAIN_SECONDS,
         logging_config=_ONLY_ERRORS,
@@ -114,7 +116,7 @@ def serve_replicas(model: str, share: Share, listener: socket.socket) -> None:
     try:
         _log.info("Starting replicas on Ray: %d. What follows is true of each.", share.replicas)
         replicas = _deploy(name, model, share, keeps_jobs=is_local)
-        for line in replicas.options(method_name="summary").remote().result():  # type: ignore[union-attr]
+        for line in replicas.options(method_name="summary").remote().result():
             _log.info("%s", line)
         _FrontServer(Front(replicas, settings, keeps_jobs=is_local), settings).run([listener])
     finally:
@@ -148,7 +150,7 @@ def _wait_for_replicas(name: str, wanted: int) -> None:
         if status.status == "DEPLOY_FAILED":
             cause = re.findall(r"^[\w.]*Error: (.+)$", status.message, re.MULTILINE)  # a traceback
             raise PacelineError(f"a replica could not start: {(cause or [status.message])[-1]}")
-        running = status.replica_states.get("RUNNING", 0)
+        running = sum(n for state, n in status.replica_states.items() if state == "RUNNING")
         if running >= wanted:
             return
         if time.monotonic() > deadline:
@@ -166,7 +168,7 @@ def _withdraw(name: str) -> None:
         serve.delete(name)
         status = serve.status()
         if not (status.applications or status.proxies):
-            serve.shutdown()
+            serve.shutdown()  # type: ignore[no-untyped-call]
 
 
 class _FrontServer(DrainingServer):
