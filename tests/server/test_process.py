@@ -1,5 +1,6 @@
 """Launch, idleness and shutdown."""
 
+import asyncio
 import contextlib
 import signal
 import socket
@@ -42,6 +43,21 @@ def test_an_idle_server_never_wakes(server):
         return (wakings(), process.cpu_times()) == before
 
     assert any(slept_through() for _ in range(5))  # at first, timers are still running down
+
+
+def test_a_busy_event_loop_accepts_many_connections_in_one_turn(serve, tiny_model):
+    server = serve(tiny_model())
+    assert server.http.get("/health").status_code == 200
+
+    async def accepted_in_three_turns():
+        with contextlib.ExitStack() as clients:
+            for _ in range(12):  # this holds up the loop, as a turn full of work would
+                clients.enter_context(socket.create_connection(("127.0.0.1", server.port)))
+            for _ in range(3):
+                await asyncio.sleep(0)
+            return len(server._server.server_state.connections) - 1
+
+    assert asyncio.run_coroutine_threadsafe(accepted_in_three_turns(), server._loop).result() == 12
 
 
 def test_the_command_line_loads_nothing_heavy_before_it_must():

@@ -28,6 +28,7 @@ from paceline.settings import Settings
 DRAIN_SECONDS = 25.0  # inside the 30 s that Kubernetes allows before it kills
 SWITCH_SECONDS = 0.001  # the longest that HTTP work keeps the next step from the GIL
 _LAST_WORDS_SECONDS = 2.0  # for clients to read their endings
+_ACCEPTS_IN_A_TURN = 16
 
 _log = logging.getLogger(__name__)
 
@@ -103,7 +104,10 @@ class DrainingServer(uvicorn.Server):
         yield
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
-        await super().startup(sockets)
+        # libuv accepts one connection from a socket in each turn of the loop. Under load turns are
+        # long, and newcomers, /health among them, would queue unseen in the kernel for seconds.
+        copies = [each.dup() for each in sockets or [] for _ in range(_ACCEPTS_IN_A_TURN - 1)]
+        await super().startup([*(sockets or []), *copies])
         for listener in sockets or []:
             self.announce(url_of(listener))
 
