@@ -20,8 +20,7 @@ def answer_room(submission: Submission, max_model_len: int) -> int:
         left -= params.n * submission.prompt_tokens * (1 + params.prompt_logprobs)
     room = wanted if left >= 0 else 0
     if params.logprobs is not None:
-        choices = params.n * max(len(submission.branches), 1)
-        room = min(room, left // (choices * (1 + params.logprobs)))
+        room = min(room, left // (submission.sequences * (1 + params.logprobs)))
     least = wanted if wanted < max_model_len else max(params.min_tokens, 1)
     if room < min(least, max_model_len):
         raise InvalidRequest(

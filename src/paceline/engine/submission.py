@@ -48,6 +48,10 @@ class Submission:
             raise InvalidRequest(rule, "ignore_eos")
 
     @property
+    def sequences(self) -> int:
+        return len(self.questions) or self.params.n * max(len(self.branches), 1)
+
+    @property
     def prompt_tokens(self) -> int:
         """What is shared counts once."""
         own = self.branches or [question.tokens for question in self.questions]

@@ -36,11 +36,10 @@ def reserve(size_bytes: int) -> None:
 def footprint_bytes(submission: Submission) -> int:
     """About what a request takes while it waits. Each question has its own copy of the prompt."""
     copied_tokens = len(submission.questions) * len(submission.prompt)
-    sequences = len(submission.questions) or submission.params.n * max(len(submission.branches), 1)
     return (
         _TOKEN_BYTES * submission.prompt_tokens
         + _SLOT_BYTES * copied_tokens
-        + _SEQUENCE_BYTES * sequences
+        + _SEQUENCE_BYTES * submission.sequences
     )
 
 
