@@ -6,6 +6,7 @@ import pytest
 
 from paceline.errors import InvalidRequest, Overloaded
 from paceline.records import StepResult
+from paceline.scheduling import blocks
 from tests.scheduling.harness import POLICIES, Drive, request
 
 every_policy = pytest.mark.parametrize("policy", POLICIES)
@@ -152,3 +153,14 @@ def test_a_step_does_no_more_work_when_the_queue_is_long(policy, kind):
         return lines
 
     assert lines_run(1000) < 1.1 * lines_run(100)
+
+
+def test_a_cached_prompt_is_hashed_once_however_many_siblings_arrive_with_it(monkeypatch):
+    drive, hashes, real = Drive(), [], blocks.blake2b
+    drive.run(request("first", 1601, 1))
+    monkeypatch.setattr(blocks, "blake2b", lambda *a, **k: hashes.append(1) or real(*a, **k))
+    again = request("again", 1, 1, n=50)
+    again.prompt = request("first", 1601, 1).prompt
+    drive.add(again)
+    assert [each.cached_on_arrival for each in again.sequences] == [1600] * 50
+    assert len(hashes) == 100

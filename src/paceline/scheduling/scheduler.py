@@ -86,6 +86,8 @@ class Scheduler:
             request.max_tokens = min(request.max_tokens, self.max_length - shortest)
         self._make_sequences(request)
         for sequence in request.sequences:
+            # What the first has hashed of their common prompt need not be hashed for each.
+            sequence.keys = request.sequences[0].keys[: sequence.shared_tokens // BLOCK_TOKENS]
             self._seats.wait(sequence)
             self._policy.enqueue(sequence)
 
