@@ -157,10 +157,10 @@ def test_a_step_does_no_more_work_when_the_queue_is_long(policy, kind):
 
 def test_a_cached_prompt_is_hashed_once_however_many_siblings_arrive_with_it(monkeypatch):
     drive, hashes, real = Drive(), [], blocks.blake2b
-    drive.run(request("first", 1601, 1))
+    [first] = drive.run(request("first", 1601, 1))
     monkeypatch.setattr(blocks, "blake2b", lambda *a, **k: hashes.append(1) or real(*a, **k))
     again = request("again", 1, 1, n=50)
-    again.prompt = request("first", 1601, 1).prompt
+    again.prompt = first.prompt
     drive.add(again)
     assert [each.cached_on_arrival for each in again.sequences] == [1600] * 50
     assert len(hashes) == 100
