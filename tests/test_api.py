@@ -10,7 +10,7 @@ import pytest
 
 import paceline
 from paceline import LLM, InvalidRequest, PacelineError, SamplingParams
-from tests.serving import wait_until
+from tests.serving import Gate, wait_until
 
 GREEDY = SamplingParams(temperature=0, max_tokens=4)
 ENDLESS = SamplingParams(ignore_eos=True, n=8)
@@ -111,6 +111,9 @@ def test_mistakes_are_named_before_any_work(llm, tiny_model):
         with pytest.raises(InvalidRequest, match=words):
             call()
     assert llm._engine.stats.output_tokens == before
+    with pytest.raises(InvalidRequest, match="surrogate") as refusal:
+        llm.decide("\ud800", {"q": {"type": "noul"}})
+    assert refusal.value.field is None  # and not the place of the character
     with pytest.raises(PacelineError, match="did you mean max_num_seqs"):
         LLM(tiny_model(), max_seqs=2)
 
@@ -124,6 +127,21 @@ def test_closing_ends_calls_under_way_and_refuses_more(tiny_model):
     with pytest.raises(PacelineError, match="closed"):
         llm.generate("hi")
     llm.close()
+
+
+def test_a_step_that_raises_or_hangs_is_an_error_and_the_next_call_works(tiny_model, monkeypatch):
+    with LLM(tiny_model()) as llm:
+        gate = llm._engine.loop.runner = Gate(llm._engine.loop.runner)
+        gate.error = RuntimeError("broken")
+        with pytest.raises(PacelineError, match="step failed"):
+            list(llm.stream("hi"))
+        gate.error = None
+        gate.hold()
+        with monkeypatch.context() as patch, pytest.raises(PacelineError, match="no progress"):
+            patch.setattr("paceline.engine.engine.STALL_SECONDS", 0.01)
+            llm.generate("hi")
+        gate.allow()
+        assert llm.generate("hi", GREEDY).output_tokens == 4
 
 
 def test_a_forgotten_model_stops_its_thread(tiny_model):

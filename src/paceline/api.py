@@ -7,12 +7,12 @@ import warnings
 import weakref
 from collections.abc import Callable, Generator, Mapping, Sequence
 from numbers import Integral
-from queue import SimpleQueue
+from queue import Empty, SimpleQueue
 from typing import Any, Self, overload
 
 from paceline.engine import DEFAULT_MODEL, DEFAULT_QUEUE_LIMIT
 from paceline.engine.launch import launch
-from paceline.engine.outputs import Aborted, Completion, Delta, Report
+from paceline.engine.outputs import Aborted, Completion, Delta, Report, Unavailable
 from paceline.engine.params import SamplingParams
 from paceline.engine.prompts import Message
 from paceline.engine.submission import Submission
@@ -21,6 +21,8 @@ from paceline.protocols.decisions import Decision, DecisionRequest
 from paceline.settings import OPTIONS, Settings
 
 Params = SamplingParams | Sequence[SamplingParams] | None
+
+_WATCH_SECONDS = 0.5
 
 
 class LLM:
@@ -128,7 +130,7 @@ class LLM:
                 for submission in submissions[sent : len(done) + window]:
                     sent += 1
                     self._submit(submission, reports)
-                for request_id, ending in reports.get():
+                for request_id, ending in self._next(reports):
                     if isinstance(ending, PacelineError):
                         raise ending
                     assert isinstance(ending, Completion)
@@ -144,7 +146,7 @@ class LLM:
         try:
             self._submit(submission, reports)
             while True:
-                for _, event in reports.get():
+                for _, event in self._next(reports):
                     if isinstance(event, PacelineError):
                         raise event
                     if isinstance(event, Completion):
@@ -152,6 +154,15 @@ class LLM:
                     yield event
         finally:
             self._engine.abort(submission.id, Aborted("the stream was closed"))
+
+    def _next(self, reports: SimpleQueue[Report]) -> Report:
+        """A stuck engine cannot end its own requests."""
+        while True:
+            try:
+                return reports.get(timeout=_WATCH_SECONDS)
+            except Empty:
+                if stall := self._engine.stall():
+                    raise Unavailable(stall) from None
 
     def _submit(self, submission: Submission, reports: SimpleQueue[Report]) -> None:
         submission.received = time.monotonic()  # its timing starts now, not when it was checked

@@ -14,7 +14,7 @@ class Problems(InvalidRequest):
             f"{place}: {problem['msg']}" if place and not place.isdigit() else problem["msg"]
             for place, problem in zip(places, problems, strict=True)
         ]
-        super().__init__("; ".join(lines), places[0] or None)
+        super().__init__("; ".join(lines), None if places[0].isdigit() else places[0] or None)
         self.problems = problems
 
 
