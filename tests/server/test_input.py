@@ -2,6 +2,7 @@
 
 import gzip
 import json
+import re
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -10,6 +11,7 @@ from paceline.protocols.openai.requests import ChatRequest, CompletionRequest, S
 from paceline.protocols.tgi.requests import Parameters
 from paceline.protocols.tokens import TokenizeRequest
 from paceline.server.body import MAX_BODY_BYTES
+from tests.routes import ROUTES, error_message
 
 CHAT, TEXT = "/v1/chat/completions", "/v1/completions"
 HI = [{"role": "user", "content": "hi"}]
@@ -278,6 +280,13 @@ def test_a_request_that_can_never_fit_gets_both_numbers(serve, tiny_model):
         assert error["param"] == "prompt"
         assert f"{length} tokens" in error["message"]
         assert "256" in error["message"]
+    for route in ROUTES:
+        reply = small.complete("x" * 300, route, stream=True)
+        assert reply.status_code == (422 if route in ("tgi", "decision") else 400)
+        assert re.search(
+            r"\b[34]\d\d tokens.* 25[56] \(--kv-cache", error_message(route, reply.text)
+        )
+        assert small.complete("hi", route, max_tokens=1).status_code == 200
     assert small.complete([5] * 255).json()["usage"]["completion_tokens"] == 1
     generous = small.complete("hi", max_tokens=1_000_000, ignore_eos=True).json()
     assert generous["usage"]["total_tokens"] == 256
