@@ -109,10 +109,10 @@ class Load:
         record.readings.append(reading)
         await self._look_back()
 
-    async def _look_back(self) -> None:
+    async def _look_back(self, overlap_seconds: float = 3) -> None:
         """Note how the engine ended each recent request, and its metrics."""
         asked_at = time.monotonic()
-        last = asked_at - self._looked_back_at + 3
+        last = asked_at - self._looked_back_at + overlap_seconds
         run = json.loads(await self._get(f"/run?steps=0&last={last:.0f}s"))
         self._looked_back_at = max(self._looked_back_at, asked_at)
         for request in run["requests"]:
@@ -174,7 +174,8 @@ class Load:
             if not self.record.metrics["requests_open"]:
                 break
             await asyncio.sleep(0.2)
-        await self._look_back()  # now that nothing can end between its two questions
+        # Nothing can end now. The long look makes up for any that a stalled machine cut short.
+        await self._look_back(overlap_seconds=3600)
 
     async def _send(self, ask: Ask) -> Told:
         told, _ = await tell(self._port, ask)
