@@ -7,11 +7,18 @@ import subprocess
 import sys
 import tempfile
 import time
+from functools import partial
 from pathlib import Path
 
 import psutil
 import pytest
 
+from paceline.cluster.session import ray_session
+from paceline.errors import PacelineError
+from paceline.jobs.results import ResultFile
+from paceline.jobs.rows import request_rows
+from paceline.jobs.source import Source
+from paceline.settings import Settings
 from tests import serving
 from tests.job_files import QUESTIONS, answers, jsonl, parsed, sampled_rows
 from tests.serving import wait_until
@@ -150,6 +157,24 @@ def test_a_killed_driver_leaves_nothing_and_resumes_on_two_nodes_where_a_worker_
     assert f"({len(kept)} from an earlier run)" in ending(job)[1]
     wait_until(lambda: not workers(new_processes()))
     assert set(kept) < set(OUT.read_text().splitlines())
+    assert contents(OUT) == alone(start)[1]
+
+
+def test_a_job_may_take_several_passes_and_keeps_to_its_model(
+    start, two_nodes, tiny_model, monkeypatch
+):
+    path = Path("in.jsonl")
+    path.write_text(jsonl(sampled_rows(5)))
+    source = Source(path, partial(request_rows, path))
+    settings = Settings(ray_address=two_nodes)
+    with ray_session(settings) as share, ResultFile(OUT, source.digest, source.count) as results:
+        from paceline.cluster import jobs
+
+        monkeypatch.setattr(jobs, "PASS_CHUNKS", 3)
+        list(jobs.spread_job(source, results, "tiny", share))
+        with pytest.raises(PacelineError, match="has other weights"):
+            list(jobs.spread_job(source, results, str(tiny_model(seed=1)), share))
+        results.finish()
     assert contents(OUT) == alone(start)[1]
 
 

@@ -12,7 +12,7 @@ import time
 import warnings
 from collections.abc import Generator, Iterator
 from contextlib import closing
-from functools import lru_cache
+from functools import lru_cache, partial
 from itertools import islice
 from queue import Empty, Queue
 from typing import Any
@@ -30,12 +30,12 @@ from paceline.jobs.source import Source
 MOST_CHUNK_ROWS = 8
 """A task costs the driver milliseconds, but a chunk's results all wait for its slowest row."""
 
-PASS_CHUNKS = 50_000
+PASS_CHUNKS = 20_000
 """Ray Data keeps a record of every block until its dataset ends, so a long job takes several."""
 
 _CHUNKS_PER_PLACE = 4  # the least, before chunks grow; so that a short job is spread evenly
 _RESTARTS = 3  # of one worker; with no limit, a row that exhausts memory would loop for ever
-_READ_AHEAD_BYTES = 16 * 2**20
+_BYTES_UNDER_WAY = 16 * 2**20  # for each worker: its chunks, those read ahead, and replies
 _MOST_UNWRITTEN_REPLIES = 64
 _TURN_SECONDS = 0.25
 _ROLL_CALL_SECONDS = 2
@@ -47,7 +47,7 @@ def spread_job(
     source: Source, results: ResultFile, model: str, share: Share
 ) -> Generator[None, None, None]:
     """`run_job`, on as many workers as `share` has replicas. It first yields once one is up."""
-    _configure()
+    _configure(share.replicas)
     is_up = False
     while True:  # a finished job gets a pass too, which checks that the model is the same
         with closing(_replies(_dataset(source, results, model, share))) as replies:
@@ -76,7 +76,7 @@ def _log_once(level: int, text: str) -> None:
     _log.log(level, "%s", text)
 
 
-def _configure() -> None:
+def _configure(replicas: int) -> None:
     logging.getLogger("ray.data").setLevel(logging.CRITICAL)
     warnings.filterwarnings("ignore", module=r"ray\.|paceline\.cluster\.jobs")
     context = ray.data.DataContext.get_current()
@@ -84,8 +84,9 @@ def _configure() -> None:
     context.target_max_block_size = 1  # so each chunk is a block, and each block a task
     context.memory_usage_poll_interval_s = None  # a thread for every task
     context.execution_no_progress_timeout_s = -1  # an answer, or a new node, may take any time
-    limits = ray.data.ExecutionResources.for_limits(object_store_memory=_READ_AHEAD_BYTES)
-    context.execution_options.resource_limits = limits
+    context.execution_options.resource_limits = ray.data.ExecutionResources.for_limits(
+        object_store_memory=replicas * _BYTES_UNDER_WAY
+    )
 
 
 def _dataset(source: Source, results: ResultFile, model: str, share: Share) -> ray.data.Dataset:
@@ -102,8 +103,7 @@ def _dataset(source: Source, results: ResultFile, model: str, share: Share) -> r
         enable_true_multi_threading=True,
     )
     undone = ray.data.from_items([0]).map_batches(
-        _read,
-        fn_args=(source, results.done_rows(), chunk_rows, share.folder, PASS_CHUNKS),
+        partial(_read, source, results.done_rows(), chunk_rows, share.folder, PASS_CHUNKS),
         num_cpus=0,
         label_selector={"ray.io/node-id": ray.get_runtime_context().get_node_id()},
     )
@@ -119,7 +119,7 @@ def _dataset(source: Source, results: ResultFile, model: str, share: Share) -> r
 
 
 def _read(
-    _: Any, source: Source, done: bytes, chunk_rows: int, folder: str, most_chunks: int
+    source: Source, done: bytes, chunk_rows: int, folder: str, most_chunks: int, _: object
 ) -> Iterator[pyarrow.Table]:
     """Runs on the driver's machine, so no other needs the file. An error travels as a chunk."""
     os.chdir(folder)
@@ -156,7 +156,8 @@ def _replies(dataset: ray.data.Dataset) -> Generator[Reply, None, None]:
     def fetch() -> None:
         try:
             for bundle in bundles:
-                for block in ray.get(list(bundle.block_refs)):
+                references: list[Any] = bundle.block_refs
+                for block in ray.get(references):
                     for reply in _contents(block):
                         arrived.put(reply)
             arrived.put(None)
@@ -186,13 +187,14 @@ def _replies(dataset: ray.data.Dataset) -> Generator[Reply, None, None]:
 
 
 def _lost_nodes() -> set[str]:
-    return {node["NodeID"] for node in ray.nodes() if not node["Alive"]}
+    nodes = ray.nodes()  # type: ignore[no-untyped-call]
+    return {node["NodeID"] for node in nodes if not node["Alive"]}
 
 
 def _explained(error: Exception) -> Exception:
     if not isinstance(error, ray.exceptions.RayError):
         return error
-    lines = [line.strip() for line in str(error).splitlines() if line.strip()]
-    return PacelineError(
-        f"a worker cannot go on, and the same command will resume the job; Ray says: {lines[-1]}"
-    )
+    cause = str(error).strip().rpartition("\n")[2]  # a remote traceback's last line
+    if "SYSTEM_ERROR" in cause:
+        cause = "it keeps dying, perhaps for lack of memory; try a lower --kv-cache-tokens"
+    return PacelineError(f"a worker cannot go on: {cause}")

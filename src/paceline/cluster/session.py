@@ -113,7 +113,8 @@ def _joined(address: str, log_to_driver: bool) -> Iterator[list[Mapping[str, flo
             "with the address that `ray start` printed"
         ) from None
     try:
-        yield [node["Resources"] for node in ray.nodes() if node["Alive"]]
+        nodes = ray.nodes()  # type: ignore[no-untyped-call]
+        yield [node["Resources"] for node in nodes if node["Alive"]]
     finally:
         ray.shutdown()
 

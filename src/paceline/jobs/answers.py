@@ -88,10 +88,12 @@ class _Window:
         self._to_repeat: list[Call] = []
 
     def submit(self, call: Call) -> bool:
-        if (self.calls and call.sequences > self._free_sequences) or not self._send(call):
+        if (self.calls and call.submission.sequences > self._free_sequences) or not self._send(
+            call
+        ):
             return False
         self.calls[call.submission.id] = call
-        self._free_sequences -= call.sequences
+        self._free_sequences -= call.submission.sequences
         return True
 
     def collect(self, seconds: float) -> list[Result]:
@@ -109,7 +111,7 @@ class _Window:
             call = self.calls[request_id]
             if isinstance(ending, Completion | InvalidRequest):  # a grammar can fail midway
                 del self.calls[request_id]
-                self._free_sequences += call.sequences
+                self._free_sequences += call.submission.sequences
                 results.append(call.result(ending))
             elif isinstance(ending, StepFailed) and call.tries < _TRIES:
                 self._to_repeat.append(call)

@@ -30,11 +30,6 @@ class Call:
     render: Callable[[Completion], Mapping[str, Any]]
     tries: int = 0
 
-    @property
-    def sequences(self) -> int:
-        submission = self.submission
-        return len(submission.questions) or submission.params.n * max(len(submission.branches), 1)
-
     def result(self, ending: Completion | InvalidRequest) -> Result:
         if isinstance(ending, InvalidRequest):
             return failure(self.row, ending)
