@@ -13,6 +13,7 @@ import psutil
 import pytest
 import yaml
 
+from paceline.errors import PacelineError
 from tests.cluster.replicas import (
     ENDLESS,
     ROOMY,
@@ -105,7 +106,9 @@ def test_the_example_config_serves_through_rays_proxy_and_scales(two_nodes, tiny
             server.http.headers["Authorization"] = "Bearer lab"
             reply = server.complete("Hello", max_tokens=9, ignore_eos=True, stream=True)
             assert len(events(reply.text)) == 9
-            assert server.http.get(f"/requests/{events(reply.text)[0]['id']}").status_code == 200
+            request_id = reply.headers.get_list("x-request-id")[0]  # the proxy adds another
+            assert request_id == events(reply.text)[0]["id"]
+            assert server.http.get(f"/requests/{request_id}").status_code == 200
 
             (first,) = ready(server)
             with contextlib.ExitStack() as clients:
@@ -118,6 +121,22 @@ def test_the_example_config_serves_through_rays_proxy_and_scales(two_nodes, tiny
             wait_until(lambda: [*by_replica(server, "requests_open").values()] == [0])
         finally:
             driver.send_signal(signal.SIGINT)
+
+
+@pytest.mark.parametrize(
+    ("args", "advice"),
+    [
+        ({"replicas": 2}, "use num_replicas"),
+        ({"thread": 2}, "did you mean threads"),
+        ({"max-num-seqs": 0}, "at least 1"),
+    ],
+)
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")  # importing Ray gives many
+def test_a_config_with_wrong_args_says_what_to_change(args, advice):
+    from paceline.cluster.serving import application
+
+    with pytest.raises(PacelineError, match=advice):
+        application(args)
 
 
 def test_losing_a_node_costs_only_its_requests(

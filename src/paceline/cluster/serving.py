@@ -173,7 +173,9 @@ def _withdraw(name: str) -> None:
 
 class _FrontServer(DrainingServer):
     def __init__(self, front: Front, settings: Settings) -> None:
-        super().__init__(front, settings, front, front)
+        queues = (settings.max_concurrent_requests or 1) * (settings.replicas or 1)
+        # The limit on connections follows from this. Ray has raised the one on open files.
+        super().__init__(front, replace(settings, max_concurrent_requests=queues), front, front)
         self._front = front
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
