@@ -116,6 +116,18 @@ def test_a_table_resumes_can_be_scored_again_and_is_never_overwritten(decide):
     assert not Path("in.csv.results.jsonl").exists()
 
 
+@pytest.mark.parametrize("key", ["answers", "angry", "noul"])
+def test_a_result_that_was_edited_by_hand_is_named(decide, key):
+    Path("in.csv").write_text(TABLE)
+    decide(f"{ASK} -o out.csv")
+    Path("out.csv").unlink()
+    results = Path("out.csv.results.jsonl")
+    results.write_text(results.read_text().replace(f'"{key}":', '"other":', 1))
+    line = parsed(results.read_text())[0]["paceline"]["line"]
+    assert f"the result for line {line} has been changed" in decide(f"{ASK} -o out.csv").error
+    assert not Path("out.csv").exists()
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [

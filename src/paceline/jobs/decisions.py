@@ -6,16 +6,21 @@ from collections.abc import Iterator, Sequence
 from functools import partial
 from pathlib import Path
 
+from pydantic import TypeAdapter, ValidationError
+
 from paceline.errors import PacelineError
 from paceline.jobs.accuracy import Score, score
 from paceline.jobs.disk import replacing
 from paceline.jobs.results import ResultFile, parse_result
-from paceline.jobs.rows import DECISIONS, Result, request_rows
+from paceline.jobs.rows import DECISIONS, Result, Row, request_rows
 from paceline.jobs.source import Source, require_file
 from paceline.jobs.table import TextTable
 from paceline.protocols.decisions import DecisionRequest
+from paceline.protocols.decisions.shapes import Answer
 from paceline.protocols.wire import to_json
 from paceline.textfiles import JsonReader, open_text
+
+_ANSWERS = TypeAdapter(dict[str, Answer])
 
 
 class DecisionJob:
@@ -50,7 +55,7 @@ class DecisionJob:
 
     def answers(self, results: ResultFile) -> Iterator[bytes]:
         """The whole output, in the input's order. Every row must have its result."""
-        ordered = map(parse_result, results.lines())
+        ordered = (result for _, result in self._answered(results))
         if self.table:
             yield from self.table.answered(ordered, any_failed=results.tally.failed > 0)
         elif self.is_single:
@@ -62,7 +67,7 @@ class DecisionJob:
             yield from map(_line, ordered)
 
     def scores(self, results: ResultFile) -> dict[str, Score]:
-        return score(zip(self.source.rows(), map(parse_result, results.lines()), strict=True))
+        return score(self._answered(results))
 
     def check_output(self, path: Path, results: ResultFile) -> None:
         """A table has no room for a mark, so it is this job's only if the results reproduce it."""
@@ -81,6 +86,24 @@ class DecisionJob:
         self.check_output(path, results)
         with replacing(path.resolve()) as file:
             file.writelines(self.answers(results))
+
+    def _answered(self, results: ResultFile) -> Iterator[tuple[Row, Result]]:
+        for row, result in zip(self.source.rows(), map(parse_result, results.lines()), strict=True):
+            if not (result.failed or _fits(row, result)):
+                raise PacelineError(
+                    f"{results.path}: the result for line {row.line} has been changed, and no "
+                    "longer answers its questions; delete it, and the row will be run again"
+                )
+            yield row, result
+
+
+def _fits(row: Row, result: Result) -> bool:
+    try:
+        answers = _ANSWERS.validate_python(result.body.get("answers"), strict=True)
+    except ValidationError:
+        return False
+    asked = {name: question["type"] for name, question in row.body["questions"].items()}
+    return {name: answer["type"] for name, answer in answers.items()} == asked
 
 
 def _requests(path: Path, is_json: bool) -> Source:
