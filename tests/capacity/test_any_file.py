@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 
 from paceline import simulate
 from paceline.capacity.prompt_files import read_prompts
+from paceline.capacity.run import run_lines
 from paceline.capacity.workload_files import read_workload
 from paceline.errors import PacelineError
 
@@ -110,7 +111,7 @@ def test_a_table_or_a_trace(tmp_path, table):
 @pytest.fixture(scope="module")
 def run_file():
     rows = [ROWS[0], ROWS[0] | {"id": "b"}, ROWS[1]]
-    return json.loads("".join(simulate(rows, cost="step=1", steps=True).lines()))
+    return json.loads("".join(run_lines(simulate(rows, cost="step=1", steps=True))))
 
 
 @settings(QUICK, max_examples=40)

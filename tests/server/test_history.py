@@ -2,7 +2,8 @@ import json
 
 import pytest
 
-from paceline import Run, simulate
+from paceline import simulate
+from paceline.capacity.run import run_of_document
 from paceline.engine import history
 from tests.serving import read_reply, wait_until
 
@@ -15,7 +16,7 @@ def small(serve, tiny_model):
 
 
 def recent(server, **query):
-    return Run.from_document(server.http.get("/run", params=query).json(), "the server")
+    return run_of_document(server.http.get("/run", params=query).json(), "the server")
 
 
 def answer(server, prompt, **body):

@@ -13,7 +13,7 @@ import aiohttp
 from paceline.capacity.bodies import Bodies
 from paceline.capacity.exchange import Reply, send
 from paceline.capacity.remote import CHAT, COMPLETIONS, DECISIONS, Remote
-from paceline.capacity.run import Run, is_run
+from paceline.capacity.run import Run, is_run, run_of_document
 from paceline.capacity.workload import Call, Workload
 from paceline.errors import PacelineError
 
@@ -41,7 +41,7 @@ class Probe:
         """A Paceline server's settings and step cost, as a run with nothing in it."""
         try:
             document = await self.remote.get(self.session, "/run?last=0&steps=0")
-            return Run.from_document(document, "") if is_run(document) else None
+            return run_of_document(document, "") if is_run(document) else None
         except PacelineError:  # a gateway in front may keep other routes to itself
             return None
 

@@ -10,7 +10,7 @@ from urllib.parse import urlsplit
 import aiohttp
 
 from paceline.capacity.exchange import network_problem
-from paceline.capacity.run import Run, is_run
+from paceline.capacity.run import Run, is_run, run_of_document
 from paceline.errors import PacelineError
 
 COMPLETIONS, CHAT, DECISIONS = "/v1/completions", "/v1/chat/completions", "/v1/systemone"
@@ -94,7 +94,7 @@ class Remote:
                 raise PacelineError(message)  # it has replicas, and says where each one's run is
         if status != 200 or not is_run(document):
             raise PacelineError(f"{self.root} has no GET /run, so it is not a Paceline server")
-        return Run.from_document(document, f"{self.root}/run")
+        return run_of_document(document, f"{self.root}/run")
 
     def is_this_machine(self) -> bool:
         """Only an address of this machine can be bound to. Nothing is sent."""

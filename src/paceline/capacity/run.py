@@ -225,7 +225,7 @@ class Run:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the run file. Whatever stops the write, an earlier file at `path` stays whole."""
-        write_whole(Path(path), self.lines())
+        write_whole(Path(path), run_lines(self))
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "Run":
@@ -234,42 +234,43 @@ class Run:
         values = list(tables.json_values(str(path), text)) if tables.is_json(text) else []
         if len(values) != 1 or not is_run(values[0][1]):
             raise PacelineError(f"{path} is not a run file; `paceline simulate -o` writes one")
-        return cls.from_document(values[0][1], str(path))
+        return run_of_document(values[0][1], str(path))
 
-    @classmethod
-    def from_document(cls, document: dict[str, Any], source: str) -> "Run":
-        from pydantic import TypeAdapter, ValidationError  # slow to import, and seldom needed
 
-        version = document["version"]
-        if type(version) not in (int, float) or version < 1:
-            raise PacelineError(f"{source}: {version!r:.40} is not a version of the run file")
-        if version > VERSION:
-            raise PacelineError(
-                f"{source} is a run file of version {version}, and this Paceline reads up to "
-                f"version {VERSION}; upgrade Paceline to open it"
-            )
-        try:
-            run = TypeAdapter(cls).validate_python(document)
-        except ValidationError as error:
-            first = error.errors()[0]
-            where = ".".join(map(str, first["loc"]))
-            raise PacelineError(f"{source}, at {where}: {first['msg']}") from None
-        _check_requests(run.requests, source)
-        return run
+def run_of_document(document: dict[str, Any], source: str) -> Run:
+    from pydantic import TypeAdapter, ValidationError  # slow to import, and seldom needed
 
-    def lines(self) -> Iterator[str]:
-        """JSON with a line for each request and step, which reads and compares well."""
-        encode = json.JSONEncoder(default=vars, allow_nan=False).encode
-        yield f'{{"version": {VERSION}'
-        for name, value in vars(self).items():
-            if isinstance(value, list):
-                yield f',\n "{name}": ['
-                for index, item in enumerate(value):
-                    yield f"{',' if index else ''}\n  {encode(item)}"
-                yield "\n ]"
-            elif value is not None:
-                yield f',\n "{name}": {encode(value)}'
-        yield "\n}\n"
+    version = document["version"]
+    if type(version) not in (int, float) or version < 1:
+        raise PacelineError(f"{source}: {version!r:.40} is not a version of the run file")
+    if version > VERSION:
+        raise PacelineError(
+            f"{source} is a run file of version {version}, and this Paceline reads up to "
+            f"version {VERSION}; upgrade Paceline to open it"
+        )
+    try:
+        run = TypeAdapter(Run).validate_python(document)
+    except ValidationError as error:
+        first = error.errors()[0]
+        where = ".".join(map(str, first["loc"]))
+        raise PacelineError(f"{source}, at {where}: {first['msg']}") from None
+    _check_requests(run.requests, source)
+    return run
+
+
+def run_lines(run: Run) -> Iterator[str]:
+    """JSON with a line for each request and step, which reads and compares well."""
+    encode = json.JSONEncoder(default=vars, allow_nan=False).encode
+    yield f'{{"version": {VERSION}'
+    for name, value in vars(run).items():
+        if isinstance(value, list):
+            yield f',\n "{name}": ['
+            for index, item in enumerate(value):
+                yield f"{',' if index else ''}\n  {encode(item)}"
+            yield "\n ]"
+        elif value is not None:
+            yield f',\n "{name}": {encode(value)}'
+    yield "\n}\n"
 
 
 def is_run(document: object) -> bool:

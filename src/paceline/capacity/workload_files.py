@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from paceline.capacity import tables
-from paceline.capacity.run import Prefix, Run, ServiceTier, is_run
+from paceline.capacity.run import Prefix, Run, ServiceTier, is_run, run_of_document
 from paceline.capacity.tables import Row, Table
 from paceline.capacity.workload import MOST_QUESTIONS, QUESTION_TOKENS, Call, Workload
 from paceline.errors import PacelineError
@@ -195,7 +195,7 @@ def read_file(path: Path) -> Workload | Run:
         return _workload(tables.table_of_csv(source, text, known + list(_OWN.optional)))
     values = list(tables.json_values(source, text))
     if len(values) == 1 and is_run(values[0][1]):
-        return Run.from_document(values[0][1], source)
+        return run_of_document(values[0][1], source)
     return _workload(tables.table_of_objects(source, values))
 
 

@@ -9,6 +9,7 @@ from typing import Any
 
 from fastapi import APIRouter, Response
 
+from paceline.capacity.run import run_lines
 from paceline.capacity.story import story
 from paceline.engine.engine import Engine
 from paceline.engine.history import MOST_REQUESTS, MOST_STEPS
@@ -37,7 +38,7 @@ def history_routes(engine: Engine) -> APIRouter:
 
         def write() -> Response:
             began = time.thread_time()
-            text = "".join(history.run(name, seconds, most).lines())
+            text = "".join(run_lines(history.run(name, seconds, most)))
             # What this cost, by which the page paces its polling.
             cost = {"Server-Timing": f"cpu;dur={1000 * (time.thread_time() - began):.3f}"}
             return Response(text, headers=cost, media_type="application/json")

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from paceline.capacity.compare import compare
-from paceline.capacity.run import Run
+from paceline.capacity.run import Run, run_lines
 from paceline.errors import PacelineError
 
 
@@ -24,7 +24,7 @@ def report_json(shown: Sequence[Shown]) -> str:
 
 def _entry(shown: Shown) -> str:
     try:
-        run = "".join(shown.run.lines())
+        run = "".join(run_lines(shown.run))
     except ValueError:
         raise PacelineError(f"{shown.name} has NaN or Infinity in place of a number") from None
     name, findings = json.dumps(shown.name), json.dumps(shown.findings)

@@ -12,7 +12,7 @@ from dataclasses import asdict
 from string import ascii_uppercase
 from typing import Any
 
-from paceline.capacity.run import Run
+from paceline.capacity.run import Run, run_lines
 from paceline.errors import InvalidRequest, PacelineError
 from paceline.web.presets import PRESETS, STOPS
 
@@ -66,4 +66,4 @@ def answer(question: Mapping[str, Any]) -> Run:
 
 if __name__ == "__main__":
     os.nice(10)  # real requests come first
-    sys.stdout.writelines(answer(json.loads(sys.argv[1])).lines())
+    sys.stdout.writelines(run_lines(answer(json.loads(sys.argv[1]))))
