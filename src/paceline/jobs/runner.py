@@ -52,7 +52,10 @@ def model_mark(engine: Engine) -> ModelMark:
     digest = hashlib.sha256(str(quantization).encode())
     for name in _DEFINING_FILES:
         if name in names:
-            digest.update((model.folder / name).read_bytes())
+            # In pieces: the allocator would keep a tokenizer's megabytes for each thread that asks.
+            with (model.folder / name).open("rb") as file:
+                while piece := file.read(2**16):
+                    digest.update(piece)
     for path in files.weight_files(model.folder / files.weights_entry(names, model.name)):
         with path.open("rb") as file:
             size_bytes = path.stat().st_size
