@@ -29,6 +29,7 @@ from benchmarks.soak.traffic import CACHE_TOKENS, Ask
 _OPTIONS = (
     *("--kv-cache-tokens", str(CACHE_TOKENS), "--max-num-seqs", "12"),
     *("--max-concurrent-requests", str(QUEUE_LIMIT), "--log-format", "json"),
+    *("--max-num-batched-tokens", "96"),  # so that a warm-up reaches it on a slow machine too
 )
 _FAULTS_SHOWN = 5
 
