@@ -6,11 +6,13 @@ import signal
 import socket
 import subprocess
 import sys
+import threading
 import time
 
 import psutil
 import pytest
 
+from paceline.server import flow
 from tests.routes import ROUTES, STREAMING, error_message
 from tests.serving import events, read_reply, wait_until
 
@@ -116,6 +118,22 @@ def test_a_drain_refuses_newcomers(serve, tiny_model):
         assert "shutting down" in error_message(route, late.text)
     server.gate.allow()
     assert len(events(read_reply(running)[1])) == 3
+    server.thread.join()
+
+
+def test_a_drain_waits_for_a_long_reply_that_is_still_being_written(serve, tiny_model, monkeypatch):
+    monkeypatch.setattr("paceline.server.process._LAST_WORDS_SECONDS", 0.2)
+    server, written = serve(tiny_model()), threading.Event()
+    flow._reply_worker.submit(written.wait)
+    try:
+        connection = server.send("a", max_tokens=30, logprobs=20, ignore_eos=True)
+        server.wait_for('requests_total{outcome="completed"}', 1)
+        server.signal()
+        server.thread.join(0.6)
+        assert server.thread.is_alive()
+    finally:
+        written.set()
+    assert read_reply(connection)[0] == 200
     server.thread.join()
 
 

@@ -7,6 +7,7 @@ import gc
 import itertools
 import json
 import socket
+import weakref
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from threading import Event, current_thread
@@ -321,7 +322,7 @@ def test_many_logprobs_are_written_beside_the_event_loop_and_a_token_at_a_time(
     reply = server.complete([5] * 200, echo=True, logprobs=20, max_tokens=1, stream=stream)
     (document,) = events(reply.text) if stream else [reply.json()]
     assert len(document["choices"][0]["logprobs"]["top_logprobs"]) == 201
-    assert all(thread.startswith("paceline-text") for thread, _ in written)
+    assert all(thread.startswith("paceline-reply") for thread, _ in written)
     assert stream or max(size for _, size in written) < len(reply.text) / 10
 
 
@@ -343,3 +344,25 @@ def test_work_that_waits_for_a_thread_is_dropped_when_its_client_leaves(
         go_on.set()
     server.engine.compiler._workers.shutdown()
     assert compiled == []
+
+
+def test_behind_a_backlog_of_prompts_a_stream_goes_on_and_a_leavers_body_is_let_go(
+    serve, tiny_model, monkeypatch
+):
+    server, go_on, waiting = serve(tiny_model()), Event(), []
+    real = flow.text_work
+
+    def noting(request, work, long):
+        waiting.extend([weakref.ref(work)] * long)
+        return real(request, work, long)
+
+    monkeypatch.setattr(flow, "text_work", noting)
+    flow._text_worker.submit(go_on.wait)
+    try:
+        with server.send("long " * 1000):
+            [work] = wait_until(lambda: waiting)
+        wait_until(lambda: gc.collect() >= 0 and work() is None)
+        reply = server.complete("a", max_tokens=30, logprobs=20, n=16, stream=True)
+        assert reply.text.endswith("data: [DONE]\n\n")
+    finally:
+        go_on.set()

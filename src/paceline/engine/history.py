@@ -24,6 +24,7 @@ MOST_STEPS = 4000
 MOST_BYTES = 16 * 2**20  # for what grows with a request's length
 
 _BYTES_PER_KEY = 64
+_ONLY_THE_LATEST = f"Only the latest {MOST_REQUESTS:,} refusals are counted."
 
 
 @dataclass(slots=True)
@@ -123,10 +124,6 @@ class History:
         scheduler, now = self._scheduler, self._since(time.monotonic())
         since = 0.0 if seconds is None else now - seconds
         opened, kept = list(self._open.values()), self._ended.copy()
-        refused = self._refused.copy()
-        # Whichever kind is forgotten first sets the start, so that the two stay in proportion.
-        if len(refused) == MOST_REQUESTS:
-            since = max(since, refused[0].arrival)
         ended = [each for each in kept.values() if each.ended_at > since]
         ended.sort(key=lambda each: each.record.arrival)
         steps = [each for each in self._steps.copy() if each.record.end > since]
@@ -138,7 +135,8 @@ class History:
 
         requests = list(map(without_name, (each.record for each in ended), _prefixes(ended)))
         start = max(since, self._forgotten_until)
-        requests += (record for record in refused if record.arrival >= start)
+        refused = [record for record in self._refused.copy() if record.arrival >= start]
+        requests += refused
         requests.sort(key=lambda record: record.arrival)
         still_open = [self._record(it.request) for it in opened if it.request.id not in kept]
         settings = {name: getattr(scheduler.settings, name) for name in SCHEDULING_OPTIONS}
@@ -149,7 +147,7 @@ class History:
             measurement={
                 "workload": "recent traffic",
                 "model": name,
-                "notes": [],
+                "notes": [_ONLY_THE_LATEST] * (len(refused) == MOST_REQUESTS),
                 "cost": {term: value for term, value in cost.terms().items() if value},
                 "now": now,
             },

@@ -1,6 +1,5 @@
 """The application: its routes, and what each kind of error becomes."""
 
-import time
 from collections.abc import Callable
 from functools import partial
 
@@ -45,13 +44,7 @@ def create_app(engine: Engine, relay: Relay, keeps_jobs: bool = True) -> FastAPI
         app.include_router(router)
     guard(app, engine.settings)
     measures = Metrics(engine)
-
-    def count_refusal(status: int) -> None:
-        measures.count_refusal(status)
-        if status == 429:
-            engine.loop.history.add_refusal(time.monotonic())
-
-    handle_errors(app, count_refusal)
+    handle_errors(app, measures.count_refusal)
 
     @app.get("/metrics", response_class=PlainTextResponse)
     async def metrics() -> Response:

@@ -14,6 +14,7 @@ from starlette.responses import Response
 from paceline.engine.engine import Engine
 from paceline.engine.outputs import Choice, Completion, Delta, Event
 from paceline.engine.submission import Submission
+from paceline.errors import Overloaded
 from paceline.records import Logprobs
 from paceline.server.body import read_body
 from paceline.server.failures import error_response
@@ -27,6 +28,7 @@ _FEW_LOGPROBS = 256
 
 # One thread, so that a burst of long prompts takes at most one core from the batch.
 _text_worker = ThreadPoolExecutor(1, "paceline-text")
+_reply_worker = ThreadPoolExecutor(1, "paceline-reply")  # so that no stream waits for those prompts
 
 _Result = TypeVar("_Result")
 
@@ -35,7 +37,11 @@ async def text_work(request: Request, work: Callable[[], _Result], long: bool) -
     """Parse and tokenise: off the event loop if it is `long`."""
     if not long:
         return work()
-    return await unless_client_leaves(request, _text_worker.submit(work))
+    pending = [work]
+    try:
+        return await unless_client_leaves(request, _text_worker.submit(lambda: pending.pop()()))
+    finally:
+        pending.clear()  # cancelled work stays in the worker's queue, and would keep its body there
 
 
 @dataclass(slots=True)
@@ -60,13 +66,17 @@ class Flow:
     ) -> Response:
         """`translate` takes the body, and when it was received on the monotonic clock."""
         received = time.monotonic()
-        body = await read_body(request)
-        self._engine.check_room()  # under overload, spend nothing on a request that gets no place
-        long = len(body) > SHORT_BODY_BYTES
-        exchange = await text_work(request, lambda: translate(body, received), long)
-        return await self.answer(request, exchange)
+        try:
+            body = await read_body(request)
+            self._engine.check_room()  # under overload, spend nothing on one that gets no place
+            long = len(body) > SHORT_BODY_BYTES
+            exchange = await text_work(request, lambda: translate(body, received), long)
+            return await self._answer(request, exchange)
+        except Overloaded:
+            self._engine.loop.history.add_refusal(time.monotonic())
+            raise
 
-    async def answer(self, request: Request, exchange: Exchange) -> Response:
+    async def _answer(self, request: Request, exchange: Exchange) -> Response:
         submission = exchange.submission
         reserve(footprint_bytes(submission))
         if submission.grammar:  # a short schema can still be slow to compile
@@ -75,26 +85,25 @@ class Flow:
         inbox = self._relay.open(submission)
         if submission.stream:
             assert exchange.event
-            render = partial(_render, exchange.event)
+            render = partial(self._render, exchange.event)
             return EventStream(self._relay, inbox, render, exchange.stream_headers)
         ending = await wait_for_ending(self._relay, inbox, request)
         if not isinstance(ending, Completion):
             response = error_response(request.scope, ending)
             response.headers["X-Request-Id"] = submission.id  # by which /requests tells its story
             return response
-        return await _write(lambda: exchange.whole(ending), ending.choices)
+        return await self._write(lambda: exchange.whole(ending), ending.choices)
 
+    async def _render(self, event: Callable[[Event], str], events: list[Event]) -> str:
+        deltas = [each for each in events if isinstance(each, Delta) and each.logprobs]
+        return await self._write(lambda: "".join(map(event, events)), deltas)
 
-async def _render(event: Callable[[Event], str], events: list[Event]) -> str:
-    deltas = [each for each in events if isinstance(each, Delta) and each.logprobs]
-    return await _write(lambda: "".join(map(event, events)), deltas)
-
-
-async def _write(work: Callable[[], _Result], parts: Sequence[Choice | Delta]) -> _Result:
-    """Write a reply: off the event loop if its `parts` have many logprobs."""
-    if sum(map(_logprobs, parts)) <= _FEW_LOGPROBS:
-        return work()
-    return await asyncio.wrap_future(_text_worker.submit(work))
+    async def _write(self, work: Callable[[], _Result], parts: Sequence[Choice | Delta]) -> _Result:
+        """Write a reply: off the event loop if its `parts` have many logprobs."""
+        if sum(map(_logprobs, parts)) <= _FEW_LOGPROBS:
+            return work()
+        with self._relay.writing():
+            return await asyncio.wrap_future(_reply_worker.submit(work))
 
 
 def _logprobs(part: Choice | Delta) -> int:

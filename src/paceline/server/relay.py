@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+from collections.abc import Iterator
 
 from paceline.engine.engine import Engine
 from paceline.engine.outputs import Aborted, Delta, Event, Report, Unavailable
@@ -42,7 +43,8 @@ class Relay:
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
         self._inboxes: dict[str, Inbox] = {}  # the requests that have not ended
-        self._empty = asyncio.Event()
+        self._writes = 0
+        self._emptier = asyncio.Event()
         self._watchdog: asyncio.TimerHandle | None = None
 
     def open(self, submission: Submission) -> Inbox:
@@ -63,12 +65,23 @@ class Relay:
         for request_id in list(self._inboxes):
             self.end(request_id, error)
 
+    @contextlib.contextmanager
+    def writing(self) -> Iterator[None]:
+        """Hold up a drain for a reply that is still being written, though its request has ended."""
+        self._writes += 1
+        try:
+            yield
+        finally:
+            self._writes -= 1
+            self._emptier.set()
+
     async def wait_until_empty(self, seconds: float) -> None:
-        """Return when every request has ended, or after `seconds`."""
-        if self._inboxes:
-            self._empty.clear()
-            with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(self._empty.wait(), seconds)
+        """Return when every request has ended and has its reply written, or after `seconds`."""
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(seconds):
+                while self._inboxes or self._writes:
+                    self._emptier.clear()
+                    await self._emptier.wait()
 
     def _listen(self, report: Report) -> None:
         """Runs on the engine's thread. All requests share it, so a step wakes the loop once."""
@@ -90,8 +103,7 @@ class Relay:
 
     def _close(self, request_id: str, ending: Event) -> None:
         self._inboxes.pop(request_id).put(ending)
-        if not self._inboxes:
-            self._empty.set()
+        self._emptier.set()
 
     def _watch(self) -> None:
         """A stuck engine cannot end its own requests. With none open, no timer is left running."""
