@@ -67,7 +67,7 @@ def _sample(record: Record, count: int, chance: random.Random) -> list[Told]:
     """Of each kind in turn, both answers that were preempted and answers that were not."""
     groups = defaultdict(list)
     for told in chain(record.told, *(job.answered for job in record.jobs)):
-        if told.answer and told.ask.kind != "whole cache":
+        if told.answer and told.ask.kind not in ("largest step", "whole cache"):
             groups[told.ask.kind, told.preemptions > 0].append(told)
     turns = zip_longest(*(chance.sample(group, len(group)) for group in groups.values()))
     return [told for turn in turns for told in turn if told][:count]

@@ -72,7 +72,7 @@ def load_was_hard(record: Record) -> Verdict:
         "answered": sum(each.answer is not None for each in told),
         "refused with 429": sum(each.status == 429 for each in told),
         "left early": sum(each.left for each in told),
-        "mistakes": sum(each.ask.kind == "mistake" for each in told),
+        "mistakes named": sum(each.ask.kind == "mistake" and each.status != 429 for each in told),
         "job rows answered": sum(len(job.answered) for job in record.jobs),
         "preemptions": int(record.metrics["preemptions_total"]),
         "aborts": record.counted("requests_total")["aborted"],

@@ -41,10 +41,10 @@ class Load:
         record, traffic = self.record, self._traffic
         # The kernels' working space grows to fit the largest step so far, so that one comes first.
         largest = {"prompt": [999] * (CACHE_TOKENS - 1), "echo": True, "logprobs": 0}
-        await self._send(Ask("scored prompt", TEXT, json.dumps(largest).encode()))
+        await self._send(Ask("largest step", TEXT, json.dumps(largest).encode()))
         # Each kind is served once before the queue is full, whatever the machine's speed.
         each_kind = [*map(traffic.good, record.kinds), *(traffic.leaver() for _ in STAGES)]
-        await asyncio.gather(*map(self._send, each_kind))
+        await asyncio.gather(*map(self._send, [traffic.mistake(), *each_kind]))
         await self._get("/health")  # the first one waits for the model's files to be hashed
         record.capacity = await self._capacity(capacity_seconds)
         await self._look_back()
