@@ -166,9 +166,7 @@ export class Live {
       sourceBadge(run),
       note(`policy ${settings.policy}`),
     );
-    const judged = requests.length
-      ? `Of the ${count(requests.length)} that ended in the last minute: `
-      : "";
+    const judged = requests.length ? `${count(requests.length)} ended in the last minute. ` : "";
     fill(this.#diagnosis, diagnosis(summary.diagnosis, judged));
     fill(this.#targets, targets(summary));
     fill(this.#time, queueAgainstInference(summary));
