@@ -1,14 +1,12 @@
-"""The parts of `paceline.cluster` that serve without Ray, and so run with the whole suite."""
+"""What the front works out for itself: a request's marks, and the replicas' metrics as one."""
 
 import json
-import subprocess
-import sys
 
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from paceline.cluster.affinity import marks_of
-from paceline.cluster.overview import labelled
+from paceline.cluster.overview import Answer, labelled, metrics
 from paceline.scheduling.routing import Memory
 
 LONG = "All happy queues are alike. " * 100
@@ -67,9 +65,7 @@ def test_every_sample_of_every_replica_is_kept_under_its_name(serve, tiny_model)
         assert [each for each in samples(together) if each.labels["replica"] == name] == expected
 
 
-def test_without_ray_it_says_how_to_install_it(tiny_model):
-    code = "import sys; sys.modules['ray'] = None; from paceline.cli.main import main; main()"
-    arguments = ["serve", tiny_model(), "--port", "0", "--replicas", "2"]
-    ended = subprocess.run([sys.executable, "-c", code, *arguments], capture_output=True, text=True)
-    assert ended.returncode == 1
-    assert 'pip install ".[ray]"' in ended.stderr
+def test_a_scrape_counts_the_replicas_that_answered():
+    scrape = metrics({"a": Answer(200), "b": Answer(0), "c": Answer(200)}, []).body.decode()
+    (family,) = text_string_to_metric_families(scrape)
+    assert (family.name, family.type, family.samples[0].value) == ("paceline_replicas", "gauge", 2)
