@@ -112,6 +112,9 @@ class Replica:
             "cache_blocks": (cache_tokens or 0) // BLOCK_TOKENS,
         }
 
+    async def record_routing_stats(self) -> dict[str, Any]:
+        return {"is_unwell": bool(self._engine.trouble())}
+
     async def check_health(self) -> None:
         if trouble := self._engine.trouble() or (self._serving.done() and "HTTP has stopped"):
             _log.warning("Replica %s is unwell: %s.", self._address.name, trouble)

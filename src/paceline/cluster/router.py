@@ -33,7 +33,10 @@ class AffinityRouter(RequestRouter):
         request_id, marks = pending_request.metadata.internal_request_id, _marks(pending_request)
         self._unsent.pop(request_id, None)
         loads = Counter([*self._unsent.values(), *self._sent.values()])
-        shuffled = random.sample(candidate_replicas, len(candidate_replicas))  # to break ties
+        # One that fails every request at once has none open, and would draw them all.
+        well = [each for each in candidate_replicas if not each.routing_stats.get("is_unwell")]
+        usable = well or candidate_replicas
+        shuffled = random.sample(usable, len(usable))  # to break ties
         replicas = {replica.replica_id.unique_id: replica for replica in shuffled}
         names = ranked(
             {name: loads[name] for name in replicas},
