@@ -64,7 +64,13 @@ def _with_replicas(model: str, settings: Settings, listener: socket.socket) -> N
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that a launch is tidied up too
     if not settings.ray_address:
         find_folder(model)  # a wrong name costs no wait for Ray, and a download shows its progress
-    with ray_session(settings, log_to_driver=True) as share:
+
+    def make_room() -> None:
+        from paceline.cluster.serving import clear_leftovers
+
+        clear_leftovers(listener)
+
+    with ray_session(settings, log_to_driver=True, on_joining=make_room) as share:
         from paceline.cluster.serving import serve_replicas
 
         serve_replicas(model, share, listener)

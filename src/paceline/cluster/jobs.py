@@ -22,7 +22,7 @@ import ray
 import ray.data
 
 from paceline.cluster.chunks import NO_ROWS, Reply, Worker, chunks
-from paceline.cluster.shares import Share
+from paceline.cluster.shares import FirstReplicaWait, Share
 from paceline.errors import PacelineError
 from paceline.jobs.results import ResultFile
 from paceline.jobs.source import Source
@@ -48,13 +48,15 @@ def spread_job(
 ) -> Generator[None, None, None]:
     """`run_job`, on as many workers as `share` has replicas. It first yields once one is up."""
     _configure(share.replicas)
-    is_up = False
+    is_up, wait = False, FirstReplicaWait(share)
     while True:  # a finished job gets a pass too, which checks that the model is the same
         with closing(_replies(_dataset(source, results, model, share))) as replies:
             for reply in replies:
                 _keep(reply, results)
                 if is_up := is_up or bool(reply.model):
                     yield
+                else:
+                    wait.warn_once_if_long()
         if results.tally.done == source.count:
             return
 
@@ -146,7 +148,7 @@ def _contents(block: pyarrow.Table) -> list[Any]:
 
 
 def _replies(dataset: ray.data.Dataset) -> Generator[Reply, None, None]:
-    """The replies of one pass, and empty ones while it waits. Losing a node ends the pass early,
+    """The replies of one pass, and empty ones while it waits. Losing a worker's node ends it early,
     because Ray would keep that node's chunks for a worker that it may have no room to restart."""
     # Ray's public iterators cannot be stopped while they wait, so this holds their executor.
     executor = dataset._create_executor()
@@ -178,7 +180,7 @@ def _replies(dataset: ray.data.Dataset) -> Generator[Reply, None, None]:
                 raise _explained(reply)
             yield reply
             if time.monotonic() - called_at >= _ROLL_CALL_SECONDS:
-                if _lost_nodes() - lost_before:
+                if _lost_nodes() - lost_before and _a_worker_has_died():
                     _log.warning("A node has left the cluster; its rows go to the others.")
                     return
                 called_at = time.monotonic()
@@ -189,6 +191,13 @@ def _replies(dataset: ray.data.Dataset) -> Generator[Reply, None, None]:
 def _lost_nodes() -> set[str]:
     nodes = ray.nodes()  # type: ignore[no-untyped-call]
     return {node["NodeID"] for node in nodes if not node["Alive"]}
+
+
+def _a_worker_has_died() -> bool:
+    """In this pass, that is: Ray lists the workers of earlier ones as dead for good."""
+    job_id = ray.get_runtime_context().get_job_id()
+    actors = ray._private.state.actors(job_id=ray.JobID.from_hex(job_id))
+    return any(each["NumRestarts"] and each["State"] != "DEAD" for each in actors.values())
 
 
 def _explained(error: Exception) -> Exception:

@@ -22,7 +22,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from paceline.cluster.front import Front
 from paceline.cluster.replica import Replica
 from paceline.cluster.router import AffinityRouter
-from paceline.cluster.shares import Share
+from paceline.cluster.shares import FirstReplicaWait, Share
 from paceline.engine import DEFAULT_MODEL, DEFAULT_QUEUE_LIMIT
 from paceline.errors import PacelineError
 from paceline.machine import granted_cpus
@@ -35,10 +35,12 @@ from paceline.settings import Settings
 _NO_CAP = 1_000_000
 _STRAGGLER_SECONDS = 10.0
 _POLL_SECONDS = 0.1
+_RELEASE_SECONDS = 1.0  # for Ray's count of free cores to catch up with a replica's end
 _LAST_LINES_SECONDS = 0.3  # Ray looks for replicas' new log lines ten times a second
 _ONLY_ERRORS = LoggingConfig(log_level="ERROR", enable_access_log=False)
 _SET_BY_THE_FILE = {
     "replicas": "num_replicas or autoscaling_config",
+    "host": "http_options",
     "port": "http_options",
     "ray_address": "the cluster that it is deployed to",
 }
@@ -88,7 +90,10 @@ class _Ingress:
 
 
 def _replicas(model: str, share: Share, keeps_jobs: bool, **options: Any) -> serve.Application:
-    routing: dict[str, Any] = {"request_router_class": AffinityRouter}
+    routing: dict[str, Any] = {
+        "request_router_class": AffinityRouter,
+        "request_routing_stats_period_s": 0.5,
+    }
     deployment = serve.deployment(
         Replica,
         ray_actor_options={"num_cpus": share.cpus, "num_gpus": share.gpus},
@@ -104,6 +109,18 @@ def _replicas(model: str, share: Share, keeps_jobs: bool, **options: Any) -> ser
     return deployment.bind(model, share, keeps_jobs)
 
 
+def clear_leftovers(listener: socket.socket) -> None:
+    """A server that was killed left its replicas on the cluster, where they hold our room."""
+    logging.getLogger("ray.serve").disabled = True
+    if _name(listener) in serve.status().applications:
+        serve.delete(_name(listener))
+        time.sleep(_RELEASE_SECONDS)
+
+
+def _name(listener: socket.socket) -> str:
+    return f"paceline-{socket.gethostname()}-{listener.getsockname()[1]}"
+
+
 def serve_replicas(model: str, share: Share, listener: socket.socket) -> None:
     """Serve until a signal comes, as the driver of a Ray session.
 
@@ -112,7 +129,7 @@ def serve_replicas(model: str, share: Share, listener: socket.socket) -> None:
     """
     settings = share.settings
     is_local = not settings.ray_address
-    name = f"paceline-{socket.gethostname()}-{listener.getsockname()[1]}"
+    name = _name(listener)
     try:
         _log.info("Starting replicas on Ray: %d. What follows is true of each.", share.replicas)
         replicas = _deploy(name, model, share, keeps_jobs=is_local)
@@ -133,18 +150,16 @@ def _deploy(name: str, model: str, share: Share, keeps_jobs: bool) -> Deployment
     # The controller would warn the user about a call that it makes itself.
     quiet = {"runtime_env": {"env_vars": {"PYTHONWARNINGS": "ignore::DeprecationWarning"}}}
     serve.start(proxy_location="Disabled", logging_config=silent, controller_options=quiet)
-    if name in serve.status().applications:  # a server that was killed left it
-        serve.delete(name)
     options = {"num_replicas": share.replicas, "max_constructor_retry_count": 1}
     target = serve.RunTarget(_replicas(model, share, keeps_jobs, **options), name, None)
     (replicas,) = serve.run_many([target], wait_for_applications_running=False)
-    _wait_for_replicas(name, share.replicas)
+    _wait_for_replicas(name, share)
     return replicas
 
 
-def _wait_for_replicas(name: str, wanted: int) -> None:
+def _wait_for_replicas(name: str, share: Share) -> None:
     """For all of them, unless some are far behind the first, as when the cluster is full."""
-    deadline = math.inf
+    wanted, deadline, wait = share.replicas, math.inf, FirstReplicaWait(share)
     while True:
         status = serve.status().applications[name].deployments[Replica.__name__]
         if status.status == "DEPLOY_FAILED":
@@ -158,6 +173,8 @@ def _wait_for_replicas(name: str, wanted: int) -> None:
             return
         if running:
             deadline = min(deadline, time.monotonic() + _STRAGGLER_SECONDS)
+        else:
+            wait.warn_once_if_long()
         time.sleep(_POLL_SECONDS)
 
 

@@ -42,10 +42,13 @@ _LOCAL = {
 
 
 @contextmanager
-def ray_session(settings: Settings, log_to_driver: bool = False) -> Iterator[Share]:
+def ray_session(
+    settings: Settings, log_to_driver: bool = False, on_joining: Callable[[], None] = lambda: None
+) -> Iterator[Share]:
     """Be Ray's driver for this block, on the main thread, and say what each replica gets.
 
-    With `log_to_driver`, what the workers print is printed here.
+    With `log_to_driver`, what the workers print is printed here. On a cluster, `on_joining` may
+    free some of it before the shares are worked out.
     """
     if not all(map(find_spec, _MODULES_OF_THE_EXTRA)):
         raise PacelineError(
@@ -55,13 +58,23 @@ def ray_session(settings: Settings, log_to_driver: bool = False) -> Iterator[Sha
     # Ray's C++ prints advice as errors. Each worker announces this cure, so it is not for all.
     quiet = _QUIET if log_to_driver else _QUIET | {"RAY_BACKEND_LOG_LEVEL": "fatal"}
     if settings.ray_address:
-        with _environment(quiet), _joined(settings.ray_address, log_to_driver) as nodes:
-            yield cluster_share(settings, nodes)
+        with _environment(quiet), _joined(settings.ray_address, log_to_driver):
+            on_joining()
+            yield cluster_share(settings, free_resources())
     else:
         share = local_share(settings)
         secret = {"RAY_AUTH_TOKEN": secrets.token_hex(32)}  # Ray's ports run code for any caller
         with _environment(quiet | _LOCAL | secret), _local(share, log_to_driver):
             yield share
+
+
+def free_resources() -> list[Mapping[str, float]]:
+    """What each live node has left. A kind that it has, but all in use, is there as 0."""
+    from ray._private import state  # Ray's public functions give only the sums
+
+    free = state.available_resources_per_node()  # type: ignore[no-untyped-call]
+    totals = state.total_resources_per_node()  # type: ignore[no-untyped-call]
+    return [dict.fromkeys(kinds, 0.0) | free.get(node, {}) for node, kinds in totals.items()]
 
 
 @contextmanager
@@ -97,8 +110,7 @@ def _local(share: Share, log_to_driver: bool) -> Iterator[None]:
 
 
 @contextmanager
-def _joined(address: str, log_to_driver: bool) -> Iterator[list[Mapping[str, float]]]:
-    """Gives the resources of each of the cluster's nodes."""
+def _joined(address: str, log_to_driver: bool) -> Iterator[None]:
     import ray
 
     try:
@@ -113,8 +125,7 @@ def _joined(address: str, log_to_driver: bool) -> Iterator[list[Mapping[str, flo
             "with the address that `ray start` printed"
         ) from None
     try:
-        nodes = ray.nodes()  # type: ignore[no-untyped-call]
-        yield [node["Resources"] for node in nodes if node["Alive"]]
+        yield
     finally:
         ray.shutdown()
 

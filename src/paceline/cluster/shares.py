@@ -1,7 +1,9 @@
 """Divides machines among replicas. Plain data and arithmetic, with no Ray."""
 
 import logging
+import math
 import os
+import time
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -17,6 +19,8 @@ from paceline.models.hub import find_folder
 from paceline.records import BLOCK_TOKENS
 from paceline.runners import cache_bytes_per_token, choose_device
 from paceline.settings import Settings
+
+SILENT_SECONDS = 10.0
 
 _log = logging.getLogger(__name__)
 
@@ -72,10 +76,10 @@ def local_share(settings: Settings) -> Share:
 
 
 def cluster_share(settings: Settings, nodes: Sequence[Mapping[str, float]]) -> Share:
-    """The most threads with which all fit. Too small a cluster is no error, since it may grow."""
+    """The most threads with which all fit in what is free. Too little is no error: it may grow."""
     replicas, device = settings.replicas or 1, settings.device
     if device == "auto":
-        has_gpus = any(node.get("GPU") for node in nodes)
+        has_gpus = any("GPU" in node for node in nodes)  # even if they are all in use
         device = "cuda" if has_gpus and settings.quantization != "int8" else "cpu"
 
     def places(threads: int) -> list[int]:
@@ -87,9 +91,25 @@ def cluster_share(settings: Settings, nodes: Sequence[Mapping[str, float]]) -> S
     threads = settings.threads or (1 if device == "cuda" else next(fitting, 1))
     if (room := sum(places(threads))) < replicas:
         _log.warning(
-            "The cluster has room for %d of the %d replicas; the rest wait until it grows.",
+            "The cluster has room for %d of the %d replicas; the rest wait for more.",
             room,
             replicas,
         )
     per_machine = min(max(places(threads)) or replicas, replicas)
     return Share(replicas, replace(settings, device=device, threads=threads), per_machine)
+
+
+class FirstReplicaWait:
+    """Ray waits for room in silence, and room that was free a moment ago may have been taken."""
+
+    def __init__(self, share: Share) -> None:
+        self._due = time.monotonic() + SILENT_SECONDS if share.settings.ray_address else math.inf
+
+    def warn_once_if_long(self) -> None:
+        if time.monotonic() > self._due:
+            self._due = math.inf
+            _log.warning(
+                "No replica is up after %g s. The model is still loading, or the cluster has no "
+                "room; `ray status` shows what is in use.",
+                SILENT_SECONDS,
+            )

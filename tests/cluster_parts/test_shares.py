@@ -25,6 +25,7 @@ def test_replicas_divide_this_machines_cores(monkeypatch, given, threads):
         ({"replicas": 3}, [{"CPU": 16}, {"CPU": 6}], (6, 0, 2)),
         ({"replicas": 2}, [{"CPU": 8, "GPU": 2}, {"CPU": 8}], (1, 1, 2)),
         ({"replicas": 2, "quantization": "int8"}, [{"CPU": 8, "GPU": 2}], (4, 0, 2)),
+        ({"replicas": 2}, [{"CPU": 0}, {"CPU": 6}], (3, 0, 2)),
     ],
 )
 def test_each_gets_the_most_with_which_all_fit_on_the_nodes(caplog, given, nodes, expected):
@@ -43,3 +44,8 @@ def test_neighbours_split_the_cache_but_keep_the_context(monkeypatch, tiny_model
     monkeypatch.setattr(shares, "granted_memory_bytes", lambda: 16 * 2**20)  # a token takes 256 B
     with closing(local_share(Settings(replicas=replicas)).launch(str(tiny_model()))) as engine:
         assert (engine.settings.kv_cache_tokens, engine.max_model_len) == (tokens, 2048)
+
+
+def test_gpus_that_are_in_use_are_waited_for(caplog):
+    assert cluster_share(Settings(replicas=1), [{"CPU": 8, "GPU": 0}]).gpus == 1
+    assert "room for 0 of the 1 replicas" in caplog.text
