@@ -106,10 +106,10 @@ def read_reply(connection):
 class Command(Served):
     """`paceline serve` in a process, on a free port unless the arguments name one."""
 
-    def __init__(self, folder, *arguments):
+    def __init__(self, folder, *arguments, under=()):
         self._log = folder / "log"
         environment = os.environ | {"PACELINE_PORT": "0"}
-        command = [sys.executable, "-m", "paceline.cli.main", "serve", *map(str, arguments)]
+        command = [*under, sys.executable, "-m", "paceline.cli.main", "serve", *map(str, arguments)]
         with self._log.open("w") as log:
             self.process = subprocess.Popen(command, env=environment, stdout=log, stderr=log)
 

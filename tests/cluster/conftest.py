@@ -1,7 +1,8 @@
 """Ray's defaults contact outside addresses, so these tests run where there is only loopback.
 
 Given this folder or a file in it, pytest starts again inside a new network namespace, and so does
-everything that the tests start. In a run of the whole suite they are skipped.
+everything that the tests start. In a run of the whole suite they are skipped, so what needs no Ray
+is tested in `tests/cluster_parts`.
 """
 
 import contextlib
@@ -19,6 +20,7 @@ from huggingface_hub import constants
 
 from paceline.machine import cache_dir
 from paceline.models.hub import find_folder
+from tests import serving
 from tests.conftest import SMOL
 from tests.serving import wait_until
 
@@ -65,6 +67,11 @@ def only_loopback():
         pytest.skip(_why_skipped)
     assert _namespace(os.getpid()) != os.environ[_OUTSIDE]
     assert [name for name, link in psutil.net_if_stats().items() if link.isup] == ["lo"]
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(serving, "PATIENCE_SECONDS", 200)  # Ray starts fifteen processes
+        # Or a replica that the machine held up for 0.1 s would lose a request to the next best.
+        patch.setenv("RAY_SERVE_QUEUE_LENGTH_RESPONSE_DEADLINE_S", "5")
+        yield
 
 
 def _started():
@@ -86,9 +93,15 @@ def two_nodes(cluster):
 
 
 @pytest.fixture
-def kill_second_node(cluster):
+def second_raylet(cluster):
+    """The id of the process that starts the second node's workers."""
+    return cluster[1]
+
+
+@pytest.fixture
+def kill_second_node(second_raylet):
     """Calling it does what a power cut would. The module's later tests have one node."""
-    return lambda: _kill_family(cluster[1])
+    return lambda: _kill_family(second_raylet)
 
 
 def _kill_family(pid):
@@ -113,7 +126,7 @@ def cluster(only_loopback):
         environment = os.environ | kept | {"HOME": home, "PYTHONUSERBASE": getuserbase()}
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
         with subprocess.Popen([sys.executable, "-c", _TWO_NODES], env=environment, **pipes) as head:
-            address, second_raylet = head.stdout.readline().split()
-            yield address, int(second_raylet)
+            address, raylet = head.stdout.readline().split()
+            yield address, int(raylet)
             _kill_family(head.pid)
         wait_until(lambda: _started() <= before)

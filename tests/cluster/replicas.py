@@ -3,11 +3,13 @@
 import contextlib
 import json
 import re
+import socket
 from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 
-from tests.serving import events, wait_until
+from tests.cluster.processes import freeze
+from tests.serving import events, read_reply, wait_until
 
 # A tiny model that can go on for minutes.
 ROOMY = {"max_position_embeddings": 2**17}
@@ -19,6 +21,20 @@ def ready(server):
     """The names of the replicas that are ready."""
     states = server.http.get("/health").json().get("replicas", {})
     return [name for name, state in states.items() if state == "ready"]
+
+
+def both(server):
+    """The names of two replicas. A server does not wait long for its second, so this does."""
+    return wait_until(lambda: len(names := ready(server)) == 2 and names)
+
+
+def open_request(server, path, **body):
+    """A socket with a request on it, which closing abandons."""
+    data, key = json.dumps(body), server.http.headers.get("Authorization", "none")
+    head = f"Host: test\r\nAuthorization: {key}\r\nContent-Length: {len(data)}"
+    connection = socket.create_connection(("127.0.0.1", server.port), server.http.timeout.read)
+    connection.sendall(f"POST {path} HTTP/1.1\r\n{head}\r\n\r\n{data}".encode())
+    return connection
 
 
 def by_replica(server, series):
@@ -70,7 +86,7 @@ def one_of_two_lost(server, kill):
 
     This gives the name of the one that is left, and the futures of its replies.
     """
-    names = ready(server)
+    names, before = both(server), by_replica(server, "requests_open")
     kinds = [
         ("/v1/completions", lambda text: {"prompt": text, **ENDLESS}),
         ("/v1/completions", lambda text: {"prompt": text, "stream": True, **ENDLESS}),
@@ -81,8 +97,8 @@ def one_of_two_lost(server, kill):
         for path, body in kinds:
             for _ in range(2):  # one after the other, so that they go one to each
                 replies.append(start(path, **body(str(len(replies)))))
-                wait_for_open(server, len(replies))
-        assert by_replica(server, "requests_open") == dict.fromkeys(names, 3)
+                wait_for_open(server, sum(before.values()) + len(replies))
+        assert by_replica(server, "requests_open") == {name: before[name] + 3 for name in names}
 
         kill()
         wait_until(lambda: sum(reply.done() for reply in replies) == 3)
@@ -96,3 +112,22 @@ def one_of_two_lost(server, kill):
         assert by_replica(server, "requests_open")[spared] == 3
         assert server.metrics()['requests_total{replica="front",outcome="failed"}'] == 3
         yield spared, [reply for reply in replies if not reply.done()]
+
+
+def stream_across_a_signal(server, spared, idle, send_signal):
+    """Check that the drain lets a stream finish, beside the three of `one_of_two_lost`.
+
+    Its replica stands still until the drain has begun, so no machine is too fast or too slow.
+    """
+    process = process_of(idle)
+    freeze(process)
+    body = {"prompt": "Last", "max_tokens": 8, "ignore_eos": True, "stream": True}
+    connection = open_request(server, f"/replicas/{idle}/v1/completions", **body)
+    for _ in range(5):  # the front's one loop cannot serve all these before it has taken that in
+        assert server.http.get(f"/replicas/{spared}/health").status_code == 200
+    send_signal()
+    assert wait_until(lambda: re.search(r"Stopping: (\d+) open requests", server.log))[1] == "4"
+    process.resume()
+    assert server.http.get("/health").status_code == 503
+    assert "shutting down" in error_of(server.complete("Too late"))
+    assert events(read_reply(connection)[1])[-1]["choices"][0]["finish_reason"] == "length"

@@ -1,27 +1,30 @@
 import contextlib
 import os
 import re
-import shutil
 import signal
 import subprocess
 import sys
 import tempfile
 import time
 from functools import partial
+from itertools import count
 from pathlib import Path
 
 import psutil
 import pytest
 
-from paceline.cluster.session import ray_session
+from paceline.cluster import shares
+from paceline.cluster.session import free_resources, ray_session
 from paceline.errors import PacelineError
 from paceline.jobs.results import ResultFile
 from paceline.jobs.rows import request_rows
 from paceline.jobs.source import Source
 from paceline.settings import Settings
-from tests import serving
+from tests.cluster.processes import assert_only_loopback, freeze, needs_strace, traced
 from tests.job_files import QUESTIONS, answers, jsonl, parsed, sampled_rows
 from tests.serving import wait_until
+
+pytestmark = pytest.mark.timeout(900)
 
 ODD_ROWS = [
     {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 4, "n": 2},
@@ -31,16 +34,15 @@ ODD_ROWS = [
     {"prompt": "long" * 600},
     '{"prompt": "Hi", "extra": %s}' % ("[" * 700 + "]" * 700),
 ]
-ROWS = sampled_rows(200, tokens=80) + ODD_ROWS
+ROWS = sampled_rows(200, tokens=240) + ODD_ROWS
 BATCH = ("batch", "in.jsonl", "-o", "out.jsonl")
 OUT = Path("out.jsonl")
-PROGRESS = re.compile(r"^[\d,]+ of [\d,]+ rows.*\n", re.MULTILINE)
+PROGRESS = re.compile(r"^([\d,]+ of [\d,]+ rows|No replica is up).*\n", re.MULTILINE)
 
 
 @pytest.fixture
 def start(tiny_model, tmp_path, monkeypatch):
     """Starts a command as a shell would, with few seats so that it lasts, on relative paths."""
-    monkeypatch.setattr(serving, "PATIENCE_SECONDS", 200)  # Ray starts fifteen processes
     monkeypatch.chdir(tmp_path)
     Path("tiny").symlink_to(tiny_model())
     Path("in.jsonl").write_text(jsonl(ROWS))
@@ -102,37 +104,46 @@ def workers(processes):
     return found
 
 
-def midway(new_processes, results=OUT):
-    """Wait until two workers are up and some rows are done, and give the workers."""
-    first = wait_until(lambda: workers(new_processes()))[0]
-    first.suspend()  # or it might finish the job alone
-    both = wait_until(lambda: len(found := workers(new_processes())) == 2 and found)
-    first.resume()
-    before = rows_in(results)
-    wait_until(lambda: rows_in(results) > before + 20)
-    assert rows_in(results) < len(ROWS) - 20
-    return both
+def midway(new_processes, results=OUT, raylet=None):
+    """Give two workers: one that is frozen with chunks in hand, under `raylet`, and one at work.
+
+    So however fast the machine is, the job cannot end until the test has had its turn.
+    """
+    both = []
+    while len(both) < 2:
+        both.append(wait_until(lambda: set(workers(new_processes())) - set(both)).pop())
+        freeze(both[-1])  # or it might finish the job alone
+    frozen, working = sorted(both, key=lambda worker: worker.ppid() != raylet)
+
+    def run_for(worker, rows):
+        before = rows_in(results)
+        worker.resume()
+        wait_until(lambda: rows_in(results) > before + rows)
+
+    # More rows than the other can have under way: so Ray counts on this one, and keeps it full.
+    run_for(frozen, 40)
+    freeze(frozen)
+    run_for(working, 10)
+    return frozen, working
 
 
-@pytest.mark.skipif(not shutil.which("strace"), reason="needs strace")
+@needs_strace
 def test_a_killed_worker_changes_nothing_and_ray_keeps_to_loopback(start, new_processes, scratch):
-    strace = ["strace", "-f", "--seccomp-bpf", "-qq", "-s0", "-e", "connect,sendto", "-o", "calls"]
-    job = start(*BATCH, "--replicas", "2", under=strace)
+    job = start(*BATCH, "--replicas", "2", under=traced("calls"))
     midway(new_processes)[0].kill()
     spread = ending(job), contents(OUT)
-    assert (new_processes(), list(scratch.iterdir())) == ([], [])
+    wait_until(lambda: not new_processes())  # strace is the last to go
+    assert list(scratch.iterdir()) == []
     assert spread == alone(start)
-
-    calls = Path("calls").read_text()
-    addresses = set(re.findall(r'(?:inet_addr\(|inet_pton\(AF_INET6, )"(.*?)"', calls))
-    assert addresses and addresses <= {"127.0.0.1", "::ffff:127.0.0.1", "::1"}
-    assert "htons(53)" not in calls  # a resolver on loopback would pass the question on
+    assert_only_loopback("calls")
 
 
 def test_ctrl_c_leaves_nothing_running(start, new_processes, scratch):
     job = start(*BATCH, "--replicas", "2")
-    midway(new_processes)
+    frozen, _ = midway(new_processes)
     os.killpg(job.pid, signal.SIGINT)
+    with contextlib.suppress(psutil.NoSuchProcess):
+        frozen.resume()
     job.wait()
     assert (new_processes(), list(scratch.iterdir())) == ([], [])
     status, _, said = ending(job)
@@ -151,27 +162,55 @@ def test_a_killed_driver_leaves_nothing_and_resumes_on_two_nodes_where_a_worker_
     kept = OUT.read_text().splitlines()[: rows_in(OUT)]
 
     job = start(*BATCH, "--replicas", "2", "--ray-address", request.getfixturevalue("two_nodes"))
-    first, second = midway(new_processes)
-    assert first.ppid() != second.ppid()  # each node's raylet starts its workers
-    second.kill()
+    frozen, working = midway(new_processes)
+    assert frozen.ppid() != working.ppid()  # each node's raylet starts its workers
+    frozen.kill()
     assert f"({len(kept)} from an earlier run)" in ending(job)[1]
     wait_until(lambda: not workers(new_processes()))
     assert set(kept) < set(OUT.read_text().splitlines())
     assert contents(OUT) == alone(start)[1]
 
 
-def test_a_job_may_take_several_passes_and_keeps_to_its_model(
-    start, two_nodes, tiny_model, monkeypatch
+def test_a_job_waits_for_room_aloud_takes_several_passes_and_keeps_to_its_model(
+    start, two_nodes, tiny_model, monkeypatch, caplog
 ):
     path = Path("in.jsonl")
     path.write_text(jsonl(sampled_rows(5)))
     source = Source(path, partial(request_rows, path))
-    settings = Settings(ray_address=two_nodes)
-    with ray_session(settings) as share, ResultFile(OUT, source.digest, source.count) as results:
+    taken = []
+
+    def free_cores():
+        return sum(node.get("CPU", 0) for node in free_resources())
+
+    def fill_the_cluster():
+        from ray.util import placement_group
+
+        taken.append(placement_group([{"CPU": 1}] * 2))
+        wait_until(lambda: free_cores() == 0)
+
+    def make_room(record):
+        from ray.util import remove_placement_group
+
+        if "No replica is up" in record.getMessage():
+            remove_placement_group(taken.pop())
+        return True
+
+    monkeypatch.setattr(shares, "SILENT_SECONDS", 1)
+    monkeypatch.setattr(shares._log, "filters", [make_room])
+    with (
+        ray_session(Settings(ray_address=two_nodes), on_joining=fill_the_cluster) as share,
+        ResultFile(OUT, source.digest, source.count) as results,
+    ):
         from paceline.cluster import jobs
 
+        assert "room for 0 of the 1 replicas" in caplog.text
         monkeypatch.setattr(jobs, "PASS_CHUNKS", 3)
+        numbers = count()  # idle nodes leave all the time, which is no reason to start afresh
+        monkeypatch.setattr(jobs, "_lost_nodes", lambda: {next(numbers)})
         list(jobs.spread_job(source, results, "tiny", share))
+        assert not taken and "A node has left" not in caplog.text
+
+        monkeypatch.setattr(shares._log, "filters", [])
         with pytest.raises(PacelineError, match="has other weights"):
             list(jobs.spread_job(source, results, str(tiny_model(seed=1)), share))
         results.finish()
@@ -179,13 +218,14 @@ def test_a_job_may_take_several_passes_and_keeps_to_its_model(
 
 
 def test_decide_gives_the_same_table_though_a_node_dies(
-    start, two_nodes, new_processes, kill_second_node
+    start, two_nodes, new_processes, second_raylet, kill_second_node
 ):
-    lines = (f"Order {n} is {'very ' * 40}late,{n % 2}\n" for n in range(len(ROWS)))
+    lines = (f"Order {n} is {'very ' * 250}late,{n % 2}\n" for n in range(len(ROWS)))
     Path("in.csv").write_text("text,label\n" + "".join(lines) + ",1\n")
     decide = ("decide", "in.csv", "--column", "text", "--question", "Late?", "-o")
+    wait_until(lambda: not workers(psutil.Process().children(recursive=True)))  # earlier tests'
     job = start(*decide, "spread.csv", "--replicas", "2", "--ray-address", two_nodes)
-    midway(new_processes, Path("spread.csv.results.jsonl"))
+    midway(new_processes, Path("spread.csv.results.jsonl"), second_raylet)
     kill_second_node()
     status, report, said = ending(start(*decide, "alone.csv"))
     notice = "A node has left the cluster; its rows go to the others.\n"

@@ -6,36 +6,47 @@ import json
 import os
 import re
 import signal
-import socket
 
 import httpx
 import psutil
 import pytest
 
+from tests.cluster.processes import assert_only_loopback, needs_strace, traced
 from tests.cluster.replicas import (
     ENDLESS,
     ROOMY,
+    both,
     by_replica,
     error_of,
-    in_the_background,
     one_of_two_lost,
+    open_request,
     process_of,
-    ready,
+    stream_across_a_signal,
     wait_for_open,
 )
-from tests.serving import Command, events, wait_until
+from tests.job_files import jsonl
+from tests.serving import Command, wait_until
+
+pytestmark = pytest.mark.timeout(900)
 
 KEY, FRIEND, LIMIT = "lab", "http://friend.test", 8
+HOW = {"endpoint": "/v1/completions", "completion_window": "24h"}
 
 
 @pytest.fixture(scope="module")
-def pair(only_loopback, tiny_model, tmp_path_factory):
+def folder(tmp_path_factory):
+    return tmp_path_factory.mktemp("pair")
+
+
+@pytest.fixture(scope="module")
+def pair(only_loopback, tiny_model, folder):
     """Its replicas are the first to launch this model, and do so together."""
     options = ["--api-key", KEY, "--cors-allow-origin", FRIEND, "--max-concurrent-requests", LIMIT]
-    folder = tmp_path_factory.mktemp("pair")
     options += ["--replicas", 2, "--threads", 1, "--log-format", "json", "--data-dir", folder]
-    with contextlib.closing(Command(folder, tiny_model(**ROOMY), *options)) as server:
+    server = Command(folder, tiny_model(**ROOMY), *options, under=traced(folder / "calls"))
+    with contextlib.closing(server):
         server.http.headers["Authorization"] = f"Bearer {KEY}"
+        both(server)
         yield server
 
 
@@ -44,19 +55,29 @@ def log_lines(server):
     return [json.loads(line) for line in server.log.splitlines() if "(raylet)" not in line]
 
 
-def open_endless(server, prompt, **body):
-    """A socket with a request on it, which closing abandons."""
-    data = json.dumps({"prompt": prompt, **ENDLESS, **body})
-    head = f"Host: test\r\nAuthorization: Bearer {KEY}\r\nContent-Length: {len(data)}"
-    connection = socket.create_connection(("127.0.0.1", server.port))
-    connection.sendall(f"POST /v1/completions HTTP/1.1\r\n{head}\r\n\r\n{data}".encode())
-    return connection
+def batch_rows(*bodies):
+    row = {"method": "POST", "url": "/v1/completions"}
+    rows = (row | {"custom_id": str(n), "body": body} for n, body in enumerate(bodies))
+    return jsonl(rows).encode()
+
+
+def start_a_batch_that_never_ends(server, name):
+    """On the named replica. This returns once all its rows but the last are done."""
+    rows = batch_rows(*[{"prompt": "Hi", "max_tokens": 2}] * 3, {"prompt": "On", **ENDLESS})
+    # A request about jobs has its replica look for work, so the other must get none.
+    client = server.openai.with_options(base_url=f"{server.url}/replicas/{name}/v1")
+    file = client.files.create(file=("rows", rows), purpose="batch")
+    batch = client.batches.create(input_file_id=file.id, **HOW)
+    wait_until(lambda: client.batches.retrieve(batch.id).request_counts.completed == 3)
+    wait_for_open(server, 1)
+    assert by_replica(server, "requests_open")[name] == 1
+    return batch.id
 
 
 def test_answers_are_those_of_one_process(pair, serve, tiny_model):
     alone = serve(tiny_model(**ROOMY))
     text = alone.complete("Hello", max_tokens=40).json()["choices"][0]["text"]
-    for name in ready(pair):
+    for name in both(pair):
         body = {"prompt": "Hello", "max_tokens": 40, "temperature": 0}
         reply = pair.http.post(f"/replicas/{name}/v1/completions", json=body)
         assert (reply.json()["choices"][0]["text"], reply.headers["x-replica"]) == (text, name)
@@ -84,14 +105,14 @@ def test_answers_are_those_of_one_process(pair, serve, tiny_model):
 def test_replicas_map_one_file_of_weights(pair):
     mapped = [
         {each.path for each in process_of(name).memory_maps() if "/weights/" in each.path}
-        for name in ready(pair)
+        for name in both(pair)
     ]
     (path,) = mapped[0]
     assert mapped[1] == {path} and os.path.exists(path)  # so neither replaced the other's
 
 
 def test_the_key_guards_every_way_in(pair):
-    name = ready(pair)[0]
+    name = both(pair)[0]
     with httpx.Client(base_url=pair.url, trust_env=False) as stranger:
         for prefix in ("", f"/replicas/{name}"):
             for path in ("/run", "/requests/x", "/v1/models", "/v1/files"):
@@ -106,10 +127,15 @@ def test_the_key_guards_every_way_in(pair):
 def test_a_replicas_own_ports_refuse_everyone_else(pair):
     import grpc
 
-    connections = process_of(ready(pair)[0]).net_connections()
-    ports = {each.laddr.ip: each.laddr.port for each in connections if each.status == "LISTEN"}
-    assert pair.http.get(f"http://127.0.0.1:{ports['127.0.0.1']}/v1/models").status_code == 403
-    with grpc.insecure_channel(f"127.0.0.1:{ports['::']}") as channel:  # Ray's, on every interface
+    connections = process_of(both(pair)[0]).net_connections()
+    addresses = [each.laddr for each in connections if each.status == "LISTEN"]
+    (rays,) = (port for ip, port in addresses if ip in ("::", "0.0.0.0"))  # on every interface
+    statuses = []
+    for _, port in addresses:
+        with contextlib.suppress(httpx.TransportError):  # the others speak only gRPC
+            statuses.append(pair.http.get(f"http://127.0.0.1:{port}/v1/models").status_code)
+    assert statuses == [403]
+    with grpc.insecure_channel(f"127.0.0.1:{rays}") as channel:
         with pytest.raises(grpc.RpcError) as refused:
             channel.unary_unary("/ray.serve.ASGIService/HandleRequest")(b"", timeout=30)
         assert refused.value.code() == grpc.StatusCode.UNAUTHENTICATED
@@ -118,7 +144,8 @@ def test_a_replicas_own_ports_refuse_everyone_else(pair):
 def test_both_batches_fill_before_a_429_and_clients_who_leave_free_them(pair):
     with contextlib.ExitStack() as clients:
         for number in range(2 * LIMIT):  # beyond Ray's usual five, and all with one long start
-            clients.enter_context(open_endless(pair, "x" * 600, stream=number == 0))
+            body = {"prompt": "x" * 600, "stream": number == 0, **ENDLESS}
+            clients.enter_context(open_request(pair, "/v1/completions", **body))
         wait_until(lambda: [*by_replica(pair, "sequences_running").values()] == [LIMIT, LIMIT])
         refused = pair.complete("One more")
         assert (refused.status_code, refused.headers["retry-after"]) == (429, "1")
@@ -142,7 +169,7 @@ def test_conversations_stay_where_their_past_is(pair):
 
 
 def test_no_route_answers_for_one_replica_as_if_for_all(pair):
-    names = ready(pair)
+    names = both(pair)
     assert pair.metrics()["replicas"] == 2
     before = by_replica(pair, "output_tokens_total")
     reply = pair.complete("Whose is this?", max_tokens=5, ignore_eos=True)
@@ -169,16 +196,14 @@ def test_no_route_answers_for_one_replica_as_if_for_all(pair):
 
 
 def test_every_replica_sees_the_same_files_and_batches(pair):
-    row = {"method": "POST", "url": "/v1/completions", "body": {"prompt": "Hi", "max_tokens": 2}}
-    rows = "".join(json.dumps(row | {"custom_id": str(n)}) + "\n" for n in range(20)).encode()
+    rows = batch_rows(*[{"prompt": "Hi", "max_tokens": 2}] * 20)
     large = pair.openai.files.create(file=("large", rows * 3000), purpose="batch")  # over 4 MiB
     assert pair.openai.files.content(large.id).content == rows * 3000
 
     file = pair.openai.files.create(file=("rows", rows), purpose="batch")
-    how = {"endpoint": "/v1/completions", "completion_window": "24h"}
-    batch = pair.openai.batches.create(input_file_id=file.id, **how)
+    batch = pair.openai.batches.create(input_file_id=file.id, **HOW)
     output_id = wait_until(lambda: pair.openai.batches.retrieve(batch.id).output_file_id)
-    for name in ready(pair):
+    for name in both(pair):
         output = pair.http.get(f"/replicas/{name}/v1/files/{output_id}/content")
         assert [json.loads(line)["custom_id"] for line in output.iter_lines()] == [
             str(n) for n in range(20)
@@ -186,8 +211,17 @@ def test_every_replica_sees_the_same_files_and_batches(pair):
 
 
 def test_a_killed_replica_comes_back_and_ctrl_c_drains_and_leaves_nothing(pair):
-    with one_of_two_lost(pair, process_of(ready(pair)[0]).kill) as (spared, running):
-        (newcomer,) = wait_until(lambda: set(ready(pair)) - {spared})
+    doomed = both(pair)[0]
+    batch_id = start_a_batch_that_never_ends(pair, doomed)
+    with one_of_two_lost(pair, process_of(doomed).kill) as (spared, running):
+        (newcomer,) = set(both(pair)) - {spared}
+        wait_until(lambda: by_replica(pair, "requests_open") == {spared: 3, newcomer: 1})
+        assert not pair.metrics()[f'requests_total{{replica="{newcomer}",outcome="completed"}}']
+        pair.openai.batches.cancel(batch_id)
+        output_id = wait_until(lambda: pair.openai.batches.retrieve(batch_id).output_file_id)
+        kept = pair.openai.files.content(output_id).iter_lines()
+        assert [json.loads(line)["custom_id"] for line in kept] == ["0", "1", "2"]
+
         assert pair.complete("Welcome", max_tokens=2).headers["x-replica"] == newcomer
         family = [psutil.Process(pair.process.pid)]
         family += family[0].children(recursive=True)
@@ -198,20 +232,18 @@ def test_a_killed_replica_comes_back_and_ctrl_c_drains_and_leaves_nothing(pair):
                     if os.getpgid(process.pid) == os.getpgid(0):  # as a terminal sends it
                         os.kill(process.pid, signal.SIGINT)
 
-        with in_the_background(pair) as start:
-            body = {"prompt": "Last", "max_tokens": 4000, "ignore_eos": True, "stream": True}
-            finishing = start("/v1/completions", **body)
-            wait_for_open(pair, 4)
-            ctrl_c()
-            wait_until(lambda: pair.http.get("/health").status_code == 503)
-            assert "shutting down" in error_of(pair.complete("Too late"))
-            assert events(finishing.result().text)[-1]["choices"][0]["finish_reason"] == "length"
+        stream_across_a_signal(pair, spared, newcomer, ctrl_c)
         assert not any(reply.done() for reply in running)
         ctrl_c()
         assert all("the server shut down" in error_of(reply.result()) for reply in running)
     assert pair.process.wait() == 0
     assert not [each for each in family if each.is_running() and each.status() != "zombie"]
     assert [each["outcome"] for each in log_lines(pair) if "outcome" in each].count("failed") == 6
+
+
+@needs_strace
+def test_through_all_of_that_ray_kept_to_loopback(pair, folder):
+    assert_only_loopback(folder / "calls")
 
 
 def test_a_replica_that_cannot_start_says_why(serve_command, tiny_model, new_processes):

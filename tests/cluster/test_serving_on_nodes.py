@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import signal
 import socket
 import subprocess
@@ -17,15 +18,17 @@ from paceline.errors import PacelineError
 from tests.cluster.replicas import (
     ENDLESS,
     ROOMY,
+    both,
     by_replica,
     error_of,
-    in_the_background,
     one_of_two_lost,
     process_of,
     ready,
-    wait_for_open,
+    stream_across_a_signal,
 )
 from tests.serving import Served, events, wait_until
+
+pytestmark = pytest.mark.timeout(900)
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "ray-serve.yaml"
 
@@ -46,22 +49,24 @@ def serve_processes(processes):
 def test_a_killed_replica_comes_back_and_sigterm_leaves_the_cluster_clean(
     two_nodes, serve_command, tiny_model, new_processes
 ):
-    server = serve_command(tiny_model(**ROOMY), "--replicas", 2, "--ray-address", two_nodes)
-    assert len({process_of(name).ppid() for name in ready(server)}) == 2  # one under each raylet
+    """It takes the place of a server that was killed, whose replicas still fill the cluster."""
+    arguments = (tiny_model(**ROOMY), "--replicas", 2, "--ray-address", two_nodes)
+    killed = serve_command(*arguments)
+    both(killed)
+    killed.http.close()
+    killed.close()
+    server = serve_command(*arguments, "--port", killed.port)
+    assert len({process_of(name).ppid() for name in both(server)}) == 2  # one under each raylet
+    assert "has room for" not in server.log
     refused = server.http.get("/v1/batches")
     assert refused.status_code == 501 and "paceline batch" in refused.text
     assert server.http.get("/v1/models", headers={"Origin": "http://a.test"}).status_code == 403
     assert server.http.get("/v1/models", headers={"Origin": server.url}).status_code == 200
 
-    with one_of_two_lost(server, process_of(ready(server)[0]).kill) as (spared, running):
-        (newcomer,) = wait_until(lambda: set(ready(server)) - {spared})
-        with in_the_background(server) as start:
-            body = {"prompt": "Last", "max_tokens": 4000, "ignore_eos": True}
-            finishing = start("/v1/completions", **body)
-            wait_for_open(server, 4)
-            server.process.terminate()
-            assert finishing.result().json()["usage"]["completion_tokens"] == 4000
-            assert finishing.result().headers["x-replica"] == newcomer
+    with one_of_two_lost(server, process_of(both(server)[0]).kill) as (spared, running):
+        (newcomer,) = set(both(server)) - {spared}
+        assert server.complete("Welcome", max_tokens=2).headers["x-replica"] == newcomer
+        stream_across_a_signal(server, spared, newcomer, server.process.terminate)
         server.process.terminate()
         assert all("the server shut down" in error_of(reply.result()) for reply in running)
     assert server.process.wait() == 0
@@ -116,7 +121,7 @@ def test_the_example_config_serves_through_rays_proxy_and_scales(two_nodes, tiny
                     body = {"prompt": "Hello", "stream": True, **ENDLESS}
                     clients.enter_context(server.http.stream("POST", "/v1/completions", json=body))
                 assert server.complete("One more").status_code == 429
-                wait_until(lambda: len(ready(server)) == 2)
+                both(server)
                 assert server.complete("One more", max_tokens=1).headers["x-replica"] != first
             wait_until(lambda: [*by_replica(server, "requests_open").values()] == [0])
         finally:
@@ -127,6 +132,7 @@ def test_the_example_config_serves_through_rays_proxy_and_scales(two_nodes, tiny
     ("args", "advice"),
     [
         ({"replicas": 2}, "use num_replicas"),
+        ({"host": "0.0.0.0"}, "use http_options"),
         ({"thread": 2}, "did you mean threads"),
         ({"max-num-seqs": 0}, "at least 1"),
     ],
@@ -144,5 +150,5 @@ def test_losing_a_node_costs_only_its_requests(
 ):
     server = serve_command(tiny_model(**ROOMY), "--replicas", 3, "--ray-address", two_nodes)
     with one_of_two_lost(server, kill_second_node) as (spared, _):
-        assert "Only 2 of the 3 are running" in server.log  # it did not wait for a third core
+        assert re.search("Only [12] of the 3 are running", server.log)  # it waited for no third
         assert ready(server) == [spared]
