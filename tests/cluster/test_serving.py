@@ -52,7 +52,8 @@ def pair(only_loopback, tiny_model, folder):
 
 def log_lines(server):
     """Ray adds a line of its own when a process dies."""
-    return [json.loads(line) for line in server.log.splitlines() if "(raylet)" not in line]
+    *lines, _unfinished = server.log.split("\n")
+    return [json.loads(line) for line in lines if "(raylet)" not in line]
 
 
 def batch_rows(*bodies):

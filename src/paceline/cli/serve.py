@@ -1,8 +1,10 @@
 """`paceline serve`."""
 
+import io
 import logging
 import signal
 import socket
+import sys
 from dataclasses import replace
 from typing import Annotated
 
@@ -62,6 +64,10 @@ def _with_replicas(model: str, settings: Settings, listener: socket.socket) -> N
     from paceline.models.hub import find_folder
 
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that a launch is tidied up too
+    # Ray prints the replicas' lines. Unbuffered, one of ours could come between one and its end.
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(line_buffering=True, write_through=False)
     if not settings.ray_address:
         find_folder(model)  # a wrong name costs no wait for Ray, and a download shows its progress
 
