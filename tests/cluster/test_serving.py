@@ -51,9 +51,10 @@ def pair(only_loopback, tiny_model, folder):
 
 
 def log_lines(server):
-    """Ray adds a line of its own when a process dies."""
+    """When a process dies, Ray adds a line of its own, and strace may."""
     *lines, _unfinished = server.log.split("\n")
-    return [json.loads(line) for line in lines if "(raylet)" not in line]
+    ours = (line for line in lines if "(raylet)" not in line and not line.startswith("strace: "))
+    return [json.loads(line) for line in ours]
 
 
 def batch_rows(*bodies):
