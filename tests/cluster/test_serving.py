@@ -10,7 +10,11 @@ import signal
 import httpx
 import psutil
 import pytest
+from typer.testing import CliRunner
 
+from paceline import Run
+from paceline.cli.main import app
+from paceline.errors import PacelineError
 from tests.cluster.processes import assert_only_loopback, needs_strace, traced
 from tests.cluster.replicas import (
     ENDLESS,
@@ -195,6 +199,18 @@ def test_no_route_answers_for_one_replica_as_if_for_all(pair):
 
     (line,) = wait_until(lambda: [each for each in log_lines(pair) if each.get("id") == request_id])
     assert (line["replica"], line["output_tokens"]) == (home, 5)
+
+
+def test_bench_learns_the_replicas_settings_and_plan_is_told_where_their_runs_are(pair, tmp_path):
+    def paceline(*words):
+        return CliRunner().invoke(app, [*words, "--api-key", KEY], catch_exceptions=False)
+
+    load = ["--clients", "1", "--requests", "2", "--prompt-tokens", "8", "--output-tokens", "2"]
+    paceline("bench", pair.url, *load, "-o", str(tmp_path / "run.json"))
+    settings = Run.load(tmp_path / "run.json").settings
+    assert (settings["replicas"], settings["max_concurrent_requests"]) == (2, LIMIT)
+    with pytest.raises(PacelineError, match=f"/replicas/{both(pair)[0]}/run"):
+        paceline("plan", pair.url)
 
 
 def test_every_replica_sees_the_same_files_and_batches(pair):

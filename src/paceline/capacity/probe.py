@@ -7,6 +7,7 @@ import secrets
 import time
 from dataclasses import dataclass, replace
 from typing import Any
+from urllib.parse import quote
 
 import aiohttp
 
@@ -40,10 +41,21 @@ class Probe:
     async def own_account(self) -> Run | None:
         """A Paceline server's settings and step cost, as a run with nothing in it."""
         try:
-            document = await self.remote.get(self.session, "/run?last=0&steps=0")
-            return run_of_document(document, "") if is_run(document) else None
+            return await self._account_at("") or await self._account_of_replicas()
         except PacelineError:  # a gateway in front may keep other routes to itself
             return None
+
+    async def _account_at(self, prefix: str) -> Run | None:
+        document = await self.remote.get(self.session, f"{prefix}/run?last=0&steps=0")
+        return run_of_document(document, "") if is_run(document) else None
+
+    async def _account_of_replicas(self) -> Run | None:
+        """They all have the same settings, so the first speaks for them."""
+        match await self.remote.get(self.session, "/health"):
+            case {"replicas": dict(names)} if names:
+                run = await self._account_at(f"/replicas/{quote(next(iter(names)), safe='')}")
+                return run and replace(run, settings=run.settings | {"replicas": len(names)})
+        return None
 
     async def _first_model(self) -> str:
         listed: Any = await self.remote.get(self.session, "/v1/models")
