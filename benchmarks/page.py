@@ -24,12 +24,11 @@ from paceline.machine import granted_cpus
 from tests.browser import chromium
 
 
-def live(model: str, pairs: int) -> None:
-    """Rounds with the page open and closed take turns under a full load.
+def live(model: str, pairs: int, count: int) -> None:
+    """Rounds with `count` pages open, and with none, take turns under a full load.
 
-    Throughput on a shared machine varies by far more than the page costs, so this also counts the
-    CPU time of the server's threads that run no step. Steps cannot lose more than that time, even
-    if every one of them stands still for all of it.
+    Throughput on a shared machine varies by far more than one page costs, so many are opened. As a
+    second measure, steps cannot lose more than the CPU time of the threads that run none.
     """
 
     def measure(tag: str) -> tuple[float, float, float]:
@@ -43,14 +42,16 @@ def live(model: str, pairs: int) -> None:
 
     # Playwright has this thread's event loop, so the load comes from another.
     with serve(model) as server, chromium() as browser, ThreadPoolExecutor(1) as apart:
-        page, rounds = browser.new_page(), {True: [], False: []}
+        pages, rounds = [browser.new_page() for _ in range(count)], {True: [], False: []}
         measure("warm")
         for pair in range(pairs):
             for is_open in (True, False) if pair % 2 else (False, True):
-                page.goto(f"http://127.0.0.1:{server.port}/ui" if is_open else "about:blank")
+                for page in pages:
+                    page.goto(f"http://127.0.0.1:{server.port}/ui" if is_open else "about:blank")
                 time.sleep(1)
                 rounds[is_open].append(measure(f"{pair}{int(is_open)}"))
     both = list(zip(rounds[True], rounds[False], strict=True))
+    print(f"With {count} pages open together:")
     for title, form, values in (
         ("Throughput, open over closed", ".3f", [a[0] / b[0] for a, b in both]),
         (
@@ -107,11 +108,12 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("what", choices=["live", "report"])
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--pairs", type=int, default=4)
+    parser.add_argument("--pairs", type=int, default=6)
+    parser.add_argument("--pages", type=int, default=10)
     parser.add_argument("--requests", type=int, default=20_000)
     given = parser.parse_args()
     if given.what == "live":
-        live(given.model, given.pairs)
+        live(given.model, given.pairs, given.pages)
     else:
         report(given.requests)
 
