@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from paceline.capacity import tables
-from paceline.capacity.run import Prefix, Run, ServiceTier, is_run, run_of_document
+from paceline.capacity.run import Prefix, RequestRecord, Run, ServiceTier, is_run, run_of_document
 from paceline.capacity.tables import Row, Table
 from paceline.capacity.workload import MOST_QUESTIONS, QUESTION_TOKENS, Call, Workload
 from paceline.errors import PacelineError
@@ -207,13 +207,17 @@ def workload_of_rows(rows: Iterable[Mapping[str, Any]]) -> Workload:
 
 def workload_of_run(run: Run, name: str) -> Workload:
     """The same requests at the same times, including those that were refused or cut short."""
-    read = [request for request in run.requests if request.prompt_tokens or not request.failure]
+
+    def was_read(request: RequestRecord) -> bool:
+        return bool(request.prompt_tokens) or not request.failure
+
+    read = list(filter(was_read, run.requests))
     if not read:
         raise PacelineError(f"{name} has no requests to replay")
     prefixes, stand_ins = _Prefixes(), cycle(read)
     requests = [
         request
-        if request.prompt_tokens or not request.failure
+        if was_read(request)
         else replace(next(stand_ins), id=request.id, arrival=request.arrival, prefix=())
         for request in run.requests
     ]

@@ -37,6 +37,7 @@ class Engine:
         self.model = model
         self.settings = scheduler.settings
         self.max_model_len = scheduler.max_length
+        self.max_model_len_flag = scheduler.max_length_flag
         self.prompts = Prompts(model, self.max_model_len)
         self.compiler = Compiler(model)
         self.starting_cost = scheduler.cost

@@ -88,12 +88,11 @@ class _Window:
         self._to_repeat: list[Call] = []
 
     def submit(self, call: Call) -> bool:
-        if (self.calls and call.submission.sequences > self._free_sequences) or not self._send(
-            call
-        ):
+        sequences = call.submission.sequences
+        if (self.calls and sequences > self._free_sequences) or not self._send(call):
             return False
         self.calls[call.submission.id] = call
-        self._free_sequences -= call.submission.sequences
+        self._free_sequences -= sequences
         return True
 
     def collect(self, seconds: float) -> list[Result]:

@@ -45,6 +45,8 @@ class Scheduler:
         self._kv_capacity_tokens = blocks and blocks * BLOCK_TOKENS
         limits = (settings.max_model_len, self._kv_capacity_tokens)
         self.max_length = min(filter(None, limits), default=None)  # of a prompt plus its answer
+        cache_binds = self.max_length == self._kv_capacity_tokens
+        self.max_length_flag = "--kv-cache-tokens" if cache_binds else "--max-model-len"
         self._token_budget = settings.max_num_batched_tokens
         self._blocks = BlockPool(blocks)
         self._seats = Seats(settings.max_num_seqs, self._blocks)
@@ -66,10 +68,9 @@ class Scheduler:
         if request.max_tokens < 1:
             raise InvalidRequest("max_tokens must be at least 1", "max_tokens")
         if self.max_length is not None and prompt_tokens >= self.max_length:
-            cache_binds = self.max_length == self._kv_capacity_tokens
             raise InvalidRequest(
                 f"the prompt has {prompt_tokens} tokens, and a prompt and its answer must fit in "
-                f"{self.max_length} ({'--kv-cache-tokens' if cache_binds else '--max-model-len'})",
+                f"{self.max_length} ({self.max_length_flag})",
                 "prompt",
             )
 

@@ -94,11 +94,9 @@ class Decision:
     def _check_length(self, name: str, own_tokens: int) -> None:
         tokens, most = len(self._shared) + own_tokens, self._engine.max_model_len - 1
         if tokens > most:
-            cache_binds = self._engine.max_model_len == self._engine.settings.kv_cache_tokens
-            option = "--kv-cache-tokens" if cache_binds else "--max-model-len"
             raise InvalidRequest(
                 f"the state and question {reprlib.repr(name)} make a prompt of {tokens} tokens, "
-                f"and the context has room for {most} ({option})",
+                f"and the context has room for {most} ({self._engine.max_model_len_flag})",
                 "state",
             )
 
