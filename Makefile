@@ -14,7 +14,7 @@ test: .venv/installed .venv/installed-dev
 
 # On Linux, with unshare and iproute2: Ray runs in a network namespace that has only loopback.
 test-cluster: .venv/installed .venv/installed-dev
-	$(BIN)/pytest tests/cluster $(ARGS)
+	$(BIN)/pytest tests/cluster/on_ray $(ARGS)
 
 # 15 minutes, on an idle machine. ARGS=--short takes under one.
 soak: .venv/installed .venv/installed-dev

@@ -173,8 +173,8 @@ class InProcess(Served):
 
     def __init__(self, model, drain_seconds=PATIENCE_SECONDS, **settings):
         from paceline.engine.launch import launch
+        from paceline.server.http.sockets import listen
         from paceline.server.process import Server
-        from paceline.server.sockets import listen
         from paceline.settings import Settings
 
         self.engine = launch(model, Settings(**settings))

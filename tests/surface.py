@@ -18,10 +18,10 @@ from pydantic import TypeAdapter
 from typer.testing import CliRunner
 
 import paceline
-from paceline.capacity.profile import LIMITS, Profile
 from paceline.cli.main import app
 from paceline.scheduling import StepCost
 from paceline.settings import OPTIONS
+from paceline.telemetry.profile import LIMITS, Profile
 
 PINNED = Path(__file__).with_name("surface.txt")
 

@@ -6,9 +6,9 @@ import pytest
 from typer.testing import CliRunner
 
 from paceline import Run, simulate
-from paceline.capacity import profile, run
 from paceline.cli.main import app
 from paceline.jobs import results, store
+from paceline.telemetry import profile, run
 from tests import surface
 from tests.job_files import SAMPLES
 

@@ -20,7 +20,7 @@ from typing import Any
 
 import uvloop
 
-from benchmarks.server import serve
+from benchmarks.harness.server import serve
 from benchmarks.soak.checks import CHECKS, Record, health_is_quick
 from benchmarks.soak.exchange import Told, tell
 from benchmarks.soak.load import OVERLOAD, QUEUE_LIMIT, Load

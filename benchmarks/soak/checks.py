@@ -8,7 +8,7 @@ from typing import Any
 
 from benchmarks.soak.exchange import Told
 from benchmarks.soak.traffic import PRIVATE_WORD
-from paceline.engine.history import MOST_REQUESTS, MOST_STEPS
+from paceline.telemetry.history import MOST_REQUESTS, MOST_STEPS
 
 HEALTH_P99_SECONDS = 0.1
 MEMORY_SLACK_BYTES = 3 * 2**20  # the allocator's own rise and fall

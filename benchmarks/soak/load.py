@@ -12,7 +12,7 @@ from typing import Any
 
 import psutil
 
-from benchmarks.server import Server
+from benchmarks.harness.server import Server
 from benchmarks.soak.checks import Job, Reading, Record
 from benchmarks.soak.exchange import PATIENCE_SECONDS, Told, answer_digest, tell
 from benchmarks.soak.traffic import CACHE_TOKENS, STAGES, TEXT, Ask, Traffic

@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from paceline.api import LLM
     from paceline.capacity import Run, Traffic, simulate
+    from paceline.engine.inputs.params import SamplingParams
     from paceline.engine.outputs import Choice, Completion, Delta
-    from paceline.engine.params import SamplingParams
     from paceline.errors import InvalidRequest, PacelineError
     from paceline.records import Logprobs, Timing
 

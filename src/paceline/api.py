@@ -11,11 +11,11 @@ from queue import Empty, SimpleQueue
 from typing import Any, Self, overload
 
 from paceline.engine import DEFAULT_MODEL, DEFAULT_QUEUE_LIMIT
+from paceline.engine.inputs.params import SamplingParams
+from paceline.engine.inputs.prompts import Message
+from paceline.engine.inputs.submission import Submission
 from paceline.engine.launch import launch
 from paceline.engine.outputs import Aborted, Completion, Delta, Report, Unavailable
-from paceline.engine.params import SamplingParams
-from paceline.engine.prompts import Message
-from paceline.engine.submission import Submission
 from paceline.errors import InvalidRequest, PacelineError
 from paceline.protocols.decisions import Decision, DecisionRequest
 from paceline.settings import OPTIONS, Settings

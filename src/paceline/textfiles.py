@@ -186,6 +186,25 @@ class JsonReader:
         self._at = at
 
 
+def read_text(path: Path) -> str:
+    """A file's text. Taking it for Windows-1252 can garble a name, but never a number."""
+    with open_text(path) as file:
+        return mend(file.read())
+
+
+def is_json(text: str) -> bool:
+    reader = JsonReader(io.StringIO(text))
+    return reader.starts_with_object() or reader.in_array
+
+
+def json_values(source: str, text: str) -> Iterator[tuple[str, Any]]:
+    """Each value of JSON Lines, or each item of a JSON array, with where it is."""
+    for line, item, value, problem in JsonReader(io.StringIO(text)):
+        if problem:
+            raise PacelineError(f"{source}, line {line}: {problem}")
+        yield f"item {item}" if item else f"line {line}", value
+
+
 @lru_cache(maxsize=4096)
 def column_key(name: str) -> str:
     """What `prompt_tokens`, `Prompt Tokens` and `promptTokens` have in common."""

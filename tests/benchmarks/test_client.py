@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from benchmarks.client import parse
+from benchmarks.harness.client import parse
 
 HEAD = b"HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n"
 USAGE = {"choices": [], "usage": {"prompt_tokens": 7, "completion_tokens": 4}}

@@ -2,8 +2,8 @@
 
 import pytest
 
-from benchmarks import gpu
-from benchmarks.gpu_engines import save_random_model
+from benchmarks.gpu import __main__ as gpu
+from benchmarks.gpu.engines import save_random_model
 from paceline.models import ModelDescription
 
 TINY = {

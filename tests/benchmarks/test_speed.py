@@ -3,11 +3,12 @@ from xml.etree import ElementTree
 
 import pytest
 
-from benchmarks import speed_chart, speed_report
-from benchmarks.client import Reply
-from benchmarks.engines import Engine
-from benchmarks.prompts import Prompts
-from benchmarks.workloads import CHAT, NEIGHBOUR, PREFILL, SOLO
+from benchmarks.harness.client import Reply
+from benchmarks.harness.prompts import Prompts
+from benchmarks.speed import chart as speed_chart
+from benchmarks.speed import report as speed_report
+from benchmarks.speed.engines import Engine
+from benchmarks.speed.workloads import CHAT, NEIGHBOUR, PREFILL, SOLO
 
 
 def test_each_workload_counts_its_own_tokens():

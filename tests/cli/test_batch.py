@@ -13,7 +13,7 @@ import pytest
 
 from paceline.cli import jobs
 from paceline.errors import PacelineError
-from paceline.jobs.results import Tally
+from paceline.jobs.results import ResultCounts
 from paceline.jobs.rows import request_rows
 from paceline.jobs.source import Source
 from tests.job_files import QUESTIONS, SAMPLES, answers, jsonl, parsed, sampled_rows
@@ -160,7 +160,7 @@ def test_progress_gives_this_runs_rate_and_the_time_left(monkeypatch, capsys, te
     monkeypatch.setenv("COLUMNS", "120")
     monkeypatch.setattr(jobs, "time", SimpleNamespace(monotonic=iter([0, 20]).__next__))
     with jobs._progress(total=1000, done_before=500) as show:
-        show(Tally(completed=599, failed=1))
+        show(ResultCounts(completed=599, failed=1))
     assert "600 of 1,000 rows, 1 failed, 5 rows/s, 0:01:20 left" in capsys.readouterr().err
 
 

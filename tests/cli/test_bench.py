@@ -100,7 +100,7 @@ def test_an_open_loop_shows_the_queue_of_a_slow_server(known, bench):
 
 
 def test_a_late_send_counts_as_waiting_and_is_owned_up_to(bench, monkeypatch):
-    from paceline.capacity.bodies import Bodies
+    from paceline.capacity.loadgen.bodies import Bodies
 
     of = Bodies.of
     monkeypatch.setattr(Bodies, "of", lambda *given: time.sleep(0.04) or of(*given))

@@ -3,9 +3,9 @@ import re
 import pytest
 from typer.testing import CliRunner
 
-from paceline.capacity.profile import Profile, choose_cost
 from paceline.cli.main import app
 from paceline.errors import PacelineError
+from paceline.telemetry.profile import Profile, choose_cost
 
 
 def calibrate(*arguments):

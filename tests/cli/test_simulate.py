@@ -5,8 +5,8 @@ from pathlib import Path
 
 import pytest
 
-from paceline.capacity.profile import Profile, saved_path
 from paceline.scheduling import StepCost
+from paceline.telemetry.profile import Profile, saved_path
 
 STATIC = "simulate examples/static.csv --policy static --cost step=1,prefill_step=2"
 

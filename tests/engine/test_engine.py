@@ -4,10 +4,10 @@ from queue import SimpleQueue
 
 import pytest
 
+from paceline.engine.inputs.params import SamplingParams
+from paceline.engine.inputs.submission import Submission
 from paceline.engine.launch import launch
 from paceline.engine.outputs import Aborted, Completion, Delta
-from paceline.engine.params import SamplingParams
-from paceline.engine.submission import Submission
 from paceline.settings import Settings
 from tests.serving import Gate
 

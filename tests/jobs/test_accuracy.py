@@ -4,7 +4,7 @@ from itertools import product
 import pytest
 
 from paceline.jobs.accuracy import MOST_QUESTIONS, Score, score
-from paceline.jobs.rows import Result, Row
+from paceline.jobs.rows import JobRow, Result
 
 
 def noul(probability):
@@ -56,7 +56,7 @@ def test_options_and_levels_are_scored_by_their_likeliest():
 def test_questions_named_after_their_rows_are_scored_together():
     def answered(n):
         body = {"answers": {f"q{n}": noul(n % 2)}}
-        return Row(n, n, None, expected={f"q{n}": n % 2}), Result(n, n, None, 200, body)
+        return JobRow(n, n, None, expected={f"q{n}": n % 2}), Result(n, n, None, 200, body)
 
     [(name, found)] = score(map(answered, range(2 * MOST_QUESTIONS))).items()
     assert (name, found.rows.total(), found.balanced_accuracy) == ("every noul question", 40, 1)

@@ -6,13 +6,13 @@ from paceline.engine.outputs import StepFailed
 from paceline.jobs import answers
 from paceline.jobs.answers import answer_rows
 from paceline.jobs.calls import seed_of
-from paceline.jobs.rows import COMPLETIONS, Row
+from paceline.jobs.rows import COMPLETIONS, JobRow
 from tests.serving import wait_until
 
 
 def rows(prompts, **body):
     for n, prompt in enumerate(prompts, 1):
-        yield Row(n, n, str(n), COMPLETIONS, {"prompt": prompt, "max_tokens": 1, **body})
+        yield JobRow(n, n, str(n), COMPLETIONS, {"prompt": prompt, "max_tokens": 1, **body})
 
 
 def run(engine, given, most_sequences=8):
@@ -77,7 +77,7 @@ def test_a_broken_engine_stops_the_job_and_fails_no_row(engine):
 
 def test_a_seed_comes_from_the_id_and_body_and_never_changes():
     def seed(id, body):
-        return seed_of(Row(1, 1, id, COMPLETIONS, body))
+        return seed_of(JobRow(1, 1, id, COMPLETIONS, body))
 
     assert seed("a", {"prompt": "x", "n": 2}) == seed("a", {"n": 2, "prompt": "x"}) == SEED
     assert SEED not in (seed("b", {"prompt": "x", "n": 2}), seed("a", {"prompt": "y", "n": 2}))

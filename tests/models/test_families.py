@@ -6,10 +6,10 @@ import shutil
 import numpy as np
 import pytest
 
-from benchmarks.accuracy import all_logprobs, mean_kl, reference_logprobs
+from benchmarks.speed.accuracy import all_logprobs, mean_kl, reference_logprobs
 from paceline.models import load_model
 from paceline.records import Draw, Row, Step
-from paceline.runners.cpu import CpuRunner
+from paceline.runners.cpu.runner import CpuRunner
 
 # No size is a multiple of a tile, so a bias or a norm that is padded wrongly shows.
 SIZES = {

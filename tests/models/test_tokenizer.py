@@ -49,7 +49,7 @@ def conversations(text):
 
 
 def decode(tokenizer, ids):
-    decoder = tokenizer.decoder()
+    decoder = tokenizer.detokenizer()
     return "".join(map(decoder.push, ids)) + decoder.flush()
 
 
@@ -132,7 +132,7 @@ def test_a_raw_prompt_may_hold_control_tokens(smol):
 def test_a_split_character_is_held_back_until_it_is_whole(request, name):
     tokenizer = request.getfixturevalue(name).tokenizer
     ids = tokenizer.encode("Hi 𠮷🦜")
-    decoder = tokenizer.decoder()
+    decoder = tokenizer.detokenizer()
     pieces = [decoder.push(token) for token in ids]
     assert "" in pieces[1:]
     assert "".join(pieces).strip() == "Hi 𠮷🦜"

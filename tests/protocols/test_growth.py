@@ -8,13 +8,13 @@ from types import SimpleNamespace
 
 import pytest
 
+from paceline.engine.inputs.messages import spell_out_tools
 from paceline.engine.launch import launch
-from paceline.engine.messages import spell_out_tools
 from paceline.engine.outputs import Choice, Completion, Delta
 from paceline.protocols import tokens
 from paceline.protocols.decisions import Decision, DecisionRequest
 from paceline.protocols.openai.endpoints import CHAT, COMPLETIONS, translate
-from paceline.protocols.tgi.replies import Reply
+from paceline.protocols.tgi.replies import TgiReply
 from paceline.protocols.tgi.requests import GenerateRequest
 from paceline.records import Logprobs, Timing
 from paceline.settings import Settings
@@ -63,7 +63,7 @@ def text(engine, prompt="hi", **fields):
 
 def tgi(engine, inputs="hi", **parameters):
     request = GenerateRequest.parse(body(inputs=inputs, parameters=parameters))
-    return Reply(request, request.submission(engine, 0, False), engine.model, "")
+    return TgiReply(request, request.submission(engine, 0, False), engine.model, "")
 
 
 def decide(engine, count=1, state="x"):

@@ -10,7 +10,7 @@ import pytest
 from paceline.protocols.openai.requests import ChatRequest, CompletionRequest, StreamOptions
 from paceline.protocols.tgi.requests import Parameters
 from paceline.protocols.tokens import TokenizeRequest
-from paceline.server.body import MAX_BODY_BYTES
+from paceline.server.http.body import MAX_BODY_BYTES
 from tests.routes import ROUTES, error_message
 
 CHAT, TEXT = "/v1/chat/completions", "/v1/completions"

@@ -8,10 +8,10 @@ from concurrent.futures import ThreadPoolExecutor, wait
 import psutil
 import pytest
 
-from paceline.engine import room
+from paceline.engine.inputs import logprob_limit as room
 from paceline.protocols.wire import MAX_NESTING
-from paceline.server import memory
-from paceline.server.body import MAX_BODY_BYTES
+from paceline.server.http import memory
+from paceline.server.http.body import MAX_BODY_BYTES
 from tests.serving import PATIENCE_SECONDS, read_reply, wait_until
 
 CHAT, TEXT, DECIDE = "/v1/chat/completions", "/v1/completions", "/v1/systemone"
@@ -70,7 +70,7 @@ def test_others_are_served_while_a_body_is_decompressed(serve, tiny_model, monke
         assert may_end.wait(PATIENCE_SECONDS)
         return gzip.decompress(packed)
 
-    monkeypatch.setattr("paceline.server.body._decompress", slow)
+    monkeypatch.setattr("paceline.server.http.body._decompress", slow)
     server, packed = serve(tiny_model()), gzip.compress(b'{"prompt": "hi"}')
     with ThreadPoolExecutor() as pool:
         sent = pool.submit(

@@ -169,7 +169,7 @@ def test_one_busy_user_does_not_shut_out_another(serve, tiny_model):
 
 def test_nothing_is_kept_of_answers_aborts_or_errors(serve, tiny_model, monkeypatch):
     for bound in ("MOST_REQUESTS", "MOST_STEPS"):  # so that the warm-up fills the history too
-        monkeypatch.setattr(f"paceline.engine.history.{bound}", 8)
+        monkeypatch.setattr(f"paceline.telemetry.history.{bound}", 8)
     server = serve(tiny_model(), kv_cache_tokens=512)
 
     def objects_after(rounds):

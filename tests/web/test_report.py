@@ -9,8 +9,8 @@ import pytest
 from playwright.sync_api import expect
 
 from paceline import Run, Traffic, simulate
-from paceline.capacity.knee import measure
-from paceline.capacity.run import Budget, Knee
+from paceline.capacity.analysis.knee import measure
+from paceline.telemetry.run import Budget, Knee
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 COST = "step=0.01,prompt_token=0.001,decode_token=0.001"

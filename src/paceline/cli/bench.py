@@ -23,8 +23,8 @@ from paceline.settings import (
 )
 
 if TYPE_CHECKING:
-    from paceline.capacity.load import LoadGenerator
-    from paceline.capacity.run import Run
+    from paceline.capacity.loadgen.load import LoadGenerator
+    from paceline.telemetry.run import Run
 
 _FIXED_LOAD_SECONDS = 600.0
 _STEP_REQUESTS = 200
@@ -82,12 +82,12 @@ def bench(
     A fixed load is --rate, --clients or a WORKLOAD. Without one, or with a WORKLOAD and a budget
     (--ttft, --gap or --latency), the load is raised in steps to find the knee.
     """
-    from paceline.capacity.experiment import prepared
-    from paceline.capacity.knee import measure
-    from paceline.capacity.load import LoadGenerator, find_knee
-    from paceline.capacity.remote import Remote
-    from paceline.cli.knee_report import knee_report
-    from paceline.cli.report import report
+    from paceline.capacity.analysis.knee import measure
+    from paceline.capacity.loadgen.load import LoadGenerator, find_knee
+    from paceline.capacity.loadgen.remote import Remote
+    from paceline.capacity.reports.knee_report import knee_report
+    from paceline.capacity.reports.report import report
+    from paceline.capacity.simulation.experiment import prepared
 
     remote = Remote.at(url, Settings.from_env(api_key=api_key).api_key)
     budget = workloads.budget_of(ttft, gap, latency, percentile)
@@ -99,7 +99,7 @@ def bench(
     if not has_budget:
         budget = replace(budget, ttft=DEFAULT_TTFT_SECONDS, gap=DEFAULT_GAP_SECONDS)
     traffic["think_time"] = None if searching else think_time
-    source = workloads.Source.read(workload, traffic, prompts, api_key)
+    source = workloads.WorkloadSource.read(workload, traffic, prompts, api_key)
     how = workloads.one_of_each(
         {"time_scale": time_scale, "length_scale": length_scale, "seed": seed}
     )
@@ -148,14 +148,14 @@ def bench(
 
 def _warn_of(problems: dict[str, str]) -> None:
     """These are the server's words, which may quote a prompt, so no run file holds them."""
-    from paceline.cli.text import printable
+    from paceline.capacity.reports.text import printable
 
     for problem in problems.values():
         typer.echo(f"A request failed: {printable(problem)}", err=True)
 
 
 def _exit_as_it_went(run: "Run", generator: "LoadGenerator") -> None:
-    from paceline.cli.text import printable
+    from paceline.capacity.reports.text import printable
 
     if generator.stopped:
         raise typer.Exit(_INTERRUPTED)

@@ -13,7 +13,7 @@ from paceline.errors import PacelineError
 from paceline.settings import Settings
 
 if TYPE_CHECKING:
-    from paceline.capacity.profile import Profile
+    from paceline.telemetry.profile import Profile
 
 _NOISY_ERROR = 0.1
 
@@ -44,10 +44,12 @@ def calibrate(
     from rich.console import Console
     from rich.progress import Progress
 
-    from paceline.capacity.profile import saved_path
-    from paceline.engine import calibration, sizing
+    from paceline.capacity.calibration import steps as calibration
+    from paceline.capacity.calibration.rehearsal import REHEARSAL_SECONDS, Rehearsal
+    from paceline.engine import sizing
+    from paceline.engine.starting_cost import profile_key
     from paceline.models import load_model
-    from paceline.server.rehearsal import REHEARSAL_SECONDS, Rehearsal
+    from paceline.telemetry.profile import saved_path
 
     if output and (output.is_dir() or not output.parent.is_dir()):
         problem = "it is a folder" if output.is_dir() else f"there is no folder {output.parent}"
@@ -66,7 +68,7 @@ def calibrate(
         profile = calibration.calibrate(
             loaded, settings, runner, lambda done: bar.update(task, completed=done, refresh=True)
         )
-        saved = saved_path(calibration.profile_key(loaded, settings, runner))
+        saved = saved_path(profile_key(loaded, settings, runner))
         doing = f"Serving made-up requests for {REHEARSAL_SECONDS:.0f} s"
         bar.update(task, description=doing, refresh=True)
         with Rehearsal(loaded, settings, runner, profile.cost) as rehearsal:

@@ -12,10 +12,10 @@ import typer
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 
-from paceline.cluster.session import ray_session
+from paceline.cluster.ray.session import ray_session
 from paceline.engine.launch import launch
 from paceline.errors import PacelineError
-from paceline.jobs.results import ResultFile, Tally
+from paceline.jobs.results import ResultCounts, ResultFile
 from paceline.jobs.runner import own_window, run_job
 from paceline.jobs.source import Source
 from paceline.models import load_model
@@ -52,7 +52,7 @@ def _job(
             yield run_job(source, results, engine, own_window(engine))
         return
     with ray_session(settings) as share:
-        from paceline.cluster.jobs import spread_job
+        from paceline.cluster.data.jobs import spread_job
 
         if not settings.ray_address:
             load_model(model)  # one download, in sight, and a bad name fails before any worker
@@ -61,7 +61,7 @@ def _job(
         yield job
 
 
-def fail_if_rows_did(tally: Tally) -> None:
+def fail_if_rows_did(tally: ResultCounts) -> None:
     if tally.first_error:
         line, message = tally.first_error
         rows = f"{tally.failed:,} of {tally.done:,} rows failed"
@@ -69,7 +69,7 @@ def fail_if_rows_did(tally: Tally) -> None:
 
 
 @contextmanager
-def _progress(total: int, done_before: int) -> Iterator[Callable[[Tally], None]]:
+def _progress(total: int, done_before: int) -> Iterator[Callable[[ResultCounts], None]]:
     console = Console(stderr=True)
     columns = BarColumn(), TextColumn("{task.description}")
     began = logged_at = time.monotonic()
@@ -78,7 +78,7 @@ def _progress(total: int, done_before: int) -> Iterator[Callable[[Tally], None]]
     ) as bar:
         task = bar.add_task("", total=total, completed=done_before)
 
-        def show(tally: Tally) -> None:
+        def show(tally: ResultCounts) -> None:
             nonlocal logged_at
             now = time.monotonic()
             text = f"{tally.done:,} of {total:,} rows"
@@ -95,7 +95,7 @@ def _progress(total: int, done_before: int) -> Iterator[Callable[[Tally], None]]
         yield show
 
 
-def _summary(before: Tally, after: Tally, seconds: float) -> list[str]:
+def _summary(before: ResultCounts, after: ResultCounts, seconds: float) -> list[str]:
     earlier = f" ({before.done:,} from an earlier run)" if before.done else ""
     lines = [f"Rows: {after.completed:,} answered, {after.failed:,} failed{earlier}."]
     if rows := after.done - before.done:

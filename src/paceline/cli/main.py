@@ -10,6 +10,7 @@ from typing import Annotated, NoReturn
 
 import typer
 
+from paceline.capacity.reports.text import printable
 from paceline.cli.batch import batch
 from paceline.cli.bench import bench
 from paceline.cli.calibrate import calibrate
@@ -17,7 +18,6 @@ from paceline.cli.decide import decide
 from paceline.cli.plan import plan
 from paceline.cli.serve import serve
 from paceline.cli.simulate import simulate
-from paceline.cli.text import printable
 from paceline.cli.view import view
 from paceline.errors import PacelineError
 

@@ -61,11 +61,11 @@ def plan(
     The budget is --ttft, --gap or --latency. A setting with one value stays as it is, and one with
     several, such as --max-num-seqs 8,16, is searched among those.
     """
-    from paceline.capacity.experiment import prepared
-    from paceline.capacity.planner import Planner
-    from paceline.cli.knee_report import plan_report
+    from paceline.capacity.reports.knee_report import plan_report
+    from paceline.capacity.simulation.experiment import prepared
+    from paceline.capacity.simulation.planner import Planner
 
-    source = workloads.Source.read(workload, traffic, prompts, api_key)
+    source = workloads.WorkloadSource.read(workload, traffic, prompts, api_key)
     how = workloads.one_of_each({"length_scale": length_scale, "seed": seed, "requests": requests})
     replicas = Settings.from_env(**workloads.one_of_each({"replicas": typed["replicas"]})).replicas
     most = checked("--requests", whole_number(2), how.pop("requests", _REQUESTS * (replicas or 1)))

@@ -13,8 +13,8 @@ import typer
 from paceline.cli.options import with_settings
 from paceline.engine import DEFAULT_MODEL, DEFAULT_QUEUE_LIMIT
 from paceline.errors import PacelineError
-from paceline.server.logs import server_log
-from paceline.server.sockets import listen
+from paceline.server.http.logs import server_log
+from paceline.server.http.sockets import listen
 from paceline.settings import Settings
 
 _MODEL_HELP = f"A Hugging Face id, or a folder. Default {DEFAULT_MODEL}."
@@ -60,7 +60,7 @@ def _in_this_process(model: str, settings: Settings, listener: socket.socket) ->
 
 
 def _with_replicas(model: str, settings: Settings, listener: socket.socket) -> None:
-    from paceline.cluster.session import ray_session
+    from paceline.cluster.ray.session import ray_session
     from paceline.models.hub import find_folder
 
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that a launch is tidied up too

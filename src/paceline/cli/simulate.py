@@ -14,8 +14,8 @@ from paceline.errors import PacelineError
 from paceline.settings import SCHEDULING_OPTIONS
 
 if TYPE_CHECKING:
-    from paceline.capacity.experiment import Experiment
-    from paceline.capacity.run import Run
+    from paceline.capacity.simulation.experiment import Experiment
+    from paceline.telemetry.run import Run
 
 _MOST_RUNS = 64
 
@@ -58,14 +58,14 @@ def simulate(
     Give a WORKLOAD file, or describe traffic with --rate or --clients. An option with several
     values, such as --policy static,continuous or --max-num-seqs 1,3, compares them side by side.
     """
-    from paceline.capacity.experiment import Experiment
-    from paceline.capacity.words import flag
-    from paceline.cli.report import report
+    from paceline.capacity.reports.report import report
+    from paceline.capacity.simulation.experiment import Experiment
+    from paceline.telemetry.words import flag
 
     traffic |= {"think_time": think_time, "requests": requests}
     if not (workload or prompts or any(traffic.values())):
         raise PacelineError("give a workload file, or describe traffic, as in --rate 2")
-    source = workloads.Source.read(workload, traffic, prompts, api_key)
+    source = workloads.WorkloadSource.read(workload, traffic, prompts, api_key)
     rest = {"time_scale": time_scale, "length_scale": length_scale, "noise": noise, "seed": seed}
     grid = combinations({**traffic, **rest, **typed})
     if len(grid) > _MOST_RUNS:

@@ -36,7 +36,7 @@ def view(
     The figures are printed too, and several runs are compared with the first. Without -o the page
     is served until Ctrl-C, unless there are runs and the output is not a terminal.
     """
-    from paceline.capacity.run import write_whole
+    from paceline.telemetry.run import write_whole
     from paceline.web.page import page
     from paceline.web.report import report_json
 
@@ -59,15 +59,15 @@ def _check_output(output: Path, runs: Sequence[str], port: Value) -> None:
         raise PacelineError("-o needs a run file to report on; `paceline simulate -o` writes one")
     if port:
         raise PacelineError("-o writes the page and --port serves it; give only one")
-    workloads.check_output(output, workloads.Source())
+    workloads.check_output(output, workloads.WorkloadSource())
     if output.suffix == ".json" or output.resolve() in (Path(name).resolve() for name in runs):
         raise PacelineError(f"the page must not replace a run; name it {output.stem}.html")
 
 
 def _read(name: str, api_key: Value) -> "Shown":
-    from paceline.capacity.knee import describe
-    from paceline.capacity.run import Run
-    from paceline.cli.knee_report import conclusions
+    from paceline.capacity.analysis.knee import describe
+    from paceline.capacity.reports.knee_report import conclusions
+    from paceline.telemetry.run import Run
     from paceline.web.report import Shown
 
     run = workloads.recent_run(name, api_key, steps=True) if "://" in name else Run.load(name)
@@ -77,9 +77,9 @@ def _read(name: str, api_key: Value) -> "Shown":
 
 
 def _as_text(shown: Sequence["Shown"]) -> str:
-    from paceline.cli.comparison import comparison
-    from paceline.cli.knee_report import knee_report
-    from paceline.cli.report import report
+    from paceline.capacity.reports.comparison import comparison
+    from paceline.capacity.reports.knee_report import knee_report
+    from paceline.capacity.reports.report import report
 
     runs = [each.run for each in shown]
     if len(runs) > 1:
@@ -91,7 +91,7 @@ def _serve(report: str, port: int) -> None:
     import threading
     import webbrowser
 
-    from paceline.server.sockets import listen, url_of
+    from paceline.server.http.sockets import listen, url_of
     from paceline.server.viewer import serve_page
 
     with listen("127.0.0.1", port) as listener:

@@ -14,10 +14,10 @@ from paceline.errors import PacelineError
 from paceline.settings import OPTIONS, Settings, checked, duration, positive_number, share
 
 if TYPE_CHECKING:
-    from paceline.capacity.profile import Profile
-    from paceline.capacity.run import Budget, Run
-    from paceline.capacity.traffic import Traffic
-    from paceline.capacity.workload import Workload
+    from paceline.capacity.workloads.traffic import Traffic
+    from paceline.capacity.workloads.workload import Workload
+    from paceline.telemetry.profile import Profile
+    from paceline.telemetry.run import Budget, Run
 
 Values = list[str] | None
 Value = str | None
@@ -85,7 +85,7 @@ def with_traffic(*, but: Collection[str] = ()) -> Callable[[Command], Command]:
 
 
 @dataclass(frozen=True)
-class Source:
+class WorkloadSource:
     """Where a command's requests come from: what WORKLOAD names, or else the traffic options."""
 
     file: Path | None = None
@@ -96,11 +96,11 @@ class Source:
     @classmethod
     def read(
         cls, name: Value, traffic: Mapping[str, Any], prompts: Path | None, api_key: Value
-    ) -> "Source":
-        from paceline.capacity import workload_files
-        from paceline.capacity.prompt_files import read_prompts
-        from paceline.capacity.words import flag
-        from paceline.capacity.workload import Workload
+    ) -> "WorkloadSource":
+        from paceline.capacity.workloads import workload_files
+        from paceline.capacity.workloads.prompt_files import read_prompts
+        from paceline.capacity.workloads.workload import Workload
+        from paceline.telemetry.words import flag
 
         given = [flag(key) for key, value in {**traffic, "prompts": prompts}.items() if value]
         if name and given:
@@ -120,13 +120,13 @@ class Source:
         return cls(file, workload_files.workload_of_run(found, name), live)
 
     def described(self, **traffic: Any) -> "Workload | Traffic":
-        from paceline.capacity.traffic import Traffic
+        from paceline.capacity.workloads.traffic import Traffic
 
         return self.workload or Traffic(**traffic, prompts=self.prompts)
 
     def profile(self, cost: Value, server: "Run | None" = None) -> "Profile":
         """A live server's own settings and step cost are where a simulation of it starts."""
-        from paceline.capacity.profile import choose_cost, profile_of_run
+        from paceline.telemetry.profile import choose_cost, profile_of_run
 
         if not (live := server or self.live):
             return choose_cost(cost)
@@ -138,7 +138,7 @@ class Source:
 
 
 def recent_run(url: str, api_key: Value, steps: bool = False) -> "Run":
-    from paceline.capacity.remote import Remote
+    from paceline.capacity.loadgen.remote import Remote
 
     return Remote.at(url, Settings.from_env(api_key=api_key).api_key).recent_run(steps)
 
@@ -153,7 +153,7 @@ def one_of_each(values: Typed) -> dict[str, Any]:
 
 
 def budget_of(ttft: Any, gap: Any, latency: Value, percentile: str) -> "Budget":
-    from paceline.capacity.run import Budget
+    from paceline.telemetry.run import Budget
 
     def rank(value: object) -> float:
         with contextlib.suppress(ValueError):
@@ -170,7 +170,7 @@ def budget_of(ttft: Any, gap: Any, latency: Value, percentile: str) -> "Budget":
 
 def sizer(headroom: str, think_time: Value, peak_rate: Value = None) -> "Callable[[Run], Run]":
     """Checks the options now, so that a search is not lost to a slip in one of them."""
-    from paceline.capacity.knee import sized
+    from paceline.capacity.analysis.knee import sized
 
     spare = checked("--headroom", share, headroom)
     thinking = checked("--think-time", duration, think_time or DEFAULT_THINK_TIME)
@@ -178,7 +178,7 @@ def sizer(headroom: str, think_time: Value, peak_rate: Value = None) -> "Callabl
     return lambda run: sized(run, spare, thinking, peak)
 
 
-def check_output(path: Path, source: Source) -> None:
+def check_output(path: Path, source: WorkloadSource) -> None:
     """Checked first, so that a long run is not lost to a typing slip."""
     if path.is_dir() or not path.parent.is_dir():
         raise PacelineError(f"cannot write {path}: it must name a file in a folder that exists")

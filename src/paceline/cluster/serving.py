@@ -19,16 +19,16 @@ from ray.serve.handle import DeploymentHandle
 from ray.serve.schema import LoggingConfig
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from paceline.cluster.front import Front
-from paceline.cluster.replica import Replica
-from paceline.cluster.router import AffinityRouter
-from paceline.cluster.shares import FirstReplicaWait, Share
+from paceline.cluster.ray.shares import FirstReplicaWait, Share
+from paceline.cluster.serve.front import Front
+from paceline.cluster.serve.replica import Replica
+from paceline.cluster.serve.router import AffinityRouter
 from paceline.engine import DEFAULT_MODEL, DEFAULT_QUEUE_LIMIT
 from paceline.errors import PacelineError
 from paceline.machine import granted_cpus
-from paceline.server.logs import server_log
+from paceline.server.http.logs import server_log
+from paceline.server.http.request_log import RequestLog
 from paceline.server.process import DRAIN_SECONDS, DrainingServer
-from paceline.server.request_log import RequestLog
 from paceline.settings import Settings
 
 # Ray would pass on five requests at once, and queue the rest where the scheduler cannot see them.

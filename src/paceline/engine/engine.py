@@ -8,14 +8,14 @@ from collections.abc import Callable
 from functools import partial
 from queue import SimpleQueue
 
-from paceline.engine.compiler import Compiler
+from paceline.engine.decoding.compiler import Compiler
+from paceline.engine.inputs.logprob_limit import answer_room
+from paceline.engine.inputs.params import draws
+from paceline.engine.inputs.prompts import Prompts
+from paceline.engine.inputs.submission import Submission
 from paceline.engine.loop import StepLoop
 from paceline.engine.outputs import Listener, Unavailable
-from paceline.engine.params import draws
 from paceline.engine.progress import Progress
-from paceline.engine.prompts import Prompts
-from paceline.engine.room import answer_room
-from paceline.engine.submission import Submission
 from paceline.errors import InvalidRequest, Overloaded, PacelineError
 from paceline.models import Model
 from paceline.records import Draw
@@ -45,6 +45,8 @@ class Engine:
         vocab_size = model.description.vocab_size
         self.loop = StepLoop(scheduler, runner, vocab_size, self._messages.put, self._count_ending)
         self.stats = self.loop.stats
+        self.history = self.loop.history
+        self.device = runner.device
         self.open_requests = 0
         self._scheduler = scheduler
         self._refusal: str | None = None  # why no more requests are taken

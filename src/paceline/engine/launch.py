@@ -2,9 +2,9 @@
 
 import os
 
-from paceline.engine.calibration import starting_cost
 from paceline.engine.engine import Engine
 from paceline.engine.sizing import open_fitted, size_text
+from paceline.engine.starting_cost import starting_cost
 from paceline.models import load_model
 from paceline.runners import cache_bytes_per_token
 from paceline.scheduling import Scheduler, explain_policy

@@ -5,15 +5,15 @@ import time
 from collections import defaultdict
 from collections.abc import Callable
 
-from paceline.engine.history import History
-from paceline.engine.masks import Masks
+from paceline.engine.decoding.masks import Masks
 from paceline.engine.outputs import Delta, Listener, Report, StepFailed
 from paceline.engine.progress import Progress
-from paceline.engine.stats import Stats
 from paceline.errors import PacelineError
 from paceline.records import StepResult
 from paceline.runners import Runner
 from paceline.scheduling import PlannedStep, Request, Scheduler, Work
+from paceline.telemetry.history import History
+from paceline.telemetry.stats import EngineStats
 
 _log = logging.getLogger(__name__)
 
@@ -30,7 +30,7 @@ class StepLoop:
         """`post` has this thread call a function between steps. `on_end` is called once for each
         request, before its listener hears of the ending."""
         self.runner = runner
-        self.stats = Stats(scheduler.load())
+        self.stats = EngineStats(scheduler.load())
         self.history = History(scheduler)
         self._scheduler = scheduler
         self._on_end = on_end

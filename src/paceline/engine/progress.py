@@ -1,8 +1,8 @@
 """An open request, as the engine's thread sees it."""
 
-from paceline.engine.answer import Answer
+from paceline.engine.decoding.answer import Answer
+from paceline.engine.inputs.submission import Submission
 from paceline.engine.outputs import Completion, Delta, Ending, Listener, Report
-from paceline.engine.submission import Submission
 from paceline.models import Model
 from paceline.scheduling import Request
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from paceline.jobs.rows import Result, Row
+from paceline.jobs.rows import JobRow, Result
 
 MOST_QUESTIONS = 20
 """With more names than this, they are taken for the rows' own ids, and scored together."""
@@ -69,7 +69,7 @@ class Score:
         return Ranking(float(auc), float(thresholds[best]), float(accuracies[best]))
 
 
-def score(answered: Iterable[tuple[Row, Result]]) -> dict[str, Score]:
+def score(answered: Iterable[tuple[JobRow, Result]]) -> dict[str, Score]:
     """By question. Rows that failed, or that carry no true answer, count for nothing."""
     scores: defaultdict[str, Score] = defaultdict(Score)
     pooled: defaultdict[str, Score] = defaultdict(Score)

@@ -7,8 +7,8 @@ from queue import Empty, SimpleQueue
 from paceline.engine.engine import Engine
 from paceline.engine.outputs import Aborted, Completion, Report, StepFailed
 from paceline.errors import InvalidRequest, Overloaded, PacelineError
-from paceline.jobs.calls import Call, failure, prepare
-from paceline.jobs.rows import Result, Row
+from paceline.jobs.calls import PreparedRow, failure, prepare
+from paceline.jobs.rows import JobRow, Result
 
 SORTED_ROWS = 1024
 """How many rows are ordered together, so that those with the same start run one after another."""
@@ -19,7 +19,7 @@ _TURN_SECONDS = 0.25
 
 
 def answer_rows(
-    rows: Iterable[Row], engine: Engine, most_sequences: int
+    rows: Iterable[JobRow], engine: Engine, most_sequences: int
 ) -> Generator[list[Result], None, None]:
     """A result for each row, as they finish. An empty list says that the rows are still running.
 
@@ -49,13 +49,13 @@ def answer_rows(
             engine.abort(request_id, Aborted("the job was stopped"))
 
 
-def _by_prefix(calls: Iterable[Call | Result]) -> Iterator[Call | Result]:
+def _by_prefix(calls: Iterable[PreparedRow | Result]) -> Iterator[PreparedRow | Result]:
     """Sort each stretch of calls by prompt, which puts equal starts side by side.
 
     One stretch is read while the last is handed out, so the engine never waits for a whole one.
     """
-    ready: list[Call] = []
-    stretch: list[Call] = []
+    ready: list[PreparedRow] = []
+    stretch: list[PreparedRow] = []
     tokens = 0
     for call in calls:
         if isinstance(call, Result):
@@ -72,7 +72,7 @@ def _by_prefix(calls: Iterable[Call | Result]) -> Iterator[Call | Result]:
     yield from sorted(stretch, key=_prompt)
 
 
-def _prompt(call: Call) -> list[int]:
+def _prompt(call: PreparedRow) -> list[int]:
     return call.submission.prompt
 
 
@@ -80,14 +80,14 @@ class _Window:
     """The calls that the engine has. It takes one however large, and more while they fit."""
 
     def __init__(self, engine: Engine, most_sequences: int) -> None:
-        self.calls: dict[str, Call] = {}
+        self.calls: dict[str, PreparedRow] = {}
         self._engine = engine
         self._free_sequences = most_sequences
         self._reports: SimpleQueue[Report] = SimpleQueue()
         self._listener = self._reports.put
-        self._to_repeat: list[Call] = []
+        self._to_repeat: list[PreparedRow] = []
 
-    def submit(self, call: Call) -> bool:
+    def submit(self, call: PreparedRow) -> bool:
         sequences = call.submission.sequences
         if (self.calls and sequences > self._free_sequences) or not self._send(call):
             return False
@@ -118,7 +118,7 @@ class _Window:
                 raise type(ending)(f"line {call.row.line}: {ending}")
         return results
 
-    def _send(self, call: Call) -> bool:
+    def _send(self, call: PreparedRow) -> bool:
         call.submission.received = time.monotonic()  # its timing leaves out the wait in the file
         try:
             self._engine.submit(call.submission, self._listener)

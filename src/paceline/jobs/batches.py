@@ -14,8 +14,8 @@ from paceline.engine.outputs import Unavailable
 from paceline.errors import InvalidRequest, PacelineError
 from paceline.jobs.answers import require_engine
 from paceline.jobs.disk import DiskTrouble, InUse
-from paceline.jobs.results import ResultFile, Tally, parse_result
-from paceline.jobs.rows import Row, request_rows
+from paceline.jobs.results import ResultCounts, ResultFile, parse_result
+from paceline.jobs.rows import JobRow, request_rows
 from paceline.jobs.runner import model_mark, run_job
 from paceline.jobs.source import Source
 from paceline.jobs.store import UNFINISHED, OutputKey, Store, new_id
@@ -159,7 +159,7 @@ class Batches:
             errors = None if cancelled else self._answer(batch["id"], source, results)
             self._end(batch["id"], results, errors)
 
-    def _rows(self, path: Path, endpoint: str) -> Iterator[Row]:
+    def _rows(self, path: Path, endpoint: str) -> Iterator[JobRow]:
         for row in request_rows(path, endpoint):
             require_engine(self._engine)  # checking a large file must not hold up a shutdown
             yield row
@@ -219,7 +219,7 @@ class Batches:
         _log.info(notice, batch_id, batch["status"], *numbers)
 
 
-def _count(batch: Batch, tally: Tally, rows: int) -> None:
+def _count(batch: Batch, tally: ResultCounts, rows: int) -> None:
     batch["request_counts"] = {"total": rows, "completed": tally.completed, "failed": tally.failed}
     batch["usage"] = {
         "input_tokens": tally.input_tokens,

@@ -10,10 +10,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from paceline.engine.engine import Engine
+from paceline.engine.inputs.submission import Submission
 from paceline.engine.outputs import Completion
-from paceline.engine.submission import Submission
 from paceline.errors import InvalidRequest, PacelineError
-from paceline.jobs.rows import DECISIONS, Result, Row
+from paceline.jobs.rows import DECISIONS, JobRow, Result
 from paceline.protocols.decisions import Decision, DecisionRequest
 from paceline.protocols.openai.endpoints import translate
 from paceline.protocols.openai.errors import describe
@@ -24,8 +24,8 @@ _log = logging.getLogger(__name__)
 
 
 @dataclass(slots=True)
-class Call:
-    row: Row
+class PreparedRow:
+    row: JobRow
     submission: Submission
     render: Callable[[Completion], Mapping[str, Any]]
     tries: int = 0
@@ -36,7 +36,7 @@ class Call:
         return Result(self.row.number, self.row.line, self.row.id, 200, {**self.render(ending)})
 
 
-def prepare(row: Row, engine: Engine) -> Call | Result:
+def prepare(row: JobRow, engine: Engine) -> PreparedRow | Result:
     """The row's call, or the error that is its result."""
     if row.problem:
         return failure(row, InvalidRequest(row.problem))
@@ -44,9 +44,9 @@ def prepare(row: Row, engine: Engine) -> Call | Result:
         if row.url == DECISIONS:
             request, request_id = DecisionRequest.of(row.body), secrets.token_hex(12)
             decision = Decision(request, engine, request_id, time.monotonic(), background=True)
-            return Call(row, decision.submission, decision.reply)
+            return PreparedRow(row, decision.submission, decision.reply)
         reply = translate(row.url, _generation_body(row), engine, time.monotonic())
-        return Call(row, reply.submission, reply.whole)
+        return PreparedRow(row, reply.submission, reply.whole)
     except PacelineError as error:
         return failure(row, error)
     except RecursionError:
@@ -56,18 +56,18 @@ def prepare(row: Row, engine: Engine) -> Call | Result:
         return failure(row, PacelineError("the row met a bug in Paceline; the log has the cause"))
 
 
-def failure(row: Row, error: PacelineError) -> Result:
+def failure(row: JobRow, error: PacelineError) -> Result:
     status, body = describe(error)
     return Result(row.number, row.line, row.id, status, {**body})
 
 
-def seed_of(row: Row) -> int:
+def seed_of(row: JobRow) -> int:
     """Every release must derive the same seed, or a resumed job would differ from a whole one."""
     text = json.dumps([row.id, row.body], sort_keys=True, separators=(",", ":"))
     return int.from_bytes(hashlib.sha256(text.encode()).digest()[:8])
 
 
-def _generation_body(row: Row) -> bytes:
+def _generation_body(row: JobRow) -> bytes:
     body = row.body | {"service_tier": "flex", "stream": None, "stream_options": None}
     if body.get("seed") is None:
         body["seed"] = seed_of(row)

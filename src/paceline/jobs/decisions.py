@@ -12,7 +12,7 @@ from paceline.errors import PacelineError
 from paceline.jobs.accuracy import Score, score
 from paceline.jobs.disk import replacing
 from paceline.jobs.results import ResultFile, parse_result
-from paceline.jobs.rows import DECISIONS, Result, Row, request_rows
+from paceline.jobs.rows import DECISIONS, JobRow, Result, request_rows
 from paceline.jobs.source import Source, require_file
 from paceline.jobs.table import TextTable
 from paceline.protocols.decisions import DecisionRequest
@@ -87,7 +87,7 @@ class DecisionJob:
         with replacing(path.resolve()) as file:
             file.writelines(self.answers(results))
 
-    def _answered(self, results: ResultFile) -> Iterator[tuple[Row, Result]]:
+    def _answered(self, results: ResultFile) -> Iterator[tuple[JobRow, Result]]:
         for row, result in zip(self.source.rows(), map(parse_result, results.lines()), strict=True):
             if not (result.failed or _fits(row, result)):
                 raise PacelineError(
@@ -97,7 +97,7 @@ class DecisionJob:
             yield row, result
 
 
-def _fits(row: Row, result: Result) -> bool:
+def _fits(row: JobRow, result: Result) -> bool:
     try:
         answers = _ANSWERS.validate_python(result.body.get("answers"), strict=True)
     except ValidationError:

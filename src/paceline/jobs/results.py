@@ -35,7 +35,7 @@ class ModelMark(NamedTuple):
 
 
 @dataclass(slots=True)
-class Tally:
+class ResultCounts:
     completed: int = 0
     failed: int = 0
     cut_short: int = 0  # rows with an answer that reached its max_tokens
@@ -70,7 +70,7 @@ class ResultFile:
             raise PacelineError(f"{path} is not a regular file, so it cannot hold results")
         self.path = path
         self.rows = rows
-        self.tally = Tally()
+        self.tally = ResultCounts()
         self.model: ModelMark | None = None
         self._input_digest = input_digest
         self._offsets = array("q", [_NOT_DONE]) * rows  # of each row's line

@@ -20,7 +20,7 @@ _URL_BY_KEY = {"questions": DECISIONS, "state": DECISIONS, "messages": CHAT, "pr
 
 
 @dataclass(slots=True)
-class Row:
+class JobRow:
     number: int  # from 1, counting only the lines that hold something
     line: int
     id: str | None  # None only for a row whose id is an earlier row's
@@ -49,11 +49,11 @@ def default_id(number: int) -> str:
     return f"row-{number}"
 
 
-def request_rows(path: Path, only_url: str | None = None) -> Iterator[Row]:
+def request_rows(path: Path, only_url: str | None = None) -> Iterator[JobRow]:
     """A row for each line in OpenAI's Batch format, and for each that is just a request body."""
     with open_text(path) as file:
         for number, record in enumerate(JsonReader(file, MAX_ROW_CHARACTERS), 1):
-            row = Row(number, record.line, default_id(number))
+            row = JobRow(number, record.line, default_id(number))
             try:
                 _fill(row, record, only_url)
             except InvalidRequest as error:
@@ -61,7 +61,7 @@ def request_rows(path: Path, only_url: str | None = None) -> Iterator[Row]:
             yield row
 
 
-def _fill(row: Row, record: JsonRecord, only_url: str | None) -> None:
+def _fill(row: JobRow, record: JsonRecord, only_url: str | None) -> None:
     if not isinstance(record.value, dict):
         raise InvalidRequest(f"expected a JSON object, found {reprlib.repr(record.value)}")
     given = {key: value for key, value in record.value.items() if value is not None}

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from paceline.errors import PacelineError
-from paceline.jobs.rows import Row
+from paceline.jobs.rows import JobRow
 
 
 class Source:
@@ -18,7 +18,7 @@ class Source:
     `recipe` is whatever, beside the file, decides which rows `read` makes of it.
     """
 
-    def __init__(self, path: Path, read: Callable[[], Iterator[Row]], recipe: str = "") -> None:
+    def __init__(self, path: Path, read: Callable[[], Iterator[JobRow]], recipe: str = "") -> None:
         require_file(path)
         self.path = path
         self._read = read
@@ -39,7 +39,7 @@ class Source:
         digest.update(recipe.encode(errors="surrogatepass"))
         self.digest = digest.hexdigest()[:16]
 
-    def rows(self) -> Iterator[Row]:
+    def rows(self) -> Iterator[JobRow]:
         for row in self._read():
             self._check_unchanged()
             if self._repeats[row.number - 1]:

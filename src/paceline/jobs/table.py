@@ -9,7 +9,7 @@ from itertools import islice
 from pathlib import Path
 
 from paceline.errors import InvalidRequest, PacelineError
-from paceline.jobs.rows import DECISIONS, MAX_ROW_CHARACTERS, Result, Row, default_id
+from paceline.jobs.rows import DECISIONS, MAX_ROW_CHARACTERS, JobRow, Result, default_id
 from paceline.protocols.decisions import DecisionRequest
 from paceline.protocols.decisions.requests import MAX_ID_CHARACTERS
 from paceline.textfiles import (
@@ -59,14 +59,16 @@ class TextTable:
     def truth_columns(self) -> dict[str, str]:
         return {name: self._header[at] for name, at in self._truths_at.items()}
 
-    def rows(self) -> Iterator[Row]:
+    def rows(self) -> Iterator[JobRow]:
         for number, record in enumerate(self._records(), 1):
             text = record.cells[self._text_at].strip()
             body = {"state": text, "questions": self._questions}
             expected = {name: record.cells[at] for name, at in self._truths_at.items()}
             empty = None if text else f"column {self._header[self._text_at]} is empty"
             problem = record.problem or empty
-            yield Row(number, record.line, default_id(number), DECISIONS, body, expected, problem)
+            yield JobRow(
+                number, record.line, default_id(number), DECISIONS, body, expected, problem
+            )
 
     def answered(self, results: Iterable[Result], any_failed: bool) -> Iterator[bytes]:
         """The table's lines. `results` are in the order of its rows."""

@@ -4,11 +4,11 @@ from paceline.models.checkpoint import Checkpoint, Layer
 from paceline.models.description import ModelDescription
 from paceline.models.model import Model, load_model
 from paceline.models.tensors import Tensor
-from paceline.models.tokenizer import Decoder, Tokenizer
+from paceline.models.tokenizer import Detokenizer, Tokenizer
 
 __all__ = [
     "Checkpoint",
-    "Decoder",
+    "Detokenizer",
     "Layer",
     "Model",
     "ModelDescription",

@@ -23,7 +23,7 @@ _FALLBACK_BYTE = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 _SENTENCEPIECE_STEPS = {"Replace", "Metaspace", "ByteFallback", "Fuse", "Strip"}
 
 
-class Decoder:
+class Detokenizer:
     """Turns one answer's tokens into text, holding back only a character that is incomplete.
 
     An answer continues its prompt, so a space at its start is kept.
@@ -144,8 +144,8 @@ class Tokenizer:
             return str(self._added[token].content)
         return self.token_bytes(token).decode(errors="backslashreplace")
 
-    def decoder(self) -> Decoder:
-        return Decoder(self.token_bytes)
+    def detokenizer(self) -> Detokenizer:
+        return Detokenizer(self.token_bytes)
 
     def _encode(self, text: str, field: str, *, add_start: bool) -> list[int]:
         try:

@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Protocol
 
 from paceline.models import Model, ModelDescription
 from paceline.records import Step, StepResult
-from paceline.runners import cpu
+from paceline.runners.cpu import runner as cpu
 from paceline.runners.gpu.choice import choose_device
 from paceline.settings import Quantization, Settings
 

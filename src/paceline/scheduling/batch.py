@@ -32,7 +32,7 @@ class Preempter(Protocol):
     def enqueue(self, sequence: Sequence) -> None: ...
 
 
-class Batch:
+class StepBuilder:
     """A step in the making. Each `add_` method takes what fits, and notes why the rest did not.
 
     Where a method takes `seconds`, that is how long the whole step may be expected to take.

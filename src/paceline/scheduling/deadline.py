@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterable
 from itertools import islice
 
-from paceline.scheduling.batch import Batch
+from paceline.scheduling.batch import StepBuilder
 from paceline.scheduling.cost import StepCost, Work
 from paceline.scheduling.policies import Policy
 from paceline.scheduling.queues import FairQueue
@@ -69,7 +69,7 @@ class Deadline(Policy):
             sequences, key=lambda s: (s.background, seats[s.background, s.request.user], s.id)
         )
 
-    def fill(self, batch: Batch) -> None:
+    def fill(self, batch: StepBuilder) -> None:
         running = batch.seats.running
         guest = self._seat_crowded_out(batch) if len(self._users) > 1 else None
         batch.add_streams([s for s in running if s.streaming and not s.background])
@@ -89,7 +89,7 @@ class Deadline(Policy):
             return cost.seconds(SMALL_MIXED_STEP) / PLANNED_SHARE
         return self._gap_seconds
 
-    def _add_interactive_prompts(self, batch: Batch, guest: Sequence | None) -> float:
+    def _add_interactive_prompts(self, batch: StepBuilder, guest: Sequence | None) -> float:
         """Returns how long the step may take without making any of its first tokens late."""
 
         def yielder() -> Sequence | None:
@@ -122,7 +122,7 @@ class Deadline(Policy):
             self._late_passed_over += 1
         return seconds
 
-    def _add_background(self, batch: Batch, seconds: float) -> None:
+    def _add_background(self, batch: StepBuilder, seconds: float) -> None:
         alone = not batch.step.rows
         if batch.step.held_by is None:  # else interactive work was left out, and nothing is spare
             seconds = min(
@@ -133,7 +133,7 @@ class Deadline(Policy):
             batch.add_prompts(self._background, seconds)
         self._promote_if_starved(batch, alone)
 
-    def _promote_if_starved(self, batch: Batch, alone: bool) -> None:
+    def _promote_if_starved(self, batch: StepBuilder, alone: bool) -> None:
         """Watch one background sequence at a time, and treat it as late once it has waited out
         its patience with interactive work in every step."""
         watched = self._watched
@@ -147,7 +147,7 @@ class Deadline(Policy):
             if not watched.streaming:
                 self._late.add(watched)
 
-    def _seat_crowded_out(self, batch: Batch) -> Sequence | None:
+    def _seat_crowded_out(self, batch: StepBuilder) -> Sequence | None:
         """If one user holds most of the seats in use, find another user's prompt, and seat it at
         the first one's expense if need be."""
         prompts = [*self._triage, *islice(self._late, 2)]

@@ -1,9 +1,9 @@
-"""The classic ways to form a batch. A policy only decides; `Batch` keeps the books."""
+"""The classic ways to form a batch. A policy only decides; `StepBuilder` keeps the books."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
 
-from paceline.scheduling.batch import Batch
+from paceline.scheduling.batch import StepBuilder
 from paceline.scheduling.blocks import blocks_for
 from paceline.scheduling.queues import Queue
 from paceline.scheduling.request import Sequence
@@ -33,13 +33,13 @@ class Policy(ABC):
         return max(running, key=lambda sequence: sequence.id)
 
     @abstractmethod
-    def fill(self, batch: Batch) -> None: ...
+    def fill(self, batch: StepBuilder) -> None: ...
 
 
 class Continuous(Policy):
     """Every stream gets a token, and prompts share what is left of the step in arrival order."""
 
-    def fill(self, batch: Batch) -> None:
+    def fill(self, batch: StepBuilder) -> None:
         batch.add_streams(batch.streams())
         if self._queue:
             batch.add_prompts(batch.seated_prompts())
@@ -51,7 +51,7 @@ class Static(Policy):
 
     ends_together = True
 
-    def fill(self, batch: Batch) -> None:
+    def fill(self, batch: StepBuilder) -> None:
         if not batch.seats.running:
             for sequence in self._queue:
                 if not batch.admit(sequence):
@@ -73,7 +73,7 @@ class WaitingRatio(Policy):
         self._decode_steps = 0  # since the last admission
         self._reserved_blocks: dict[Sequence, int] = {}
 
-    def fill(self, batch: Batch) -> None:
+    def fill(self, batch: StepBuilder) -> None:
         if batch.seats.waiting and not batch.seated_prompts() and self._is_due(batch):
             self._admit(batch)
         if prompts := batch.seated_prompts():
@@ -86,13 +86,13 @@ class WaitingRatio(Policy):
         """The cache can only be full because some answer has outgrown its reservation."""
         return max(running, key=lambda s: (blocks_for(s.length) > self._reserved_blocks[s], s.id))
 
-    def _is_due(self, batch: Batch) -> bool:
+    def _is_due(self, batch: StepBuilder) -> bool:
         waiting, running = batch.seats.waiting, len(batch.seats.running)
         # Dividing keeps 3 of 30 equal to a ratio of 0.1, which multiplying would not.
         enough_wait = not running or waiting / running >= self._ratio
         return enough_wait or self._decode_steps >= self._most_decode_steps
 
-    def _admit(self, batch: Batch) -> None:
+    def _admit(self, batch: StepBuilder) -> None:
         seats = batch.seats
         if len(seats.running) >= seats.capacity:
             return

@@ -11,7 +11,7 @@ from typing import Literal, NamedTuple
 
 from paceline.errors import InvalidRequest, Overloaded
 from paceline.records import BLOCK_TOKENS, Limit, Row, StepResult
-from paceline.scheduling.batch import Batch, PlannedStep
+from paceline.scheduling.batch import PlannedStep, StepBuilder
 from paceline.scheduling.blocks import BlockPool
 from paceline.scheduling.cost import StepCost
 from paceline.scheduling.deadline import Deadline
@@ -96,7 +96,7 @@ class Scheduler:
         """The next step, or None if there is nothing to run. Its tokens now count as computed."""
         if not self._requests:
             return None
-        batch = Batch(self._seats, self._policy, self._token_budget, self.cost, now)
+        batch = StepBuilder(self._seats, self._policy, self._token_budget, self.cost, now)
         self._policy.fill(batch)
         if not batch.step.rows:
             return None
@@ -174,7 +174,7 @@ class Scheduler:
             sequence.cacheable_tokens = sys.maxsize if cacheable is None else max(cacheable, shared)
             sequence.salt = salt
 
-    def _note_who_was_left_out(self, batch: Batch) -> None:
+    def _note_who_was_left_out(self, batch: StepBuilder) -> None:
         step, seats = batch.step, self._seats
         if seats.waiting:
             no_seat = len(seats.running) >= seats.capacity

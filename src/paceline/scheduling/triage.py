@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 
-from paceline.scheduling.batch import Batch
+from paceline.scheduling.batch import StepBuilder
 from paceline.scheduling.request import Sequence
 
 _MOST_PROMPTS = 64  # keeps planning cheap however many arrive at once
@@ -31,10 +31,10 @@ class Triage:
     def discard(self, sequence: Sequence) -> None:
         self._prompts.pop(sequence, None)
 
-    def seconds_left(self, sequence: Sequence, batch: Batch) -> float:
+    def seconds_left(self, sequence: Sequence, batch: StepBuilder) -> float:
         return sequence.request.arrival + self._ttft - batch.now
 
-    def order(self, batch: Batch, step_seconds: float) -> list[Sequence]:
+    def order(self, batch: StepBuilder, step_seconds: float) -> list[Sequence]:
         """Give up on as few prompts as possible, and return the rest in the order to serve them.
 
         `batch` holds the streams, which take their part of every step of `step_seconds`.
@@ -52,7 +52,7 @@ class Triage:
             order.append(last)
         return order[::-1]
 
-    def _keep_feasible(self, batch: Batch, step_seconds: float) -> dict[Sequence, float]:
+    def _keep_feasible(self, batch: StepBuilder, step_seconds: float) -> dict[Sequence, float]:
         """Moore and Hodgson's rule: go through in deadline order, and whenever one would be late,
         give up on the costliest so far. Returns the seconds that each of the rest needs."""
         cost, needs, finish = batch.cost, dict[Sequence, float](), 0.0

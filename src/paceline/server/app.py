@@ -10,20 +10,20 @@ from starlette.exceptions import HTTPException
 
 from paceline.engine.engine import Engine
 from paceline.errors import PacelineError
-from paceline.server.access import guard
-from paceline.server.batches import BatchRoutes
-from paceline.server.burst import burst_routes
-from paceline.server.decisions import DecisionRoutes
-from paceline.server.failures import error_response, refusal
-from paceline.server.health import HealthRoutes
-from paceline.server.history import history_routes
-from paceline.server.metrics import Metrics
-from paceline.server.openai import OpenAIRoutes
-from paceline.server.page import page_routes
-from paceline.server.reference import describe_api
+from paceline.server.http.access import guard
+from paceline.server.http.failures import error_response, refusal
 from paceline.server.relay import Relay
-from paceline.server.tgi import tgi_routes
-from paceline.server.tokenize import token_routes
+from paceline.server.routes.batches import BatchRoutes
+from paceline.server.routes.burst import burst_routes
+from paceline.server.routes.decisions import DecisionRoutes
+from paceline.server.routes.health import HealthRoutes
+from paceline.server.routes.history import history_routes
+from paceline.server.routes.metrics import Metrics
+from paceline.server.routes.openai import OpenAIRoutes
+from paceline.server.routes.page import page_routes
+from paceline.server.routes.reference import describe_api
+from paceline.server.routes.tgi import tgi_routes
+from paceline.server.routes.tokenize import token_routes
 
 
 def create_app(engine: Engine, relay: Relay, keeps_jobs: bool = True) -> FastAPI:

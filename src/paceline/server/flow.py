@@ -12,15 +12,15 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from paceline.engine.engine import Engine
+from paceline.engine.inputs.submission import Submission
 from paceline.engine.outputs import Choice, Completion, Delta, Event
-from paceline.engine.submission import Submission
 from paceline.errors import Overloaded
 from paceline.records import Logprobs
-from paceline.server.body import read_body
-from paceline.server.failures import error_response
-from paceline.server.memory import footprint_bytes, reserve
+from paceline.server.http.body import read_body
+from paceline.server.http.failures import error_response
+from paceline.server.http.memory import footprint_bytes, reserve
+from paceline.server.http.responses import EventStream, unless_client_leaves, wait_for_ending
 from paceline.server.relay import Relay
-from paceline.server.responses import EventStream, unless_client_leaves, wait_for_ending
 
 # Work up to these sizes takes about a millisecond, so it is done on the event loop.
 SHORT_BODY_BYTES = 2048
@@ -73,7 +73,7 @@ class Flow:
             exchange = await text_work(request, lambda: translate(body, received), long)
             return await self._answer(request, exchange)
         except Overloaded:
-            self._engine.loop.history.add_refusal(time.monotonic())
+            self._engine.history.add_refusal(time.monotonic())
             raise
 
     async def _answer(self, request: Request, exchange: Exchange) -> Response:

@@ -17,12 +17,12 @@ from starlette.types import ASGIApp
 from paceline.engine.engine import Engine
 from paceline.engine.outputs import Unavailable
 from paceline.errors import PacelineError
-from paceline.server.access import exposure_warning
 from paceline.server.app import create_app
-from paceline.server.connection import Connection, Crowd, connection_limit
+from paceline.server.http.access import exposure_warning
+from paceline.server.http.connection import Connection, Crowd, connection_limit
+from paceline.server.http.request_log import RequestLog
+from paceline.server.http.sockets import BACKLOG, url_of
 from paceline.server.relay import Relay
-from paceline.server.request_log import RequestLog
-from paceline.server.sockets import BACKLOG, url_of
 from paceline.settings import Settings
 
 DRAIN_SECONDS = 25.0  # inside the 30 s that Kubernetes allows before it kills

@@ -5,8 +5,8 @@ import contextlib
 from collections.abc import Iterator
 
 from paceline.engine.engine import Engine
+from paceline.engine.inputs.submission import Submission
 from paceline.engine.outputs import Aborted, Delta, Event, Report, Unavailable
-from paceline.engine.submission import Submission
 from paceline.errors import PacelineError
 
 MAX_UNREAD_TOKENS = 4096

@@ -7,9 +7,9 @@ import uvicorn
 from fastapi import FastAPI
 
 from paceline.errors import PacelineError
-from paceline.server.access import guard
-from paceline.server.failures import error_response
-from paceline.server.page import page_routes
+from paceline.server.http.access import guard
+from paceline.server.http.failures import error_response
+from paceline.server.routes.page import page_routes
 from paceline.settings import Settings
 
 

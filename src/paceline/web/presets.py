@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from typing import Any, get_args
 
-from paceline.capacity.profile import DEFAULT_COST
 from paceline.settings import PolicyName
+from paceline.telemetry.profile import DEFAULT_COST
 
 STOPS: dict[str, tuple[Any, ...]] = {
     "policy": get_args(PolicyName),

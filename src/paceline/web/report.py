@@ -4,9 +4,9 @@ import json
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from paceline.capacity.compare import compare
-from paceline.capacity.run import Run, run_lines
+from paceline.capacity.analysis.compare import compare
 from paceline.errors import PacelineError
+from paceline.telemetry.run import Run, run_lines
 
 
 @dataclass(frozen=True)

@@ -12,8 +12,8 @@ from dataclasses import asdict
 from string import ascii_uppercase
 from typing import Any
 
-from paceline.capacity.run import Run, run_lines
 from paceline.errors import InvalidRequest, PacelineError
+from paceline.telemetry.run import Run, run_lines
 from paceline.web.presets import PRESETS, STOPS
 
 MOST_SECONDS = 20
@@ -51,7 +51,7 @@ def answer_apart(question: Mapping[str, Any]) -> bytes:
 
 
 def answer(question: Mapping[str, Any]) -> Run:
-    from paceline.capacity.experiment import simulate
+    from paceline.capacity.simulation.experiment import simulate
 
     preset, count, rate = PRESETS[question["preset"]], question["requests"], question["rate"]
     names = ascii_uppercase if count <= len(ascii_uppercase) else range(1, count + 1)

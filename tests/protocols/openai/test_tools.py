@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from openai.lib.streaming.chat import ChatCompletionStreamState
 
-from paceline.engine.prompts import Prompts
+from paceline.engine.inputs.prompts import Prompts
 from paceline.models import load_model
 from paceline.protocols.openai.calls import CallReader
 

@@ -10,7 +10,7 @@ import typer
 from typer.testing import CliRunner
 
 from paceline import simulate
-from paceline.engine import calibration
+from paceline.capacity.calibration import steps as calibration
 from paceline.engine.launch import launch, summary
 from paceline.engine.sizing import open_fitted
 from paceline.errors import PacelineError

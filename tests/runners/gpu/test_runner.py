@@ -9,7 +9,7 @@ import pytest
 import torch
 from safetensors.numpy import load_file, save_file
 
-from benchmarks.accuracy import mean_kl, reference_logprobs
+from benchmarks.speed.accuracy import mean_kl, reference_logprobs
 from paceline import LLM, SamplingParams
 from paceline.errors import PacelineError
 from paceline.models import load_model

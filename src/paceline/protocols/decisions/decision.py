@@ -5,9 +5,9 @@ import reprlib
 from weakref import WeakSet
 
 from paceline.engine.engine import Engine
+from paceline.engine.inputs.params import SamplingParams
+from paceline.engine.inputs.submission import Question, Submission
 from paceline.engine.outputs import Completion
-from paceline.engine.params import SamplingParams
-from paceline.engine.submission import Question, Submission
 from paceline.errors import InvalidRequest
 from paceline.protocols.decisions.answers import answer
 from paceline.protocols.decisions.labels import Fork, find_forks, probabilities

@@ -8,14 +8,14 @@ import re
 import secrets
 from dataclasses import dataclass
 
-from paceline.engine.messages import CALL_CLOSE, CALL_OPEN
+from paceline.engine.inputs.messages import CALL_CLOSE, CALL_OPEN
 
 _SLICE_CHARACTERS = 256  # each call copies what is unread, so a whole answer is read in slices
 _NEXT_IN_TAGS = re.compile(rf'\{{"name": "([^"]*)", "arguments": |{CALL_CLOSE}')
 
 
 @dataclass(slots=True)
-class Call:
+class ParsedToolCall:
     """A call, or the next piece of one. Only its first piece has a name and an id."""
 
     index: int
@@ -35,17 +35,17 @@ class CallReader:
         self._in_arguments = self._in_string = self._escaped = False
         self._depth = 0
 
-    def push(self, text: str, last: bool) -> tuple[str, list[Call]]:
+    def push(self, text: str, last: bool) -> tuple[str, list[ParsedToolCall]]:
         """The words and the pieces of calls that `text` adds."""
         words: list[str] = []
-        pieces: list[Call] = []
+        pieces: list[ParsedToolCall] = []
         for start in range(0, len(text) or 1, _SLICE_CHARACTERS):
             end = start + _SLICE_CHARACTERS
             self._unread += text[start:end]
             self._read(words, pieces, last and end >= len(text))
         return "".join(words), pieces
 
-    def _read(self, words: list[str], pieces: list[Call], last: bool) -> None:
+    def _read(self, words: list[str], pieces: list[ParsedToolCall], last: bool) -> None:
         unread_before = None
         while unread_before != len(self._unread):
             unread_before = len(self._unread)
@@ -73,22 +73,22 @@ class CallReader:
         self._unread = text[len(words) :]
         return words
 
-    def _read_between_calls(self, pieces: list[Call]) -> None:
+    def _read_between_calls(self, pieces: list[ParsedToolCall]) -> None:
         if found := _NEXT_IN_TAGS.search(self._unread):
             self._unread = self._unread[found.end() :]
             self.in_tags = self._in_arguments = found[0] != CALL_CLOSE
             if self._in_arguments:
-                pieces.append(Call(self.calls, "", found[1], _new_id()))
+                pieces.append(ParsedToolCall(self.calls, "", found[1], _new_id()))
                 self.calls += 1
 
-    def _read_arguments(self, pieces: list[Call]) -> None:
+    def _read_arguments(self, pieces: list[ParsedToolCall]) -> None:
         end = 0
         while self._in_arguments and end < len(self._unread):
             self._follow(self._unread[end])
             end += 1
         if end:
             if not pieces or pieces[-1].index != self.calls - 1:
-                pieces.append(Call(self.calls - 1))
+                pieces.append(ParsedToolCall(self.calls - 1))
             pieces[-1].arguments += self._unread[:end]
             self._unread = self._unread[end:]
 

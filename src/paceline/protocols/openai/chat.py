@@ -2,16 +2,16 @@
 
 from collections import defaultdict
 
+from paceline.engine.inputs.submission import Submission
 from paceline.engine.outputs import Choice, Delta, FinishReason
-from paceline.engine.submission import Submission
 from paceline.models import Tokenizer
 from paceline.protocols.openai import shapes
-from paceline.protocols.openai.calls import Call, CallReader
-from paceline.protocols.openai.replies import LEAST_LOGPROB, Reply, Scored, scored
+from paceline.protocols.openai.calls import CallReader, ParsedToolCall
+from paceline.protocols.openai.replies import LEAST_LOGPROB, OpenAIReply, Scored, scored
 from paceline.protocols.openai.requests import ChatRequest
 
 
-class ChatReply(Reply):
+class ChatReply(OpenAIReply):
     _WHOLE_OBJECT = "chat.completion"
     _CHUNK_OBJECT = "chat.completion.chunk"
 
@@ -88,7 +88,7 @@ def _ending(reader: CallReader, reason: FinishReason) -> shapes.ChatFinishReason
     return "tool_calls" if reader.calls else "stop"
 
 
-def _tool_call(call: Call) -> shapes.ToolCall:
+def _tool_call(call: ParsedToolCall) -> shapes.ToolCall:
     if call.id is None or call.name is None:
         return {"function": {"arguments": call.arguments}}
     function = shapes.FunctionCall(name=call.name, arguments=call.arguments)

@@ -3,14 +3,14 @@
 from paceline.engine.engine import Engine
 from paceline.protocols.openai.chat import ChatReply
 from paceline.protocols.openai.errors import UnknownModel
-from paceline.protocols.openai.replies import Reply
+from paceline.protocols.openai.replies import OpenAIReply
 from paceline.protocols.openai.requests import CHAT, COMPLETIONS, ChatRequest, CompletionRequest
 from paceline.protocols.openai.text import CompletionReply
 
 __all__ = ["CHAT", "COMPLETIONS", "served_name", "translate"]
 
 
-def translate(path: str, body: bytes, engine: Engine, received: float) -> Reply:
+def translate(path: str, body: bytes, engine: Engine, received: float) -> OpenAIReply:
     """Check and tokenise a request, or raise `InvalidRequest`.
 
     The caller hands the reply's `submission` to the engine, and what comes back to its `whole`, or

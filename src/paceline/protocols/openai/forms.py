@@ -6,8 +6,8 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Discriminator, Field, Tag
 
-from paceline.engine.grammar import Grammar, json_grammar, json_rule
-from paceline.engine.messages import CALL_CLOSE, CALL_OPEN
+from paceline.engine.decoding.grammar import Grammar, json_grammar, json_rule
+from paceline.engine.inputs.messages import CALL_CLOSE, CALL_OPEN
 from paceline.errors import InvalidRequest
 
 MAX_TOOLS = 128

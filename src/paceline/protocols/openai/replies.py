@@ -7,8 +7,8 @@ from collections.abc import Iterable, Mapping
 from json.encoder import encode_basestring_ascii
 from typing import Any, ClassVar
 
+from paceline.engine.inputs.submission import Submission
 from paceline.engine.outputs import Choice, Completion, Delta, Event
-from paceline.engine.submission import Submission
 from paceline.models import Tokenizer
 from paceline.protocols.openai import shapes
 from paceline.protocols.openai.errors import describe
@@ -22,7 +22,7 @@ LEAST_LOGPROB = -9999.0  # JSON has no infinity
 Scored = Iterable[tuple[int, Logprobs]]
 
 
-class Reply(ABC):
+class OpenAIReply(ABC):
     """The reply to one request, which goes to the engine as `submission`."""
 
     _WHOLE_OBJECT: ClassVar[str]

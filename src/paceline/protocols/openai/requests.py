@@ -8,10 +8,10 @@ from typing import Annotated, Any, ClassVar, Literal, NotRequired, Self
 from pydantic import BaseModel, ConfigDict, Field, SkipValidation
 from typing_extensions import TypedDict  # pydantic cannot read the standard one before Python 3.12
 
-from paceline.engine.grammar import Grammar
-from paceline.engine.params import SamplingParams
-from paceline.engine.prompts import Prompts
-from paceline.engine.submission import Submission
+from paceline.engine.decoding.grammar import Grammar
+from paceline.engine.inputs.params import SamplingParams
+from paceline.engine.inputs.prompts import Prompts
+from paceline.engine.inputs.submission import Submission
 from paceline.errors import InvalidRequest
 from paceline.protocols.openai import shapes
 from paceline.protocols.openai.forms import (

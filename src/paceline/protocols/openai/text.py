@@ -3,11 +3,11 @@
 from collections import defaultdict
 from collections.abc import Iterable
 
+from paceline.engine.inputs.submission import Submission
 from paceline.engine.outputs import Choice, Delta
-from paceline.engine.submission import Submission
 from paceline.models import Tokenizer
 from paceline.protocols.openai import shapes
-from paceline.protocols.openai.replies import LEAST_LOGPROB, Reply, scored
+from paceline.protocols.openai.replies import LEAST_LOGPROB, OpenAIReply, scored
 from paceline.protocols.openai.requests import CompletionRequest
 from paceline.records import Logprobs
 
@@ -17,7 +17,7 @@ class _Cursor:
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
-        self._decoder = tokenizer.decoder()
+        self._decoder = tokenizer.detokenizer()
         self.offset = 0
 
     def move(self, token: int, in_prompt: bool) -> str:
@@ -34,7 +34,7 @@ class _Cursor:
         return text
 
 
-class CompletionReply(Reply):
+class CompletionReply(OpenAIReply):
     _WHOLE_OBJECT = _CHUNK_OBJECT = "text_completion"
 
     def __init__(

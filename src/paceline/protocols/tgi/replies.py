@@ -3,8 +3,8 @@
 from statistics import fmean
 from typing import cast
 
+from paceline.engine.inputs.submission import Submission
 from paceline.engine.outputs import Choice, Completion, Delta, Event, FinishReason
-from paceline.engine.submission import Submission
 from paceline.models import Model
 from paceline.protocols.openai.replies import LEAST_LOGPROB, timing_object
 from paceline.protocols.tgi import shapes
@@ -14,7 +14,7 @@ from paceline.protocols.wire import to_json
 from paceline.records import Logprobs
 
 
-class Reply:
+class TgiReply:
     """The reply to one request. Each answer's text begins with `opening`."""
 
     def __init__(
@@ -95,7 +95,7 @@ class Reply:
 
     def _pieces(self, choice: Choice) -> list[str]:
         """Each token's part of the text, as a stream would have sent it."""
-        decoder = self._tokenizer.decoder()
+        decoder = self._tokenizer.detokenizer()
         pieces = [decoder.push(token) for token in choice.tokens[:-1]]
         return [*pieces, choice.text[sum(map(len, pieces)) :]]
 

@@ -7,10 +7,15 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BaseModel, ConfigDict, Field
 from pydantic_core import from_json
 
+from paceline.engine.decoding.grammar import (
+    MAX_GRAMMAR_CHARACTERS,
+    Grammar,
+    json_grammar,
+    regex_grammar,
+)
 from paceline.engine.engine import Engine
-from paceline.engine.grammar import MAX_GRAMMAR_CHARACTERS, Grammar, json_grammar, regex_grammar
-from paceline.engine.params import MAX_CHOICES, MAX_LOGPROBS, MAX_STOPS, SamplingParams
-from paceline.engine.submission import Submission
+from paceline.engine.inputs.params import MAX_CHOICES, MAX_LOGPROBS, MAX_STOPS, SamplingParams
+from paceline.engine.inputs.submission import Submission
 from paceline.errors import InvalidRequest
 from paceline.protocols.wire import (
     at_most,

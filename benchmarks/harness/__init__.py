@@ -1,0 +1,1 @@
+"""What the benchmarks share: a server, a client and prompts."""

@@ -1,0 +1,1 @@
+"""The policies, live and in simulation."""

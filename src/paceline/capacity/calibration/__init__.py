@@ -1,0 +1,1 @@
+"""Measures a model's step cost on this machine, for `paceline calibrate`."""

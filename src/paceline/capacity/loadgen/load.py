@@ -1,0 +1,267 @@
+"""The load generator: plays a workload against a live server, and writes down a run."""
+
+import asyncio
+import contextlib
+import math
+import resource
+import secrets
+import time
+from collections.abc import Callable, Coroutine, Iterator
+from dataclasses import dataclass, field
+from itertools import pairwise
+from typing import Any, Self
+
+import uvloop
+
+from paceline.capacity.analysis.knee import BASELINE_REQUESTS, Search
+from paceline.capacity.loadgen.exchange import MeasuredReply, send
+from paceline.capacity.loadgen.probe import Probe
+from paceline.capacity.loadgen.remote import Remote
+from paceline.capacity.workloads.workload import RETRY_AFTER_SECONDS, Call, Workload
+from paceline.errors import PacelineError
+from paceline.scheduling import Targets
+from paceline.settings import DEFAULT_GAP_SECONDS, DEFAULT_TTFT_SECONDS
+from paceline.telemetry.profile import profile_of_run
+from paceline.telemetry.run import Budget, RequestRecord, Run
+from paceline.telemetry.summary import Tally, summarize
+from paceline.telemetry.words import figure, seconds
+
+LATE_SECONDS = 0.025
+_LATE_SHARE = 0.02
+_STEP_SECONDS, _LONGEST_STEP_SECONDS = 20.0, 180.0
+
+
+@dataclass
+class _Pass:
+    """One workload being played."""
+
+    progress: Callable[[int], object]
+    salt: str = field(default_factory=lambda: secrets.token_hex(2))
+    began: float = field(default_factory=time.monotonic)
+    delays: list[float] = field(default_factory=list)  # of each send, after its scheduled time
+    replies: list[tuple[Call, float, MeasuredReply]] = field(
+        default_factory=list
+    )  # with its arrival
+
+
+class LoadGenerator:
+    """Use it as a context manager. Making one tries `workload`'s kinds of call on the server."""
+
+    def __init__(
+        self,
+        remote: Remote,
+        workload: Workload,
+        *,
+        model: str | None = None,
+        stream: bool = True,
+        timeout: float = 120.0,
+        ttft: float | None = None,
+        gap: float | None = None,
+    ) -> None:
+        self.stopped = False
+        self.problems: dict[str, str] = {}  # the first of each kind of failure, in words
+        self._remote, self._timeout = remote, timeout
+        self._runner = asyncio.Runner(loop_factory=uvloop.new_event_loop)
+        self._task: asyncio.Task[Any] | None = None
+        _allow_many_sockets()
+
+        async def prepare() -> None:
+            self._session = remote.session()
+            probe = Probe(remote, self._session, timeout)
+            self._bodies = await probe.bodies(workload, model, stream)
+            self._account = await probe.own_account()
+
+        try:
+            self._runner.run(prepare())
+        except BaseException:
+            self.__exit__()
+            raise
+        theirs = self._account and self._account.summary
+        self._targets = Targets(
+            ttft or (theirs and theirs.ttft_target) or DEFAULT_TTFT_SECONDS,
+            gap or (theirs and theirs.gap_target) or DEFAULT_GAP_SECONDS,
+        )
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._runner.run(self._session.close())
+        self._runner.close()
+
+    def stop(self) -> None:
+        """End the present run with what it has, and make no more. A signal handler may call it."""
+        self.stopped = True
+        if task := self._task:
+            task.get_loop().call_soon_threadsafe(task.cancel)
+
+    def run(
+        self,
+        workload: Workload,
+        duration: float,
+        progress: Callable[[int], object] = lambda _: None,
+    ) -> Run | None:
+        """Sends nothing after `duration` seconds. None if it was stopped before any reply came."""
+        if self.stopped:
+            return None
+        played = _Pass(progress)
+        play = self._open_loop if workload.clients is None else self._closed_loop
+        self._runner.run(self._until_stopped(play(workload, duration, played)))
+        if not played.replies and not self.stopped:
+            raise PacelineError(f"no request is due within --duration ({seconds(duration)})")
+        return self._run_of(workload, played) if played.replies else None
+
+    async def _until_stopped(self, work: Coroutine[Any, Any, None]) -> None:
+        self._task = asyncio.create_task(work)
+        if self.stopped:
+            self._task.cancel()
+        with contextlib.suppress(asyncio.CancelledError):
+            await self._task
+        self._task = None
+
+    async def _open_loop(self, workload: Workload, duration: float, played: _Pass) -> None:
+        first = workload.calls[0].arrival
+        async with asyncio.TaskGroup() as group:
+            for call in workload.calls:
+                if call.arrival - first > duration:
+                    break
+                due = played.began + call.arrival - first
+                while (early := due - time.monotonic()) > 0:
+                    await asyncio.sleep(early)
+                group.create_task(self._call(call, due, played))
+
+    async def _closed_loop(self, workload: Workload, duration: float, played: _Pass) -> None:
+        async def client(calls: Iterator[Call]) -> None:
+            for call in calls:
+                if time.monotonic() + call.arrival - played.began > duration:
+                    return
+                await asyncio.sleep(call.arrival)
+                reply = await self._call(call, time.monotonic(), played)
+                if reply.failure == "queue_full":
+                    await asyncio.sleep(RETRY_AFTER_SECONDS)
+
+        shared = iter(workload.calls)
+        async with asyncio.TaskGroup() as group:
+            for _ in range(min(workload.clients or 1, len(workload.calls))):
+                group.create_task(client(shared))
+
+    async def _call(self, call: Call, due: float, played: _Pass) -> MeasuredReply:
+        """Its time runs from when it was `due`, so that a late send cannot hide any waiting."""
+        route, body = self._bodies.of(call, played.salt)
+        played.delays.append(time.monotonic() - due)
+        reply = await send(self._session, self._remote.root + route, body, due + self._timeout)
+        if reply.failure:
+            self.problems.setdefault(reply.failure, reply.problem)
+        played.replies.append((call, due, reply))
+        played.progress(len(played.replies))
+        return reply
+
+    def _run_of(self, workload: Workload, played: _Pass) -> Run:
+        played.replies.sort(key=lambda each: each[1])
+        requests = [_record(call, due, played.began, reply) for call, due, reply in played.replies]
+        tally = Tally(sees_steps=False)
+        for call, _, reply in played.replies:
+            if not reply.failure:
+                gaps = (round(b - a, 6) for a, b in pairwise(reply.token_times))
+                tally.gaps[call.service_tier].update(gaps)
+        settings = self._account.settings if self._account else {}
+        cost = profile_of_run(self._account, "").cost if self._account else None
+        open_loop = workload.clients is None
+        return Run(
+            source="bench",
+            settings=settings,
+            measurement={
+                "workload": workload.name,
+                "url": self._remote.root,
+                "model": self._bodies.model,
+                "cost": cost and {term: value for term, value in cost.terms().items() if value},
+                "notes": [*workload.notes, *self._notes(workload, played, requests)],
+            },
+            summary=summarize(requests, tally, self._targets, settings, cost, open_loop),
+            requests=requests,
+        )
+
+    def _notes(
+        self, workload: Workload, played: _Pass, requests: list[RequestRecord]
+    ) -> Iterator[str]:
+        sent, ended = len(played.delays), len(requests)
+        if self.stopped:
+            yield (
+                f"Interrupted after {ended:,} replies. Left out as unanswered: {sent - ended:,}, "
+                "so the times err on the short side."
+            )
+        elif sent < len(workload.calls):
+            yield f"--duration allowed {sent:,} of the {len(workload.calls):,} requests."
+        if self._remote.is_this_machine():
+            yield "The load generator shares the server's CPU, which slows the server a little."
+        late = [delay for delay in played.delays if delay > LATE_SECONDS]
+        if len(late) > _LATE_SHARE * sent:
+            yield (
+                f"The load generator was itself late with {len(late):,} requests, by up to "
+                f"{seconds(max(late))}. That time is counted against the server."
+            )
+        served = [(call, reply) for call, _, reply in played.replies if not reply.failure]
+        if any(reply.output_tokens is None and not call.questions for call, reply in served):
+            yield "The server sent no `usage`, so chunks are counted as tokens."
+
+
+def _record(call: Call, due: float, began: float, reply: MeasuredReply) -> RequestRecord:
+    arrival, times = round(due - began, 6), reply.token_times
+    if reply.failure:
+        return call.record(arrival, output_tokens=0, failure=reply.failure)
+    tokens = len(times) if reply.output_tokens is None else reply.output_tokens
+    latency = round(reply.ended_at - due, 6)
+    streamed = len(times) > 1 and tokens > 1
+    return call.record(
+        arrival,
+        prompt_tokens=reply.prompt_tokens or call.total_prompt_tokens,
+        output_tokens=0 if call.questions else tokens,
+        cached_tokens=reply.cached_tokens,
+        ttft=latency if call.questions else round(times[0] - due, 6) if times else None,
+        latency=latency,
+        mean_gap=round((times[-1] - times[0]) / (tokens - 1), 6) if streamed else None,
+        max_gap=round(max(b - a for a, b in pairwise(times)), 6) if streamed else None,
+        **reply.timing,
+    )
+
+
+def _allow_many_sockets() -> None:
+    """Every request in flight holds one, and the usual soft limit is 256 or 1,024."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with contextlib.suppress(ValueError, OSError):
+        wanted = 65536 if hard == resource.RLIM_INFINITY else hard
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))
+
+
+def find_knee(
+    generator: LoadGenerator,
+    workload: Workload,
+    budget: Budget,
+    duration: float | None = None,
+    stage: Callable[[str, int], Callable[[int], object]] = lambda *_: lambda _: None,
+) -> Run | None:
+    """A baseline, then steps that each last `duration` or use up `workload`.
+
+    `stage` is told each one's title and size, and returns what counts its replies.
+    """
+    alone = workload.one_at_a_time(BASELINE_REQUESTS)
+    counter = stage("One at a time", len(alone.calls))
+    baseline = generator.run(alone, duration or _STEP_SECONDS, counter)
+    if baseline is None:
+        return None
+    latency = baseline.summary.latency.mean or 1.0
+    # A slow model needs longer steps to give enough samples.
+    step_seconds = duration or min(max(_STEP_SECONDS, 40 * latency), _LONGEST_STEP_SECONDS)
+
+    def trial(rate: float) -> Run | None:
+        if generator.stopped:
+            return None
+        step = workload.at_rate(rate, max(2, int(rate * step_seconds)))
+        counter = stage(f"{figure(rate)} a second", len(step.calls))
+        run = generator.run(step, math.inf, counter)
+        return None if generator.stopped else run  # part of a step would flatter the server
+
+    lowest_rate = 2 / step_seconds
+    return Search(trial, budget, lowest_rate=lowest_rate).run(
+        max(0.5 / latency, lowest_rate), baseline
+    )

@@ -1,0 +1,1 @@
+"""Runs, comparisons and plans as text for a terminal."""

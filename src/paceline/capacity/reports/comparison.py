@@ -1,0 +1,52 @@
+"""An A/B comparison of run files, as plain text."""
+
+from collections.abc import Sequence
+
+from paceline.capacity.analysis.compare import FEWEST_REQUESTS, Change, Figure, compare
+from paceline.capacity.reports.text import Cells, count, paragraph, printable, side_by_side
+from paceline.telemetry.run import Run
+from paceline.telemetry.words import figure, flag, percent, seconds
+
+_UNITS = {"seconds": seconds, "rate": figure, "share": percent}
+_MARKS = {"better": "better", "worse": "worse", "noise": "~", "too_few": "?"}
+
+
+def comparison(runs: Sequence[Run], names: Sequence[str]) -> str:
+    """Each run against the first. `names` head the columns."""
+    compared, names = compare(runs), [printable(name) for name in names]
+    rows: list[Cells] = [["", *names], ["Source", *(printable(r.source or "-") for r in runs)]]
+    rows += [
+        [printable(flag(name)), *("-" if v is None else printable(str(v)) for v in values)]
+        for name, values in compared.settings.items()
+    ]
+    rows += [["Requests", *(count(len(run.requests)) for run in runs)], []]
+    rows += [[each.label, *_cells(each)] for each in compared.figures]
+    verdicts = {c.verdict for each in compared.figures for c in each.changes if c}
+    notes = [f"Changes are against {names[0]}."]
+    notes += ["~ marks a difference within the noise."] * ("noise" in verdicts)
+    notes += [f"? marks one that under {FEWEST_REQUESTS} requests cannot settle."] * (
+        "too_few" in verdicts
+    )
+    notes += ["The runs had different requests, which may explain a difference."] * (
+        not compared.same_requests
+    )
+    diagnoses = [
+        f"{name}: {run.summary.diagnosis.text}"
+        for name, run in zip(names, runs, strict=True)
+        if run.summary.diagnosis
+    ]
+    return "\n\n".join([*side_by_side(rows), *map(paragraph, [" ".join(notes), *diagnoses])])
+
+
+def _cells(row: Figure) -> list[str]:
+    return [
+        "-" if value is None else _UNITS[row.unit](value) + _against(row.values[0], change)
+        for value, change in zip(row.values, row.changes, strict=True)
+    ]
+
+
+def _against(first: float | None, change: Change | None) -> str:
+    if change is None:
+        return ""
+    share = f"{change.difference / first:+.0%}" if first else ""
+    return f" {share:>6} {_MARKS[change.verdict]:<6}"

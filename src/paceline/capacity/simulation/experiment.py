@@ -1,0 +1,171 @@
+"""One simulation from end to end: its checked inputs, and the run that comes out."""
+
+import os
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from random import Random
+from typing import Any, Self
+
+from paceline.capacity.simulation.simulator import Simulator
+from paceline.capacity.workloads.traffic import Traffic, generate
+from paceline.capacity.workloads.workload import Workload
+from paceline.capacity.workloads.workload_files import (
+    read_workload,
+    workload_of_rows,
+    workload_of_run,
+)
+from paceline.errors import PacelineError
+from paceline.scheduling import Scheduler, StepCost, Work
+from paceline.settings import SCHEDULING_OPTIONS, Settings, checked, share, whole_number
+from paceline.telemetry.profile import Profile, choose_cost
+from paceline.telemetry.run import Run
+from paceline.telemetry.summary import summarize
+
+_MOST_TOKENS = 10_000_000  # in one request
+_MOST_SECONDS = 1e9  # beyond this a float cannot count microseconds
+_EACH_REPLICA = (
+    "Each replica has these settings, and runs at this step cost. For replicas that share a "
+    "machine, calibrate with the --threads of one."
+)
+_SEED = whole_number(0, 2**64 - 1)
+
+FilePath = str | os.PathLike[str]
+
+
+def simulate(
+    workload: FilePath | Traffic | Run | Iterable[Mapping[str, Any]],
+    *,
+    cost: FilePath | Mapping[str, float] | None = None,
+    noise: float = 0.0,
+    seed: int = 0,
+    time_scale: float = 1.0,
+    length_scale: float = 1.0,
+    steps: bool = False,
+    **settings: Any,
+) -> Run:
+    """Run the server's scheduler on a virtual clock, with no model.
+
+    `workload` is a file, synthetic traffic, an earlier run, or mappings with a workload file's
+    columns. `cost` is a profile's path, or terms as "step=1,prefill_step=2" or a mapping. Each step
+    takes its cost times a random factor within `noise` of 1. `steps` keeps a record of every step.
+    The other keywords are the server's settings, such as `policy` and `max_num_seqs`.
+    """
+    source: Workload | Traffic
+    if isinstance(workload, str | os.PathLike):
+        source = read_workload(Path(workload))
+    elif isinstance(workload, Run):
+        source = workload_of_run(workload, "an earlier run")
+    else:
+        source = workload if isinstance(workload, Traffic) else workload_of_rows(workload)
+    settings.update(noise=noise, seed=seed, time_scale=time_scale, length_scale=length_scale)
+    profile = choose_cost(StepCost.from_terms(cost) if isinstance(cost, Mapping) else cost)
+    return Experiment.of(source, profile, **settings).run(steps)
+
+
+def prepared(
+    source: Workload | Traffic,
+    seed: int | str = 0,
+    time_scale: float | str = 1.0,
+    length_scale: float | str = 1.0,
+) -> Workload:
+    """The calls to make, for the simulator and the load generator alike."""
+    number = checked("--seed", _SEED, seed)
+    workload = generate(source, number) if isinstance(source, Traffic) else source
+    return workload.scaled(time_scale, length_scale)
+
+
+@dataclass(frozen=True)
+class Experiment:
+    """Everything that decides a run. Making one finds any mistake before time is spent on it."""
+
+    workload: Workload
+    settings: Settings
+    profile: Profile
+    noise: float
+    seed: int
+
+    @classmethod
+    def of(
+        cls,
+        source: Workload | Traffic,
+        profile: Profile,
+        *,
+        noise: float | str = 0.0,
+        seed: int | str = 0,
+        time_scale: float | str = 1.0,
+        length_scale: float | str = 1.0,
+        **given: Any,
+    ) -> Self:
+        settings = Settings.from_env(**given)
+        unset: dict[str, Any] = {
+            name: limit for name, limit in profile.limits.items() if getattr(settings, name) is None
+        }
+        if profile.measured_on.get("device") == "cuda":
+            unset["device"] = "cuda"  # for the seats and step budget that a server has there
+        if "prefix_cache" in profile.limits and given.get("prefix_cache") is None:
+            unset["prefix_cache"] = settings.prefix_cache and profile.limits["prefix_cache"]
+        if settings.tunes_ratio:
+            unset.pop("policy", None)
+        number = checked("--seed", _SEED, seed)
+        return cls(
+            prepared(source, number, time_scale, length_scale),
+            replace(settings, **unset).resolved(),
+            profile,
+            checked("--noise", share, noise),
+            number,
+        )
+
+    def run(self, keep_steps: bool, progress: Callable[[int], object] = lambda _: None) -> Run:
+        cost = self.profile.cost
+        schedulers = [Scheduler(self.settings, cost) for _ in range(self.settings.replicas or 1)]
+        scheduler, several = schedulers[0], len(schedulers) > 1
+        if several and keep_steps:
+            raise PacelineError(
+                "steps are kept for one replica only; leave out --steps or --replicas"
+            )
+        _check_size(self.workload, scheduler.max_length)
+        random = Random(f"{self.seed} noise")
+
+        def noisy_seconds(work: Work) -> float:
+            return cost.seconds(work) * random.uniform(1 - self.noise, 1 + self.noise)
+
+        step_seconds = noisy_seconds if self.noise else cost.seconds
+        simulator = Simulator(self.workload, schedulers, step_seconds, keep_steps)
+        requests = simulator.run(progress)
+        open_loop = self.workload.clients is None
+        settings = {name: getattr(self.settings, name) for name in SCHEDULING_OPTIONS}
+        settings |= {"replicas": len(schedulers)} if several else {}
+        return Run(
+            source="simulated",
+            settings=settings,
+            simulation={
+                "workload": self.workload.name,
+                "notes": [*self.workload.notes, *[_EACH_REPLICA] * several],
+                "cost": {term: value for term, value in cost.terms().items() if value},
+                "cost_source": self.profile.origin,
+                "noise": self.noise,
+                "seed": self.seed,
+            },
+            summary=summarize(
+                requests, simulator.tally, scheduler.targets, settings, cost, open_loop
+            ),
+            requests=requests,
+            steps=simulator.steps,
+        )
+
+
+def _check_size(workload: Workload, max_length: int | None) -> None:
+    """With no context to refuse it, a slip of the keyboard would use up this machine's memory."""
+    for call in workload.calls:
+        if call.arrival > _MOST_SECONDS:
+            raise PacelineError(
+                f"request {call.id!r} arrives after {call.arrival:.3g} seconds, which is decades; "
+                "times are in seconds, and --time-scale multiplies them"
+            )
+        tokens = call.prompt_tokens + min(call.output_tokens, call.max_tokens)
+        if min(tokens, max_length or tokens) > _MOST_TOKENS:
+            raise PacelineError(
+                f"request {call.id!r} has {tokens:,} tokens, and at most {_MOST_TOKENS:,} can be "
+                "simulated; give --max-model-len to refuse it, or --length-scale to shorten it"
+            )

@@ -1,0 +1,220 @@
+"""Drives the server's scheduler on a virtual clock. Here a step is only the time that it takes."""
+
+import heapq
+from array import array
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from itertools import accumulate, islice
+
+from paceline.capacity.workloads.workload import MOST_QUESTIONS, RETRY_AFTER_SECONDS, Call, Workload
+from paceline.errors import InvalidRequest, Overloaded
+from paceline.records import Draw, StepResult
+from paceline.scheduling import PlannedStep, Request, Scheduler, Work, routing
+from paceline.telemetry.recording import request_outcome, step_record
+from paceline.telemetry.run import RequestRecord, StepRecord
+from paceline.telemetry.summary import Tally, to_nanosecond
+
+_GREEDY = Draw()
+_MOST_MARKS = 65536
+
+
+@dataclass(slots=True)
+class _Flight:
+    """What only the simulator knows about a request that is in the system."""
+
+    call: Call
+    number: int  # in order of arrival, from 0
+    tokens_left: int
+    gaps: Counter[float]  # its tier's
+    last_token_at: float | None = None
+    max_gap: float = 0.0
+
+
+@dataclass(slots=True)
+class _Replica:
+    """A step is committed as soon as it is planned, so a replica lives ahead of the clients."""
+
+    number: int
+    scheduler: Scheduler
+    sent: routing.Memory = field(default_factory=lambda: routing.Memory(_MOST_MARKS))
+    open_requests: int = 0  # once its latest step is over
+    step_ends_at: float = 0.0
+    step_endings: int = 0
+    idle: bool = True
+
+    def load(self, now: float) -> int:
+        """Those that the running step is to end still count."""
+        return self.open_requests + (self.step_endings if now < self.step_ends_at else 0)
+
+
+class Simulator:
+    """Plays the clients, the router and the model.
+
+    There is a scheduler for each replica. `step_seconds` is the truth, which no policy sees.
+    """
+
+    def __init__(
+        self,
+        workload: Workload,
+        schedulers: Sequence[Scheduler],
+        step_seconds: Callable[[Work], float],
+        keep_steps: bool,
+    ) -> None:
+        self.tally = Tally(replicas=len(schedulers))
+        self.steps: list[StepRecord] | None = [] if keep_steps else None
+        self._settings = schedulers[0].settings
+        self._replicas = [_Replica(*each) for each in enumerate(schedulers)]
+        self._turns: list[tuple[float, int]] = []  # when each replica that is not idle plans next
+        self._step_seconds = step_seconds
+        self._flights: dict[Request, _Flight] = {}
+        self._records: dict[int, RequestRecord] = {}
+        # An open loop sends everything on schedule; a closed one keeps the rest for later.
+        self._unsent = enumerate(workload.calls)
+        self._due = [
+            (to_nanosecond(call.arrival), index, call)
+            for index, call in islice(self._unsent, workload.clients)
+        ]
+        heapq.heapify(self._due)
+        # Unshared blocks matter only if they can push others out of the cache, or if their owner
+        # can be preempted and come back for them. Otherwise keeping them would only cost memory.
+        kinds = {(call.service_tier, call.user) for call in workload.calls}
+        self._cache_everything = self._settings.kv_cache_tokens is not None or len(kinds) > 1
+
+    def run(self, progress: Callable[[int], object]) -> list[RequestRecord]:
+        """Play the workload to its end. `progress` is told how many requests have ended."""
+        due, turns, ended = self._due, self._turns, 0
+        while due or turns:
+            if due and (not turns or due[0][0] <= turns[0][0]):
+                arrival, _, call = heapq.heappop(due)
+                self._arrive(call, arrival)
+            else:
+                now, number = heapq.heappop(turns)
+                self._take_turn(self._replicas[number], now)
+            if len(self._records) > ended:
+                progress(ended := len(self._records))
+        return [self._records[number] for number in range(ended)]
+
+    def _arrive(self, call: Call, arrival: float) -> None:
+        number = len(self._records) + len(self._flights)
+        request = Request(
+            call.id,
+            _prompt(call, number),
+            [_GREEDY] * (len(call.questions) or 1),
+            call.max_tokens,
+            arrival,
+            background=call.service_tier == "flex",
+            user=call.user,
+            cacheable_tokens=None if self._cache_everything else call.prefix_tokens,
+            branches=_branches(call, number),
+        )
+        replica, limit = self._route(call, arrival), self._settings.max_concurrent_requests
+        try:
+            if limit and replica.load(arrival) >= limit:
+                raise Overloaded
+            replica.scheduler.add(request)
+        except InvalidRequest:
+            self._records[number] = call.record(arrival, output_tokens=0, failure="too_long")
+            self._free_client(arrival)
+        except Overloaded:
+            self._records[number] = call.record(arrival, output_tokens=0, failure="queue_full")
+            self._free_client(arrival + RETRY_AFTER_SECONDS)
+        else:
+            gaps = self.tally.gaps[call.service_tier]
+            self._flights[request] = _Flight(call, number, call.output_tokens, gaps)
+            replica.open_requests += 1
+            if replica.idle:
+                replica.idle = False
+                heapq.heappush(self._turns, (arrival, replica.number))
+
+    def _route(self, call: Call, now: float) -> _Replica:
+        if len(self._replicas) == 1:
+            return self._replicas[0]
+        ends = accumulate(tokens for _, tokens in call.prefix)
+        marks = [((part, end), end) for (part, _), end in zip(call.prefix, ends, strict=True)]
+        [best, *_] = routing.ranked(
+            {each.number: each.load(now) for each in self._replicas},
+            {each.number: each.sent.saved_tokens(marks) for each in self._replicas},
+            self._settings.max_concurrent_requests,
+        )
+        if self._settings.prefix_cache:
+            self._replicas[best].sent.add(marks)
+        return self._replicas[best]
+
+    def _free_client(self, now: float) -> None:
+        """In a closed loop, a client who has had its reply thinks, and sends the next call."""
+        for index, call in islice(self._unsent, 1):
+            heapq.heappush(self._due, (to_nanosecond(now + call.arrival), index, call))
+
+    def _take_turn(self, replica: _Replica, start: float) -> None:
+        scheduler = replica.scheduler
+        if not (step := scheduler.plan(start)):
+            assert not replica.open_requests, "the scheduler has requests, but planned no step"
+            replica.idle = True
+            return
+        end = to_nanosecond(start + self._step_seconds(step.work))
+        load = scheduler.load()
+        self.tally.add_step(end - start, len(step.rows), load)
+        ended = scheduler.commit(step, self._make_tokens(step, start, end), end)
+        replica.step_ends_at, replica.step_endings = end, len(ended)
+        replica.open_requests -= len(ended)
+        heapq.heappush(self._turns, (end, replica.number))
+        if self.steps is not None:
+            self.steps.append(step_record(step, start, end, ended, load))
+        for request in ended:
+            flight = self._flights.pop(request)
+            self._records[flight.number] = _served(flight, request)
+            request.sequences.clear()  # a cycle, which would keep its tokens until a collection
+            self._free_client(end)
+
+    def _make_tokens(self, step: PlannedStep, start: float, end: float) -> StepResult:
+        """Stand in for the runner. Gaps are kept to the microsecond, so that few are distinct."""
+        result, flights, usual_gap = StepResult({}), self._flights, round(end - start, 6)
+        for sequence, row in zip(step.sequences, step.rows, strict=True):
+            if row.readout is None:
+                continue
+            flight = flights[sequence.request]
+            result.tokens[sequence.id] = ~flight.number
+            if flight.call.questions:  # each ends at its one token, so there are no gaps
+                continue
+            flight.tokens_left -= 1
+            if not flight.tokens_left:
+                result.stopped.add(sequence.id)
+            last, flight.last_token_at = flight.last_token_at, end
+            if last is not None:
+                gap = usual_gap if last == start else round(end - last, 6)
+                flight.gaps[gap] += 1
+                if gap > flight.max_gap:
+                    flight.max_gap = gap
+        return result
+
+
+def _prompt(call: Call, number: int) -> Sequence[int]:
+    """Tokens that match another prompt's just as far as the two share parts of a prefix.
+
+    Parts have positive numbers, so a request's own tokens start from a negative one. A long queue
+    holds many prompts, so they are kept in the smallest form that will do.
+    """
+    if not call.prefix:
+        return range(~number, ~number - call.prompt_tokens, -1)
+    tokens = array("i")
+    for token, count in (*call.prefix, (~number, call.prompt_tokens - call.prefix_tokens)):
+        tokens += array("i", [token]) * count
+    return tokens
+
+
+def _branches(call: Call, number: int) -> list[list[int]]:
+    """Tokens that no other question has, whether of this request or of another."""
+    return [
+        [~(number * MOST_QUESTIONS + index)] * tokens for index, tokens in enumerate(call.questions)
+    ]
+
+
+def _served(flight: _Flight, request: Request) -> RequestRecord:
+    output_tokens = flight.call.output_tokens - flight.tokens_left
+    outcome = request_outcome(request)
+    if output_tokens > 1:
+        assert flight.last_token_at is not None and request.first_token_at is not None
+        answering = to_nanosecond(flight.last_token_at - request.first_token_at)
+        outcome.update(mean_gap=round(answering / (output_tokens - 1), 6), max_gap=flight.max_gap)
+    return flight.call.record(request.arrival, output_tokens=output_tokens, **outcome)

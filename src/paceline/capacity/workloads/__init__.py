@@ -1,0 +1,1 @@
+"""The requests that clients will send: synthetic traffic, workload files and traces."""

@@ -1,0 +1,1 @@
+"""A job's rows on Ray Data."""

@@ -1,0 +1,1 @@
+"""What happens between two tokens: detokenising, stop strings and grammars."""

@@ -1,0 +1,84 @@
+"""Follows an answer through a grammar, token by token, with llguidance."""
+
+import re
+import time
+from typing import Self
+
+import llguidance
+
+from paceline.engine.decoding.grammar import Grammar
+from paceline.errors import InvalidRequest
+from paceline.models import Model
+
+_LIMITS = llguidance.LLParserLimits(verbose_errors=False)  # or an error would quote the answer
+_MAX_REASON_CHARACTERS = 200
+
+
+class Vocabulary:
+    """Our tokenizer as llguidance takes one, so that it judges the very bytes that are sent."""
+
+    bos_token_id = None
+
+    def __init__(self, model: Model) -> None:
+        size = model.description.vocab_size
+        self.special_token_ids = ends = sorted(t for t in model.end_tokens if t < size)
+        if not ends:
+            raise InvalidRequest("this model has no end token, so it cannot follow a grammar")
+        self.eos_token_id = ends[0]
+        self.tokens = [model.tokenizer.token_bytes(token) for token in range(size)]
+        self._tokenizer = model.tokenizer
+        self.index = llguidance.LLTokenizer(llguidance.TokenizerWrapper(self), eos_token=ends)
+
+    def __call__(self, data: bytes) -> list[int]:
+        """Where a grammar leaves no choice of text, the model's usual tokens for it are forced."""
+        # SentencePiece puts a space before a text, so there the text must follow something.
+        for lead in ("", "\n"):
+            tokens = self._tokenizer.encode_plain(lead + data.decode())
+            for skipped in range(3):
+                if b"".join(self.tokens[token] for token in tokens[skipped:]) == data:
+                    return tokens[skipped:]
+        return [self.tokens.index(bytes([byte])) for byte in data]  # the tokenizer normalises it
+
+
+class GrammarMatcher:
+    """One answer's place in its grammar. One thread at a time may advance it."""
+
+    def __init__(self, matcher: llguidance.LLMatcher, field: str) -> None:
+        self._matcher = matcher
+        self._field = field
+        self.allowed = b""  # the tokens that may come next, one bit each
+        self.seconds = 0.0  # the most that a recent token has taken
+
+    @classmethod
+    def start(cls, grammar: Grammar, vocabulary: Vocabulary) -> Self:
+        """Compile a grammar. That can take seconds, during which other threads run."""
+        matcher = llguidance.LLMatcher(vocabulary.index, grammar.lark, log_level=0, limits=_LIMITS)
+        guide = cls(matcher, grammar.field)
+        guide.advance(None)
+        return guide
+
+    def copy(self) -> Self:
+        twin = type(self)(self._matcher.deep_copy(), self._field)
+        twin.allowed, twin.seconds = self.allowed, self.seconds
+        return twin
+
+    def advance(self, token: int | None) -> None:
+        """Move past a token, or to the start. Raises `InvalidRequest` if there is no way on."""
+        began = time.thread_time()
+        if token is not None:
+            self._matcher.consume_token(token)
+        self.allowed = self._matcher.compute_bitmask()
+        self.seconds = max(time.thread_time() - began, 0.9 * self.seconds)
+        # A matcher that has failed allows the end token, which would pass a fragment off as valid.
+        if self._matcher.is_error():
+            reason = _reason(self._matcher.get_error())
+            raise InvalidRequest(f"{self._field} cannot be enforced: {reason}", self._field)
+
+
+def _reason(error: str) -> str:
+    """llguidance's message, less its quotation of a grammar that the user never saw."""
+    message = re.split(r"\n +\d+ \| |\n<non-verbose/>", error)[0]
+    message = re.sub(r"^(at )?\d+\(\d+\): ", "", message)
+    lines = [line[:_MAX_REASON_CHARACTERS] for line in message.strip().splitlines()]
+    reason = lines[-1].removeprefix("error: ") if "regex parse" in message else " ".join(lines[:3])
+    return "no text can satisfy it" if reason == "NoExtensionBias" else reason

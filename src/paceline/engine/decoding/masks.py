@@ -1,0 +1,123 @@
+"""Limits what a draw may pick: to what its grammar allows, and no ending before `min_tokens`."""
+
+import logging
+import time
+from collections import Counter
+from collections.abc import Callable, Iterable
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import partial
+from typing import TYPE_CHECKING
+
+from paceline.engine.decoding.answer import Answer
+from paceline.engine.outputs import StepFailed
+from paceline.engine.progress import Progress
+from paceline.errors import PacelineError
+from paceline.scheduling import PlannedStep, Request, Sequence
+
+if TYPE_CHECKING:
+    from paceline.engine.decoding.grammar_matcher import GrammarMatcher
+
+BUDGET_SECONDS = 0.01
+"""How long grammars may hold up the next step. A usual one takes well under a millisecond."""
+
+_log = logging.getLogger(__name__)
+
+
+@dataclass(slots=True)
+class _Limited:
+    answer: Answer
+    guide: "GrammarMatcher | None"
+
+
+class Masks:
+    """The masks of the open sequences that need any. It belongs to the engine's thread.
+
+    A mask that would go over the budget is made by a worker, and its stream sits out the steps
+    until it is done. So a slow grammar slows only its own answer, and never changes it.
+    """
+
+    def __init__(
+        self,
+        vocab_size: int,
+        post: Callable[[Callable[[], None]], None],
+        abort: Callable[[str, PacelineError], None],
+    ) -> None:
+        """`post` has the engine's thread call a function before it plans another step."""
+        self._everything = ((1 << vocab_size) - 1).to_bytes(-(-vocab_size // 8), "little")
+        self._post = post
+        self._abort = abort
+        self._limited: dict[Sequence, _Limited] = {}
+        self._worker = ThreadPoolExecutor(1, "paceline-masks")
+        # A request's guides share a lock, so while the worker has one of them it gets them all.
+        self._with_worker: Counter[Request] = Counter()
+
+    def __bool__(self) -> bool:
+        return bool(self._limited)
+
+    def add(self, progress: Progress) -> None:
+        for sequence, answer in zip(progress.request.sequences, progress.answers, strict=True):
+            if progress.guide or not answer.may_stop:
+                self._limited[sequence] = _Limited(answer, progress.guide)
+
+    def remove(self, request: Request) -> None:
+        for sequence in request.sequences:
+            self._limited.pop(sequence, None)
+
+    def apply(self, step: PlannedStep) -> None:
+        """Give the rows of a planned step their masks."""
+        for sequence, row in zip(step.sequences, step.rows, strict=True):
+            if row.readout and (limited := self._limited.get(sequence)):
+                allowed = limited.guide.allowed if limited.guide else self._everything
+                answer = limited.answer
+                row.allowed = allowed if answer.may_stop else _less(allowed, answer.stop_tokens)
+
+    def advance(self, step: PlannedStep) -> None:
+        """Move each grammar past the token that a committed step drew."""
+        deadline = time.monotonic() + BUDGET_SECONDS
+        for sequence, row in zip(step.sequences, step.rows, strict=True):
+            limited = self._limited.get(sequence)
+            if not (limited and limited.guide and row.readout) or sequence.finish_reason:
+                continue
+            slow = limited.guide.seconds > BUDGET_SECONDS or sequence.request in self._with_worker
+            if slow or time.monotonic() > deadline:
+                self._hand_over(sequence, limited)
+                continue
+            try:
+                _advance(sequence, limited)
+            except Exception as error:
+                self._fail(sequence, error)
+
+    def _hand_over(self, sequence: Sequence, limited: _Limited) -> None:
+        def take_back(done: Future[None]) -> None:
+            sequence.ready = True
+            self._with_worker -= Counter([sequence.request])
+            if sequence in self._limited and (error := done.exception()):
+                self._fail(sequence, error)
+
+        sequence.ready = False
+        self._with_worker[sequence.request] += 1
+        advancing = self._worker.submit(_advance, sequence, limited)
+        advancing.add_done_callback(lambda done: self._post(partial(take_back, done)))
+
+    def _fail(self, sequence: Sequence, cause: BaseException) -> None:
+        if not isinstance(cause, PacelineError):
+            _log.error("A grammar failed.", exc_info=cause)
+            cause = StepFailed(f"the grammar failed with {type(cause).__name__}; see the log")
+        self._abort(sequence.request.id, cause)
+
+
+def _advance(sequence: Sequence, limited: _Limited) -> None:
+    assert limited.guide
+    if sequence.output_tokens == 1:
+        limited.guide = limited.guide.copy()  # until now it was the grammar's shared start
+    limited.guide.advance(sequence.tokens[-1])
+
+
+def _less(allowed: bytes, tokens: Iterable[int]) -> bytes:
+    """`allowed` without `tokens`, unless nothing else is left."""
+    mask = bytearray(allowed)
+    for token in tokens:
+        if token < 8 * len(mask):
+            mask[token // 8] &= ~(1 << token % 8)
+    return allowed if mask == bytes(len(mask)) else bytes(mask)

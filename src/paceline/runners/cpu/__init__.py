@@ -1,0 +1,1 @@
+"""The native kernels' runner, and the packed weights that it reads."""

@@ -1,0 +1,75 @@
+"""Runs steps on the native kernels: one call a step, without the GIL."""
+
+import os
+from itertools import islice
+
+from paceline import _native
+from paceline.errors import PacelineError
+from paceline.models import Model, ModelDescription
+from paceline.records import BLOCK_TOKENS, Logprobs, Step, StepResult
+from paceline.runners.cpu.memory import reserve
+from paceline.runners.cpu.packing import packed_weights
+from paceline.settings import Quantization
+
+
+def cache_bytes_per_token(description: ModelDescription, quantization: Quantization) -> int:
+    """Keys and values are float16 beside int8 weights, and float32 otherwise."""
+    block_bytes = _native.cache_block_bytes(
+        description.layers, description.kv_heads, description.head_dim, quantization == "int8"
+    )
+    return block_bytes // BLOCK_TOKENS
+
+
+def _instruction_set() -> str:
+    supported = _native.instruction_sets()
+    wanted = os.environ.get("PACELINE_INSTRUCTION_SET") or supported[0]
+    if wanted not in supported:
+        raise PacelineError(
+            f"PACELINE_INSTRUCTION_SET is {wanted!r}, but this CPU has only {', '.join(supported)}"
+        )
+    return wanted
+
+
+class CpuRunner:
+    device = "cpu"
+
+    def __init__(
+        self, model: Model, quantization: Quantization, cache_tokens: int, threads: int
+    ) -> None:
+        self.instruction_set = _instruction_set()
+        token_bytes = cache_bytes_per_token(model.description, quantization)
+        blocks = -(-cache_tokens // BLOCK_TOKENS)
+        self._decoder = _native.Decoder(
+            model.description,
+            packed_weights(model, quantization, threads),
+            cache=reserve(blocks * BLOCK_TOKENS * token_bytes, "the KV cache (--kv-cache-tokens)"),
+            half_cache=quantization == "int8",
+            instruction_set=self.instruction_set,
+            threads=threads,
+        )
+
+    def run(self, step: Step) -> StepResult:
+        readings = iter(self._decoder.run(step))
+        result = StepResult({})
+        for row in step.rows:
+            if row.prompt_logprobs is not None:
+                scored = max(0, min(row.count, row.prompt_tokens - row.start - 1))
+                result.prompt_logprobs[row.sequence_id] = [
+                    _logprobs(reading) for reading in islice(readings, scored)
+                ]
+            if row.readout is not None:
+                reading = next(readings)
+                result.tokens[row.sequence_id] = reading.token
+                if row.readout.logprobs is not None or row.readout.labels:
+                    result.logprobs[row.sequence_id] = _logprobs(reading)
+        return result
+
+    def seconds(self) -> dict[str, float]:
+        return self._decoder.seconds()
+
+    def close(self) -> None:
+        vars(self).pop("_decoder", None)
+
+
+def _logprobs(reading: _native.Reading) -> Logprobs:
+    return Logprobs(reading.logprob, tuple(reading.top), tuple(reading.labels))

@@ -1,0 +1,132 @@
+"""Sends a request's events to its client, whole or as a stream, and notices if the client goes."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Iterator, Mapping
+from concurrent.futures import Future
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+from starlette.datastructures import Headers
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+from paceline.engine.outputs import Aborted, Delta, Ending, Event
+from paceline.protocols.wire import to_json
+from paceline.records import Timing
+from paceline.server.http.request_log import note_ending
+from paceline.server.relay import Inbox, Relay
+
+_STREAM_HEADERS = {
+    "Content-Type": "text/event-stream; charset=utf-8",
+    "Cache-Control": "no-cache",
+    "X-Accel-Buffering": "no",  # or nginx holds tokens back
+}
+_ENTRY_DEPTH = 5  # of one token's logprobs: choices[0].logprobs.content[0]
+_GONE = "the client closed the connection"
+
+_Result = TypeVar("_Result")
+
+
+def json_response(
+    document: object, status: int = 200, headers: Mapping[str, str] | None = None
+) -> Response:
+    return Response(_json_in_parts(document, _ENTRY_DEPTH), status, headers, "application/json")
+
+
+def _json_in_parts(value: object, depth: int) -> str:
+    """One call for all of a reply's logprobs would hold the GIL, and every stream, for seconds."""
+    if depth and isinstance(value, dict):
+        pairs = (f"{to_json(str(k))}:{_json_in_parts(v, depth - 1)}" for k, v in value.items())
+        return f"{{{','.join(pairs)}}}"
+    if depth and isinstance(value, list) and value and isinstance(value[-1], dict | list):
+        return f"[{','.join(_json_in_parts(item, depth - 1) for item in value)}]"
+    return to_json(value)
+
+
+def server_timing(timing: Timing) -> dict[str, str]:
+    """The header. Its total less its inference is the time not spent in a step."""
+    inference_ms = timing.prefill_ms + timing.decode_ms
+    parts = {"queue": timing.queue_ms, "inference": inference_ms, "total": timing.total_ms}
+    return {"Server-Timing": ", ".join(f"{name};dur={ms:.3f}" for name, ms in parts.items())}
+
+
+async def unless_client_leaves(request: Request, work: Future[_Result]) -> _Result:
+    """A thread's result. If the client goes first, work that has not begun is never done."""
+    result = asyncio.wrap_future(work)
+    leaving: asyncio.Future[Any] = asyncio.create_task(_departure(request.receive))
+    try:
+        await asyncio.wait([result, leaving], return_when=asyncio.FIRST_COMPLETED)
+        if not result.done():
+            raise Aborted(_GONE)
+        return result.result()
+    finally:
+        leaving.cancel()
+        result.cancel()
+        del result, work  # an error's traceback holds this frame, and these hold the error
+
+
+async def wait_for_ending(relay: Relay, inbox: Inbox, request: Request) -> Ending:
+    """The one event of a request that is not streamed."""
+    with _while_connected(relay, inbox, request.receive):
+        (ending,) = await inbox.take()
+    assert not isinstance(ending, Delta)
+    note_ending(request.scope, ending)
+    return ending
+
+
+class EventStream(Response):
+    """Server-sent events, written by `render` as they come."""
+
+    def __init__(
+        self,
+        relay: Relay,
+        inbox: Inbox,
+        render: Callable[[list[Event]], Awaitable[str]],
+        headers: Mapping[str, str],
+    ) -> None:
+        self._relay = relay
+        self._inbox = inbox
+        self._render = render
+        self.background = None
+        self.status_code = 200
+        self.raw_headers = Headers({**_STREAM_HEADERS, **headers}).raw
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        with _while_connected(self._relay, self._inbox, receive):
+            await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
+            more = True
+            while more:
+                events = await self._inbox.take()
+                if not isinstance(events[-1], Delta):
+                    more = False
+                    note_ending(scope, events[-1])
+                body = (await self._render(events)).encode()
+                await send({"type": "http.response.body", "body": body, "more_body": more})
+
+
+@contextmanager
+def _while_connected(relay: Relay, inbox: Inbox, receive: Receive) -> Iterator[None]:
+    """End the request when its client leaves, or when the code that serves it does.
+
+    A failed write would be too late to tell: a queued request writes nothing for a long time.
+    """
+
+    def leave() -> None:
+        relay.end(inbox.request_id, Aborted(_GONE))
+
+    async def watch() -> None:
+        await _departure(receive)
+        leave()
+
+    watcher = asyncio.create_task(watch())
+    try:
+        yield
+    finally:
+        watcher.cancel()
+        leave()
+
+
+async def _departure(receive: Receive) -> None:
+    while (await receive())["type"] != "http.disconnect":
+        pass

@@ -1,0 +1,207 @@
+"""The routes of OpenAI's Files and Batch APIs."""
+
+import asyncio
+import reprlib
+from collections.abc import AsyncGenerator, Callable
+from functools import partial
+from typing import Any
+
+from fastapi import APIRouter, Request, Response
+from fastapi.responses import FileResponse
+from starlette.datastructures import FormData, UploadFile
+from starlette.exceptions import HTTPException
+from starlette.formparsers import MultiPartException, MultiPartParser
+from starlette.requests import ClientDisconnect
+
+from paceline.engine.engine import Engine
+from paceline.engine.outputs import Aborted
+from paceline.errors import InvalidRequest, Overloaded
+from paceline.jobs.batches import Batches
+from paceline.jobs.disk import DiskTrouble
+from paceline.jobs.store import NotFound, Store
+from paceline.protocols.openai import batches as shapes
+from paceline.protocols.openai.errors import error_reply
+from paceline.server.http.body import read_body
+from paceline.server.http.responses import json_response
+from paceline.server.routes.reference import documented
+
+MAX_FILE_BYTES = 200 * 2**20
+MAX_UPLOADS = 8  # at once, since each is a temporary file until it is whole
+UPLOAD_PATIENCE_SECONDS = 60
+MAX_NAME_CHARACTERS = 255
+MAX_LISTED_FILES = 10_000
+MAX_LISTED_BATCHES = 100
+
+_FORM_BYTES = 2**16  # of an upload's body, beside the file
+
+_UPLOAD_SCHEMA = {
+    "type": "object",
+    "required": ["file", "purpose"],
+    "properties": {
+        "file": {"type": "string", "format": "binary"},
+        "purpose": {"type": "string", "enum": ["batch"]},
+    },
+}
+
+
+class BatchRoutes:
+    """Making one resumes whatever batches the data directory holds."""
+
+    def __init__(self, engine: Engine) -> None:
+        self._store = Store(engine.settings.data_dir)
+        self._batches = Batches(engine, self._store)
+        self._uploads = 0
+        self._batches.wake()
+
+    def router(self) -> APIRouter:
+        form = {"requestBody": {"content": {"multipart/form-data": {"schema": _UPLOAD_SCHEMA}}}}
+        file, batch = documented(shapes.FileObject), documented(shapes.Batch)
+        router = APIRouter(prefix="/v1")
+        router.post("/files", **file, openapi_extra=form)(self.upload_file)
+        router.get("/files", **documented(shapes.FileList))(self.list_files)
+        router.get("/files/{file_id}", **file)(self.get_file)
+        router.get("/files/{file_id}/content", response_class=FileResponse)(self.download_file)
+        router.delete("/files/{file_id}", **documented(shapes.FileDeleted))(self.delete_file)
+        router.post("/batches", **documented(shapes.Batch, shapes.BatchRequest))(self.create_batch)
+        router.get("/batches", **documented(shapes.BatchList))(self.list_batches)
+        router.get("/batches/{batch_id}", **batch)(self.get_batch)
+        router.post("/batches/{batch_id}/cancel", **batch)(self.cancel_batch)
+        return router
+
+    async def upload_file(self, request: Request) -> Response:
+        """Store a file of requests, one on each line."""
+        if self._uploads >= MAX_UPLOADS:
+            raise Overloaded(f"{MAX_UPLOADS} uploads are already under way; try again shortly")
+        self._uploads += 1
+        try:
+            form = await _read_form(request)
+            try:
+                file = _file_of(form)
+                name = (file.filename or "")[:MAX_NAME_CHARACTERS]
+                return await self._do(lambda: self._store.add_file(file.file, file.size or 0, name))
+            finally:
+                await form.close()
+        finally:
+            self._uploads -= 1
+
+    async def list_files(
+        self, after: str = "", limit: str = "10000", order: str = "desc", purpose: str = ""
+    ) -> Response:
+        """List uploaded files and batches' outputs."""
+        if order not in ("asc", "desc"):
+            raise InvalidRequest(f"order must be asc or desc; got {reprlib.repr(order)}", "order")
+        how = after, _limit(limit, MAX_LISTED_FILES), order == "desc", purpose
+        return await self._do(partial(self._store.page, "files", *how))
+
+    async def get_file(self, file_id: str) -> Response:
+        """Describe a file."""
+        return await self._do(partial(self._store.file, file_id))
+
+    async def download_file(self, file_id: str) -> Response:
+        """Send a file's contents."""
+
+        def contents() -> Response:
+            name, path = self._store.file(file_id)["filename"], self._store.file_path(file_id)
+            if not path.is_file():
+                raise NotFound(f"the contents of {file_id} are gone from the data directory")
+            headers = {"X-Content-Type-Options": "nosniff"}  # an upload is never a page
+            return FileResponse(path, 200, headers, "application/octet-stream", filename=name)
+
+        return await self._do(contents)
+
+    async def delete_file(self, file_id: str) -> Response:
+        """Delete a file that no unfinished batch needs."""
+
+        def delete() -> shapes.FileDeleted:
+            self._store.delete_file(file_id)
+            return {"id": file_id, "object": "file", "deleted": True}
+
+        return await self._do(delete)
+
+    async def create_batch(self, request: Request) -> Response:
+        """Run a file's requests as background work. The batch outlives a restart."""
+        body = await read_body(request)
+        return await self._do(lambda: self._batches.create(shapes.BatchRequest.parse(body)))
+
+    async def list_batches(self, after: str = "", limit: str = "20") -> Response:
+        """List batches, newest first."""
+        how = after, _limit(limit, MAX_LISTED_BATCHES), True, None
+        return await self._do(partial(self._store.page, "batches", *how))
+
+    async def get_batch(self, batch_id: str) -> Response:
+        """Say how far a batch has got."""
+        return await self._do(partial(self._store.batch, batch_id))
+
+    async def cancel_batch(self, batch_id: str) -> Response:
+        """Stop a batch. The rows that are done become its output."""
+        return await self._do(partial(self._batches.cancel, batch_id))
+
+    async def _do(self, work: Callable[[], Any]) -> Response:
+        """Off the event loop, since it waits for the disk.
+
+        Any request may be the moment to start a batch: a new one, one that was short of room, or
+        one whose own server has died.
+        """
+
+        def answer() -> Response:
+            try:
+                done = work()
+            except NotFound as error:
+                return json_response(error_reply(404, str(error), code="not_found"), 404)
+            except DiskTrouble as error:
+                return json_response(error_reply(507, str(error), code="storage"), 507)
+            self._batches.wake()
+            return done if isinstance(done, Response) else json_response(done)
+
+        return await asyncio.to_thread(answer)
+
+
+def _limit(given: str, most: int) -> int:
+    if not (given.isascii() and given.isdigit() and len(given) < 9 and 1 <= int(given) <= most):
+        raise InvalidRequest(f"limit must be from 1 to {most}; got {reprlib.repr(given)}", "limit")
+    return int(given)
+
+
+async def _read_form(request: Request) -> FormData:
+    if not request.headers.get("content-type", "").lower().startswith("multipart/form-data"):
+        raise InvalidRequest("send a multipart form, as in curl -F purpose=batch -F file=@in.jsonl")
+    _check_size(int(request.headers.get("content-length", 0)) - _FORM_BYTES)
+    try:
+        return await MultiPartParser(
+            request.headers, _pieces(request), max_files=1, max_fields=8
+        ).parse()
+    except MultiPartException as error:
+        raise InvalidRequest(f"the form cannot be read: {error.message}") from None
+    except ClientDisconnect:
+        raise Aborted("the client left before it had sent its file") from None
+    except TimeoutError:
+        raise HTTPException(
+            408, f"the upload stood still for {UPLOAD_PATIENCE_SECONDS} s"
+        ) from None
+    except OSError as error:
+        raise HTTPException(507, f"cannot write a temporary file: {error.strerror}") from None
+
+
+async def _pieces(request: Request) -> AsyncGenerator[bytes, None]:
+    stream, size_bytes = request.stream(), 0
+    while piece := await asyncio.wait_for(anext(stream, b""), UPLOAD_PATIENCE_SECONDS):
+        size_bytes += len(piece)
+        _check_size(size_bytes - _FORM_BYTES)  # a chunked body declares no length
+        yield piece
+
+
+def _file_of(form: FormData) -> UploadFile:
+    file = form.get("file")
+    if not isinstance(file, UploadFile):
+        raise InvalidRequest("the form needs a whole file, in the field called file", "file")
+    if form.get("purpose") != "batch":
+        raise InvalidRequest("purpose must be batch", "purpose")
+    if any(key.startswith("expires_after") for key in form):
+        raise InvalidRequest("expires_after is not supported; leave it out", "expires_after")
+    _check_size(file.size or 0)
+    return file
+
+
+def _check_size(size_bytes: int) -> None:
+    if size_bytes > MAX_FILE_BYTES:
+        raise HTTPException(413, f"the file is over the limit of {MAX_FILE_BYTES / 2**20:g} MiB")

@@ -1,0 +1,56 @@
+"""The page's burst of sample requests.
+
+The server makes them itself, because a browser opens only six connections to one host: the rest
+would queue in the browser, unseen, and hold up the page's own polling.
+"""
+
+import asyncio
+import json
+import time
+
+from fastapi import APIRouter, Request, Response
+
+from paceline.engine.engine import Engine
+from paceline.engine.outputs import Completion, Ending
+from paceline.errors import PacelineError
+from paceline.protocols.openai.endpoints import COMPLETIONS, translate
+from paceline.server.http.responses import json_response, wait_for_ending
+from paceline.server.relay import Relay
+
+_PAUSE_SECONDS = 0.12  # so that each is seen to join a batch that is already running
+_SAMPLES = (  # a prompt, and the length of its answer
+    ("Cyclists ride in a line because", 64),
+    ("Three rivers of Europe are", 24),
+    ("To bake a loaf of bread, first", 56),
+    ("The sky is blue because", 32),
+    ("Dear neighbour, I am writing about the apple tree that leans over our fence.", 48),
+    ("A queue grows when", 16),
+    ("Once upon a time, in a lighthouse at the far end of a cold and rocky coast,", 56),
+    ("def is_prime(number):", 40),
+    ("The best way to learn a language is", 24),
+    ("Here is a packing list for a week of walking in the mountains in autumn:", 40),
+    ("Bees make honey by", 16),
+    ("The moon looks larger near the horizon since", 32),
+)
+
+
+def burst_routes(engine: Engine, relay: Relay) -> APIRouter:
+    router = APIRouter(include_in_schema=False)
+
+    async def send(request: Request, number: int, prompt: str, tokens: int) -> Ending:
+        await asyncio.sleep(number * _PAUSE_SECONDS)
+        body = json.dumps({"prompt": prompt, "max_tokens": tokens, "ignore_eos": True}).encode()
+        try:
+            inbox = relay.open(translate(COMPLETIONS, body, engine, time.monotonic()).submission)
+        except PacelineError as refusal:
+            return refusal
+        return await wait_for_ending(relay, inbox, request)
+
+    @router.post("/ui/burst")
+    async def burst(request: Request) -> Response:
+        sending = (send(request, number, *sample) for number, sample in enumerate(_SAMPLES))
+        endings = await asyncio.gather(*sending)
+        errors = [str(ending) for ending in endings if not isinstance(ending, Completion)]
+        return json_response({"sent": len(endings), "errors": errors})
+
+    return router

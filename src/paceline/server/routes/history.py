@@ -1,0 +1,76 @@
+"""The routes that look back: the recent past as a run file, and one request's story."""
+
+import asyncio
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import asdict
+from typing import Any
+
+from fastapi import APIRouter, Response
+
+from paceline.engine.engine import Engine
+from paceline.errors import InvalidRequest, PacelineError
+from paceline.protocols.openai.errors import error_reply
+from paceline.server.http.responses import json_response
+from paceline.settings import Parser, checked, duration, whole_number
+from paceline.telemetry.history import MOST_REQUESTS, MOST_STEPS
+from paceline.telemetry.run import run_lines
+from paceline.telemetry.story import story
+
+
+def history_routes(engine: Engine) -> APIRouter:
+    router, history, name = APIRouter(), engine.history, engine.model.name
+    # One thread: however many ask, the sums stay off the event loop and take one core at most.
+    worker = ThreadPoolExecutor(1, "paceline-history")
+
+    async def in_turn(work: Callable[[], Response]) -> Response:
+        return await asyncio.get_running_loop().run_in_executor(worker, work)
+
+    @router.get("/run")
+    async def run(last: str | None = None, steps: str | None = None) -> Response:
+        """The recent past as a run file, with no text.
+
+        `last` keeps only what ended within a time such as 30s, and `steps` only so many steps.
+        """
+        seconds = None if last is None else _parameter("last", duration, last)
+        most = MOST_STEPS if steps is None else _parameter("steps", whole_number(0), steps)
+
+        def write() -> Response:
+            began = time.thread_time()
+            text = "".join(run_lines(history.run(name, seconds, most)))
+            # What this cost, by which the page paces its polling.
+            cost = {"Server-Timing": f"cpu;dur={1000 * (time.thread_time() - began):.3f}"}
+            return Response(text, headers=cost, media_type="application/json")
+
+        return await in_turn(write)
+
+    @router.get("/requests/{id:path}")
+    async def request(id: str) -> Response:
+        """Where a recent request's time went, by the id of its response."""
+
+        def tell() -> Response:
+            recalled = history.recall(id)
+            if recalled is None:
+                message = f"no request has this id among the last {MOST_REQUESTS:,} or fewer"
+                return json_response(error_reply(404, message), 404)
+            record, timing, steps = recalled.record, recalled.timing, recalled.steps
+            return json_response(
+                {
+                    "story": story(record, timing, steps),
+                    "request": vars(record),
+                    "timing": timing and asdict(timing),
+                    "steps": [vars(step) for step in steps],
+                }
+            )
+
+        return await in_turn(tell)
+
+    return router
+
+
+def _parameter(name: str, parse: Parser, value: str) -> Any:
+    try:
+        return checked(name, parse, value)
+    except PacelineError as error:
+        raise InvalidRequest(str(error), name) from None

@@ -1,0 +1,46 @@
+"""The routes between text and token ids. They use no seat, so they answer under any load."""
+
+from collections.abc import Callable
+from typing import Any
+
+from fastapi import APIRouter, Request, Response
+
+from paceline.engine.engine import Engine
+from paceline.protocols import tokens
+from paceline.protocols.openai import errors as openai_errors
+from paceline.protocols.wire import list_to_json, read_object, to_json
+from paceline.server.flow import SHORT_BODY_BYTES, text_work
+from paceline.server.http.body import read_body
+from paceline.server.http.failures import use_shape
+from paceline.server.routes.reference import documented
+
+
+def token_routes(engine: Engine) -> APIRouter:
+    router = APIRouter()
+    either = list[tokens.TokenSpan] | tokens.TokenCount
+
+    @router.post("/tokenize", **documented(either, tokens.TokenizeRequest))
+    async def tokenize(request: Request) -> Response:
+        """The tokens that the model would get for a text or a conversation."""
+
+        def answer(given: dict[str, Any]) -> str:
+            if "inputs" in given:
+                return list_to_json(tokens.token_spans(given, engine))
+            use_shape(request.scope, openai_errors)
+            return to_json(tokens.token_count(given, engine))
+
+        return await _serve(request, answer)
+
+    @router.post("/detokenize", **documented(tokens.Detokenized, tokens.DetokenizeRequest))
+    async def detokenize(request: Request) -> Response:
+        """The text of some token ids, with control tokens spelled out."""
+        return await _serve(request, lambda given: to_json(tokens.detokenize(given, engine)))
+
+    return router
+
+
+async def _serve(request: Request, answer: Callable[[dict[str, Any]], str]) -> Response:
+    body = await read_body(request)
+    long = len(body) > SHORT_BODY_BYTES
+    text = await text_work(request, lambda: answer(read_object(body)), long)
+    return Response(text, media_type="application/json")

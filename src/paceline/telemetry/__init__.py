@@ -1,0 +1,1 @@
+"""What the engine has done: metrics, recent history, and the run file with its summary."""

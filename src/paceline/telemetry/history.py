@@ -1,0 +1,236 @@
+"""The engine's recent past, as a run. It is bounded, and holds no text.
+
+The engine's thread only appends finished records. Whoever asks for the run copies the containers,
+which the GIL makes atomic, and does the sums on its own thread.
+"""
+
+import time
+from array import array
+from collections import Counter, deque
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from itertools import count, groupby
+from typing import NamedTuple
+
+from paceline.records import BLOCK_TOKENS, Timing
+from paceline.scheduling import Load, PlannedStep, Request, Sample, Scheduler
+from paceline.settings import SCHEDULING_OPTIONS
+from paceline.telemetry.recording import question_tokens, request_outcome, step_record
+from paceline.telemetry.run import Prefix, RequestRecord, Run, StepRecord
+from paceline.telemetry.summary import Tally, summarize
+
+MOST_REQUESTS = 2000
+MOST_STEPS = 4000
+MOST_BYTES = 16 * 2**20  # for what grows with a request's length
+
+_BYTES_PER_KEY = 64
+_ONLY_THE_LATEST = f"Only the latest {MOST_REQUESTS:,} refusals are counted."
+
+
+@dataclass(slots=True)
+class _Open:
+    request: Request
+    received: float
+    gaps: "array[float]" = field(default_factory=lambda: array("f"))
+    last_token_at: float | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class _Ended:
+    record: RequestRecord
+    ended_at: float
+    timing: Timing
+    gaps: Sequence[float]
+    keys: list[bytes]  # the prefix cache's names for its prompt's blocks; they never leave here
+
+    @property
+    def size(self) -> int:
+        return 4 * len(self.gaps) + _BYTES_PER_KEY * len(self.keys)
+
+
+class _Step(NamedTuple):
+    record: StepRecord
+    size: int
+    sample: Sample
+
+
+@dataclass(frozen=True, slots=True)
+class Recalled:
+    """One request, and those of its steps that are still kept. An open one has no timing yet."""
+
+    record: RequestRecord
+    timing: Timing | None
+    steps: list[StepRecord]
+
+
+class History:
+    """Times are given on the monotonic clock, and kept as seconds since the engine started."""
+
+    def __init__(self, scheduler: Scheduler) -> None:
+        self._scheduler = scheduler
+        self._origin = time.monotonic()
+        self._open: dict[str, _Open] = {}
+        self._ended: dict[str, _Ended] = {}  # oldest first
+        self._bytes = 0
+        self._forgotten_until = 0.0
+        self._steps: deque[_Step] = deque(maxlen=MOST_STEPS)
+        self._last_step_ended_at = self._origin
+        self._refused: deque[RequestRecord] = deque(maxlen=MOST_REQUESTS)
+        self._refusal_numbers = count(1)
+
+    def add_refusal(self, now: float) -> None:
+        """A request found the queue full. Nobody read its prompt, and any thread may say so."""
+        id, at = f"refused-{next(self._refusal_numbers)}", self._since(now)
+        self._refused.append(
+            RequestRecord(id=id, arrival=at, prompt_tokens=0, output_tokens=0, failure="queue_full")
+        )
+
+    def add_request(self, request: Request, received: float) -> None:
+        self._open[request.id] = _Open(request, received)
+
+    def add_step(self, step: PlannedStep, now: float, load: Load, ended: list[Request]) -> None:
+        """Call this once the step is committed, and before `add_ending` for those that it ended."""
+        began, self._last_step_ended_at = max(step.planned_at, self._last_step_ended_at), now
+        record = step_record(step, self._since(began), self._since(now), ended, load)
+        # The work since `now` belongs to the step too: the next one has waited for it.
+        self._steps.append(_Step(record, len(step.rows), (step.work, time.monotonic() - began)))
+        for sequence, row in zip(step.sequences, step.rows, strict=True):
+            # The first of several choices stands for them all.
+            if row.readout and not sequence.index and (it := self._open.get(sequence.request.id)):
+                if it.last_token_at is not None:
+                    it.gaps.append(now - it.last_token_at)
+                it.last_token_at = now
+
+    def add_ending(self, request: Request, now: float) -> None:
+        opened = self._open.get(request.id)
+        if opened and request.ended_at is not None:  # else the engine itself has stopped
+            record, gaps, first = self._record(request), opened.gaps, request.sequences[0]
+            if request.outcome == "finished":
+                record = replace(record, **request_outcome(request))
+                if gaps:
+                    mean_gap, max_gap = round(sum(gaps) / len(gaps), 6), round(max(gaps), 6)
+                    record = replace(record, mean_gap=mean_gap, max_gap=max_gap)
+            else:
+                record = replace(
+                    record, failure="aborted" if request.outcome == "aborted" else "error"
+                )
+            keys = first.keys[: len(request.prompt) // BLOCK_TOKENS]
+            timing = request.timing(now, opened.received)
+            self._keep(_Ended(record, self._since(now), timing, gaps, keys))
+        self._open.pop(request.id, None)
+
+    def run(self, name: str, seconds: float | None = None, most_steps: int = MOST_STEPS) -> Run:
+        """All that is kept, or what ended in the last `seconds`. `name` is the model's."""
+        scheduler, now = self._scheduler, self._since(time.monotonic())
+        since = 0.0 if seconds is None else now - seconds
+        opened, kept = list(self._open.values()), self._ended.copy()
+        ended = [each for each in kept.values() if each.ended_at > since]
+        ended.sort(key=lambda each: each.record.arrival)
+        steps = [each for each in self._steps.copy() if each.record.end > since]
+        users: dict[str | None, str | None] = {None: None}
+
+        def without_name(record: RequestRecord, prefix: Prefix = ()) -> RequestRecord:
+            user = users.setdefault(record.user, f"user{len(users)}")
+            return replace(record, user=user, prefix=prefix)
+
+        requests = list(map(without_name, (each.record for each in ended), _prefixes(ended)))
+        start = max(since, self._forgotten_until)
+        refused = [record for record in self._refused.copy() if record.arrival >= start]
+        requests += refused
+        requests.sort(key=lambda record: record.arrival)
+        still_open = [self._record(it.request) for it in opened if it.request.id not in kept]
+        settings = {name: getattr(scheduler.settings, name) for name in SCHEDULING_OPTIONS}
+        cost = scheduler.cost.matched([step.sample for step in steps])
+        return Run(
+            source="live",
+            settings=settings,
+            measurement={
+                "workload": "recent traffic",
+                "model": name,
+                "notes": [_ONLY_THE_LATEST] * (len(refused) == MOST_REQUESTS),
+                "cost": {term: value for term, value in cost.terms().items() if value},
+                "now": now,
+            },
+            summary=summarize(requests, _tally(ended, steps), scheduler.targets, settings, cost),
+            requests=requests,
+            open=list(map(without_name, still_open)),
+            steps=[step.record for step in steps[max(0, len(steps) - most_steps) :]],
+        )
+
+    def samples(self, after: float) -> list[Sample]:
+        since = self._since(after)
+        return [step.sample for step in self._steps.copy() if step.record.end > since]
+
+    def recall(self, request_id: str) -> Recalled | None:
+        if opened := self._open.get(request_id):
+            record, timing = self._record(opened.request), None
+        elif ended := self._ended.get(request_id):
+            record, timing = ended.record, ended.timing
+        else:
+            return None
+        steps = [
+            step
+            for step, _, _ in self._steps.copy()
+            if any(request_id in ids for ids in (step.prefill, step.decode, step.preempted))
+        ]
+        return Recalled(replace(record, user=None), timing, steps)
+
+    def _since(self, moment: float) -> float:
+        return round(moment - self._origin, 6)
+
+    def _record(self, request: Request) -> RequestRecord:
+        """What is known of a request however far it has got."""
+        questions = question_tokens(request)
+        answers = [] if questions else [s.output_tokens for s in request.sequences]
+        started_at, first_token_at = request.started_at, request.first_token_at
+        is_open = request.outcome is None
+        return RequestRecord(
+            id=request.id,
+            arrival=self._since(request.arrival),
+            prompt_tokens=request.prompt_tokens,
+            output_tokens=sum(answers),
+            wait=round(started_at - request.arrival, 6) if is_open and started_at else None,
+            ttft=round(first_token_at - request.arrival, 6) if is_open and first_token_at else None,
+            preemptions=request.preemptions,
+            service_tier="flex" if request.background else "default",
+            user=request.user,
+            max_tokens=request.max_tokens,
+            wanted_tokens=max(answers, default=None),
+            questions=questions,
+        )
+
+    def _keep(self, ended: _Ended) -> None:
+        if earlier := self._ended.pop(ended.record.id, None):
+            self._bytes -= earlier.size
+        self._ended[ended.record.id] = ended
+        self._bytes += ended.size
+        while len(self._ended) > MOST_REQUESTS or self._bytes > MOST_BYTES:
+            oldest = self._ended.pop(next(iter(self._ended)))
+            self._bytes -= oldest.size
+            self._forgotten_until = oldest.ended_at
+
+
+def _tally(ended: Sequence[_Ended], steps: Sequence[_Step]) -> Tally:
+    tally = Tally(seconds=steps[-1].record.end - steps[0].record.start if steps else None)
+    for each in ended:
+        if each.record.failure is None:
+            tally.gaps[each.record.service_tier].update(each.gaps)
+    for step, size, _ in steps:
+        load = Load(0, step.running or 0, step.waiting or 0, step.kv_tokens or 0, 0, None)
+        tally.add_step(step.end - step.start, size, load)
+    return tally
+
+
+def _prefixes(ended: Sequence[_Ended]) -> list[Prefix]:
+    """Which prompts start alike. Blocks in a row that the same requests have become one part."""
+    uses = Counter(key for each in ended for key in each.keys)
+    numbers: dict[bytes, int] = {}
+
+    def prefix(keys: list[bytes]) -> Prefix:
+        parts = (list(run) for users, run in groupby(keys, uses.__getitem__) if users > 1)
+        return tuple(
+            (numbers.setdefault(part[0], len(numbers) + 1), len(part) * BLOCK_TOKENS)
+            for part in parts
+        )
+
+    return [prefix(each.keys) for each in ended]

@@ -1,0 +1,319 @@
+"""A run: what happened to each request, its summary, and the file that holds them.
+
+Times are seconds. A run never holds the text of a prompt or an answer. The file is public, so a
+field may be added, with a default for older files, but never renamed or given a new meaning.
+"""
+
+import json
+import os
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+from paceline import textfiles
+from paceline.errors import PacelineError
+from paceline.records import Limit
+
+VERSION = 1
+
+ServiceTier = Literal["default", "flex"]
+Cause = Literal["seats", "memory", "compute", "admission", "interruptions", "failures", "unknown"]
+
+Prefix = tuple[tuple[int, int], ...]
+"""The (part, tokens) pairs that a prompt starts with. Prompts share the parts that both name."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class RequestRecord:
+    """One request. `wait`, `ttft` and `latency` run from its arrival, and are None if it failed."""
+
+    id: str
+    arrival: float
+    prompt_tokens: int
+    output_tokens: int
+    wait: float | None = None
+    ttft: float | None = None
+    latency: float | None = None
+    inference: float | None = None  # in steps
+    paused: float | None = None  # left out of steps after its first, preemption included
+    mean_gap: float | None = None
+    max_gap: float | None = None
+    failure: str | None = None  # "too_long", "queue_full", "timeout", "aborted" or "error"
+    waited_for: Limit | None = None
+    preemptions: int = 0
+    cached_tokens: int = 0
+    service_tier: ServiceTier = "default"
+    user: str | None = None
+    max_tokens: int | None = None
+    wanted_tokens: int | None = None  # the answer's length had nothing refused it or cut it short
+    prefix: Prefix = ()
+    questions: tuple[int, ...] = ()  # of a decision: each one's tokens, counted in prompt_tokens
+
+    @property
+    def first_output(self) -> float | None:
+        """When its client first had something: a reply that is not streamed comes all at once."""
+        return self.latency if self.ttft is None else self.ttft
+
+
+@dataclass(frozen=True, kw_only=True)
+class StepRecord:
+    """One step. `prefill` gives the prompt tokens computed for each id, recomputation included."""
+
+    start: float
+    end: float
+    prefill: dict[str, int]
+    decode: list[str]
+    preempted: list[str]
+    finished: list[str]
+    kv_tokens: int | None = None
+    running: int | None = None
+    waiting: int | None = None
+    held_by: Limit | None = None  # why those who wait were not let in
+
+
+@dataclass(frozen=True)
+class Stats:
+    """A distribution, with nearest-rank percentiles. Every field is None if it has no samples."""
+
+    mean: float | None = None
+    p50: float | None = None
+    p90: float | None = None
+    p99: float | None = None
+    max: float | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class LittlesLaw:
+    """Requests in the system = arrival rate x mean time in the system, beside a direct count."""
+
+    arrival_rate: float
+    mean_latency: float
+    in_system: float
+    counted_in_system: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class Service:
+    """How some requests were served: all of a run's, or one tier's."""
+
+    requests: int
+    failed: int
+    finished_at: float
+    preemptions: int
+    requests_per_second: float
+    output_tokens_per_second: float
+    wait: Stats
+    ttft: Stats
+    gap: Stats
+    latency: Stats
+    inference: Stats = Stats()
+    failures: dict[str, int] = field(default_factory=dict)
+    prompt_tokens_per_second: float | None = None
+    cached_share: float | None = None  # of prompt tokens
+    inside_ttft: float | None = None  # shares of all requests; a failed one is a miss
+    inside_gap: float | None = None
+    inside_targets: float | None = None
+    waited_for: dict[Limit, int] = field(default_factory=dict)
+    bound_by: Limit | None = None
+    arrival_rate: float | None = None
+    overloaded: bool = False
+    littles_law: LittlesLaw | None = None  # None without a steady state
+
+
+@dataclass(frozen=True, kw_only=True)
+class Diagnosis:
+    """What bound a run, if anything did. Giving `setting` this `value` should improve `figure`."""
+
+    cause: Cause | None
+    text: str
+    setting: str | None = None  # a field of `Settings`, or "replicas"
+    value: int | float | str | None = None
+    figure: str | None = None  # a path in the summary, such as "ttft.mean"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Summary(Service):
+    """How all requests were served, and what the server did to serve them."""
+
+    peak_running: int | None = None  # a load generator cannot see these
+    steps: int | None = None
+    batch_size: Stats = Stats()
+    peak_waiting: int | None = None
+    peak_kv_tokens: int | None = None
+    busy_share: float | None = None
+    ttft_target: float | None = None
+    gap_target: float | None = None
+    tiers: dict[ServiceTier, Service] = field(default_factory=dict)
+    diagnosis: Diagnosis | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Budget:
+    """Limits that `percentile` percent of requests must meet together. `gap` is for every gap."""
+
+    ttft: float | None = None
+    gap: float | None = None
+    mean_gap: float | None = None
+    latency: float | None = None
+    percentile: float = 90.0
+
+    def admits(self, request: RequestRecord) -> bool:
+        pairs = (
+            (request.first_output, self.ttft),
+            (request.max_gap, self.gap),
+            (request.mean_gap, self.mean_gap),
+            (request.latency, self.latency),
+        )
+        return not request.failure and all((time or 0) <= limit for time, limit in pairs if limit)
+
+
+@dataclass(frozen=True, kw_only=True)
+class KneeStep:
+    """One load of a search. A time is its median over requests, then the budget's percentile."""
+
+    rate: float  # offered; 0 for the baseline
+    requests: int
+    failed: int
+    requests_per_second: float
+    output_tokens_per_second: float
+    ttft: tuple[float, float] | None
+    gap: tuple[float, float] | None  # each request's largest
+    latency: tuple[float, float] | None
+    inside: float  # the share of requests within the budget; a failed one is a miss
+    overloaded: bool
+    holds: bool
+    diagnosis: Diagnosis | None = None
+
+
+@dataclass(frozen=True)
+class Sizing:
+    headroom: float
+    rate: float  # to plan for
+    think_time: float
+    users: int
+    peak_rate: float | None = None
+    replicas: int | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Knee:
+    """A search for the highest rate at which a budget holds. Steps are in order of rate."""
+
+    budget: Budget
+    baseline: KneeStep | None  # one request at a time
+    steps: list[KneeStep]
+    capacity: float  # 0 if no rate held
+    fails_at: float | None  # None if every rate held
+    complete: bool  # whether it narrowed in, or was stopped first
+    sizing: Sizing | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Run:
+    """The outcome of a workload under one choice of settings."""
+
+    source: str | None = None  # "simulated", "bench" or "live"
+    settings: dict[str, Any]
+    simulation: dict[str, Any] | None = None  # the step cost, noise and seed
+    measurement: dict[str, Any] | None = None  # what was measured, if it was not simulated
+    summary: Summary
+    knee: Knee | None = None  # the search that this run came from
+    requests: list[RequestRecord] = field(repr=False)
+    open: list[RequestRecord] | None = field(default=None, repr=False)  # live: not yet ended
+    steps: list[StepRecord] | None = field(default=None, repr=False)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the run file. Whatever stops the write, an earlier file at `path` stays whole."""
+        write_whole(Path(path), run_lines(self))
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> "Run":
+        """Read a run file of this version or an earlier one."""
+        text = textfiles.read_text(Path(path))
+        values = list(textfiles.json_values(str(path), text)) if textfiles.is_json(text) else []
+        if len(values) != 1 or not is_run(values[0][1]):
+            raise PacelineError(f"{path} is not a run file; `paceline simulate -o` writes one")
+        return run_of_document(values[0][1], str(path))
+
+
+def run_of_document(document: dict[str, Any], source: str) -> Run:
+    from pydantic import TypeAdapter, ValidationError  # slow to import, and seldom needed
+
+    version = document["version"]
+    if type(version) not in (int, float) or version < 1:
+        raise PacelineError(f"{source}: {version!r:.40} is not a version of the run file")
+    if version > VERSION:
+        raise PacelineError(
+            f"{source} is a run file of version {version}, and this Paceline reads up to "
+            f"version {VERSION}; upgrade Paceline to open it"
+        )
+    try:
+        run = TypeAdapter(Run).validate_python(document)
+    except ValidationError as error:
+        first = error.errors()[0]
+        where = ".".join(map(str, first["loc"]))
+        raise PacelineError(f"{source}, at {where}: {first['msg']}") from None
+    _check_requests(run.requests, source)
+    return run
+
+
+def run_lines(run: Run) -> Iterator[str]:
+    """JSON with a line for each request and step, which reads and compares well."""
+    encode = json.JSONEncoder(default=vars, allow_nan=False).encode
+    yield f'{{"version": {VERSION}'
+    for name, value in vars(run).items():
+        if isinstance(value, list):
+            yield f',\n "{name}": ['
+            for index, item in enumerate(value):
+                yield f"{',' if index else ''}\n  {encode(item)}"
+            yield "\n ]"
+        elif value is not None:
+            yield f',\n "{name}": {encode(value)}'
+    yield "\n}\n"
+
+
+def is_run(document: object) -> bool:
+    """Whether parsed JSON claims to be a run file, of any version."""
+    return isinstance(document, dict) and "version" in document and "arrival" not in document
+
+
+def _check_requests(requests: list[RequestRecord], source: str) -> None:
+    """What a file edited by hand could break, and whoever replays it relies on."""
+    ids = set()
+    for index, request in enumerate(requests):
+        place = f"{source}, at requests.{index}"
+        for name, value in vars(request).items():
+            if isinstance(value, int | float) and not 0 <= value < 1e15:
+                raise PacelineError(f"{place}.{name}: {value} is out of range")
+        if any(tokens < 0 for _, tokens in request.prefix):
+            raise PacelineError(f"{place}.prefix: a part has a negative length")
+        if min(request.questions, default=0) < 0 or sum(request.questions) > request.prompt_tokens:
+            raise PacelineError(f"{place}.questions: these must be parts of prompt_tokens")
+        if request.id in ids:
+            raise PacelineError(f"{place}.id: {request.id!r} appears twice")
+        ids.add(request.id)
+
+
+def write_whole(path: Path, lines: Iterable[str]) -> None:
+    """Write all of a file, or leave what was there."""
+    try:
+        if path.exists() and not path.is_file():  # a pipe or a device must not be replaced
+            with path.open("w") as stream:
+                stream.writelines(lines)
+        else:
+            _replace(path.resolve(), lines)
+    except OSError as error:
+        raise PacelineError(f"cannot write {path}: {error.strerror}") from None
+
+
+def _replace(target: Path, lines: Iterable[str]) -> None:
+    partial = target.with_name(f".{target.name}.{os.getpid()}.partial")
+    try:
+        with partial.open("w") as file:
+            file.writelines(lines)
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(target)
+    finally:
+        partial.unlink(missing_ok=True)
