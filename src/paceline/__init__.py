@@ -34,7 +34,7 @@ _HOMES = {
     "api": ("LLM",),
     "capacity": ("Run", "Traffic", "simulate"),
     "engine.outputs": ("Choice", "Completion", "Delta"),
-    "engine.params": ("SamplingParams",),
+    "engine.inputs.params": ("SamplingParams",),
     "errors": ("InvalidRequest", "PacelineError"),
     "records": ("Logprobs", "Timing"),
 }

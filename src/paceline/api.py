@@ -15,8 +15,8 @@ from paceline.engine.inputs.params import SamplingParams
 from paceline.engine.inputs.prompts import Message
 from paceline.engine.inputs.submission import Submission
 from paceline.engine.launch import launch
-from paceline.engine.outputs import Aborted, Completion, Delta, Report, Unavailable
-from paceline.errors import InvalidRequest, PacelineError
+from paceline.engine.outputs import Completion, Delta, Report
+from paceline.errors import Aborted, InvalidRequest, PacelineError, Unavailable
 from paceline.protocols.decisions import Decision, DecisionRequest
 from paceline.settings import OPTIONS, Settings
 

@@ -15,3 +15,15 @@ class InvalidRequest(PacelineError, ValueError):
 
 class Overloaded(PacelineError):
     """The queue is full. The same request may succeed later."""
+
+
+class Aborted(PacelineError):
+    """The request was withdrawn by whoever made it."""
+
+
+class StepFailed(PacelineError):
+    """A step that the request was part of raised an error."""
+
+
+class Unavailable(PacelineError):
+    """The engine is shutting down, or has stopped making progress."""

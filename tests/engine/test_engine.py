@@ -7,7 +7,8 @@ import pytest
 from paceline.engine.inputs.params import SamplingParams
 from paceline.engine.inputs.submission import Submission
 from paceline.engine.launch import launch
-from paceline.engine.outputs import Aborted, Completion, Delta
+from paceline.engine.outputs import Completion, Delta
+from paceline.errors import Aborted
 from paceline.settings import Settings
 from tests.serving import Gate
 

@@ -2,7 +2,7 @@ from itertools import count, islice
 
 import pytest
 
-from paceline.engine.outputs import StepFailed
+from paceline.errors import StepFailed
 from paceline.jobs import answers
 from paceline.jobs.answers import answer_rows
 from paceline.jobs.calls import seed_of

@@ -14,9 +14,9 @@ from paceline.engine.inputs.params import draws
 from paceline.engine.inputs.prompts import Prompts
 from paceline.engine.inputs.submission import Submission
 from paceline.engine.loop import StepLoop
-from paceline.engine.outputs import Listener, Unavailable
+from paceline.engine.outputs import Listener
 from paceline.engine.progress import Progress
-from paceline.errors import InvalidRequest, Overloaded, PacelineError
+from paceline.errors import InvalidRequest, Overloaded, PacelineError, Unavailable
 from paceline.models import Model
 from paceline.records import Draw
 from paceline.runners import Runner

@@ -6,9 +6,9 @@ from collections import defaultdict
 from collections.abc import Callable
 
 from paceline.engine.decoding.masks import Masks
-from paceline.engine.outputs import Delta, Listener, Report, StepFailed
+from paceline.engine.outputs import Delta, Listener, Report
 from paceline.engine.progress import Progress
-from paceline.errors import PacelineError
+from paceline.errors import PacelineError, StepFailed
 from paceline.records import StepResult
 from paceline.runners import Runner
 from paceline.scheduling import PlannedStep, Request, Scheduler, Work

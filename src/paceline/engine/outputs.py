@@ -54,18 +54,6 @@ class Completion:
         return sum(len(choice.tokens) for choice in self.choices)
 
 
-class Aborted(PacelineError):
-    """The request was withdrawn by whoever made it."""
-
-
-class StepFailed(PacelineError):
-    """A step that the request was part of raised an error."""
-
-
-class Unavailable(PacelineError):
-    """The engine is shutting down, or has stopped making progress."""
-
-
 Ending = Completion | PacelineError
 Event = Delta | Ending
 Report = list[tuple[str, Event]]

@@ -5,8 +5,8 @@ from collections.abc import Generator, Iterable, Iterator
 from queue import Empty, SimpleQueue
 
 from paceline.engine.engine import Engine
-from paceline.engine.outputs import Aborted, Completion, Report, StepFailed
-from paceline.errors import InvalidRequest, Overloaded, PacelineError
+from paceline.engine.outputs import Completion, Report
+from paceline.errors import Aborted, InvalidRequest, Overloaded, PacelineError, StepFailed
 from paceline.jobs.calls import PreparedRow, failure, prepare
 from paceline.jobs.rows import JobRow, Result
 

@@ -10,8 +10,7 @@ from pathlib import Path
 
 from paceline.engine import DEFAULT_QUEUE_LIMIT
 from paceline.engine.engine import Engine
-from paceline.engine.outputs import Unavailable
-from paceline.errors import InvalidRequest, PacelineError
+from paceline.errors import InvalidRequest, PacelineError, Unavailable
 from paceline.jobs.answers import require_engine
 from paceline.jobs.disk import DiskTrouble, InUse
 from paceline.jobs.results import ResultCounts, ResultFile, parse_result

@@ -15,8 +15,7 @@ import uvicorn
 from starlette.types import ASGIApp
 
 from paceline.engine.engine import Engine
-from paceline.engine.outputs import Unavailable
-from paceline.errors import PacelineError
+from paceline.errors import PacelineError, Unavailable
 from paceline.server.app import create_app
 from paceline.server.http.access import exposure_warning
 from paceline.server.http.connection import Connection, Crowd, connection_limit

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 
 from paceline.engine.engine import Engine
 from paceline.engine.inputs.submission import Submission
-from paceline.engine.outputs import Aborted, Delta, Event, Report, Unavailable
-from paceline.errors import PacelineError
+from paceline.engine.outputs import Delta, Event, Report
+from paceline.errors import Aborted, PacelineError, Unavailable
 
 MAX_UNREAD_TOKENS = 4096
 """How far a stream may run ahead of its reader, beyond what the socket's buffers hold."""

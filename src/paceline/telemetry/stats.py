@@ -7,10 +7,13 @@ import time
 from bisect import bisect_left
 from collections import Counter
 from collections.abc import Sequence
-from typing import Literal, get_args
+from typing import TYPE_CHECKING, Literal, get_args
 
-from paceline.engine.outputs import Aborted, Completion, Ending
+from paceline.errors import Aborted, PacelineError
 from paceline.scheduling import Load, PlannedStep, Request
+
+if TYPE_CHECKING:
+    from paceline.engine.outputs import Ending
 
 Phase = Literal["plan", "run", "deliver"]
 
@@ -107,8 +110,8 @@ class EngineStats:
         self.failed_steps += 1
         self.failed_steps_in_a_row += 1
 
-    def add_ending(self, ending: Ending) -> None:
-        if not isinstance(ending, Completion):
+    def add_ending(self, ending: "Ending") -> None:
+        if isinstance(ending, PacelineError):
             self.requests["aborted" if isinstance(ending, Aborted) else "failed"] += 1
             return
         timing = ending.timing

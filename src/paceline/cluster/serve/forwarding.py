@@ -12,8 +12,7 @@ from starlette.types import Scope, Send
 from yarl import URL
 
 from paceline.cluster.serve.roster import SECRET_HEADER, TICKET_HEADER, Address
-from paceline.engine.outputs import Aborted, Unavailable
-from paceline.errors import PacelineError
+from paceline.errors import Aborted, PacelineError, Unavailable
 from paceline.server.http.failures import error_response
 
 REPLICA_HEADER = "x-replica"

@@ -25,8 +25,7 @@ from paceline.cluster.serve import overview
 from paceline.cluster.serve.affinity import marks_of
 from paceline.cluster.serve.forwarding import Journey, ReplicaLost, Trip, open_session
 from paceline.cluster.serve.roster import Address, roster
-from paceline.engine.outputs import Aborted, Unavailable
-from paceline.errors import PacelineError
+from paceline.errors import Aborted, PacelineError, Unavailable
 from paceline.scheduling.routing import Marks
 from paceline.server.app import handle_errors
 from paceline.server.flow import SHORT_BODY_BYTES, text_work

@@ -10,9 +10,8 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from paceline.engine.decoding.answer import Answer
-from paceline.engine.outputs import StepFailed
 from paceline.engine.progress import Progress
-from paceline.errors import PacelineError
+from paceline.errors import PacelineError, StepFailed
 from paceline.scheduling import PlannedStep, Request, Sequence
 
 if TYPE_CHECKING:

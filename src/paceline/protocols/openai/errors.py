@@ -1,7 +1,6 @@
 """Errors in OpenAI's shape."""
 
-from paceline.engine.outputs import Aborted, Unavailable
-from paceline.errors import InvalidRequest, Overloaded, PacelineError
+from paceline.errors import Aborted, InvalidRequest, Overloaded, PacelineError, Unavailable
 from paceline.protocols.openai.shapes import ErrorReply
 
 

@@ -1,7 +1,6 @@
 """Errors in TGI's shape. Its clients choose the exception to raise by `error_type`."""
 
-from paceline.engine.outputs import Aborted, Unavailable
-from paceline.errors import InvalidRequest, Overloaded, PacelineError
+from paceline.errors import Aborted, InvalidRequest, Overloaded, PacelineError, Unavailable
 from paceline.protocols.tgi.shapes import TgiError
 
 # The first match counts.

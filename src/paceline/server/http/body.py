@@ -10,7 +10,7 @@ from typing import Protocol
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
 
-from paceline.engine.outputs import Aborted
+from paceline.errors import Aborted
 from paceline.server.http.memory import reserve
 
 if sys.version_info >= (3, 14):

@@ -10,7 +10,8 @@ import time
 
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from paceline.engine.outputs import Aborted, Completion, Ending
+from paceline.engine.outputs import Completion, Ending
+from paceline.errors import Aborted
 
 LOGGED_ELSEWHERE = "paceline.logged_elsewhere"  # set in the scope of what a replica answered
 

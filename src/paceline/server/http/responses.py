@@ -11,7 +11,8 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from paceline.engine.outputs import Aborted, Delta, Ending, Event
+from paceline.engine.outputs import Delta, Ending, Event
+from paceline.errors import Aborted
 from paceline.protocols.wire import to_json
 from paceline.records import Timing
 from paceline.server.http.request_log import note_ending

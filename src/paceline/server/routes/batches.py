@@ -14,8 +14,7 @@ from starlette.formparsers import MultiPartException, MultiPartParser
 from starlette.requests import ClientDisconnect
 
 from paceline.engine.engine import Engine
-from paceline.engine.outputs import Aborted
-from paceline.errors import InvalidRequest, Overloaded
+from paceline.errors import Aborted, InvalidRequest, Overloaded
 from paceline.jobs.batches import Batches
 from paceline.jobs.disk import DiskTrouble
 from paceline.jobs.store import NotFound, Store

@@ -10,8 +10,7 @@ from fastapi import APIRouter, Request, Response
 from typing_extensions import TypedDict  # pydantic cannot read the standard one before Python 3.12
 
 from paceline.engine.engine import Engine
-from paceline.engine.outputs import Unavailable
-from paceline.errors import PacelineError
+from paceline.errors import PacelineError, Unavailable
 from paceline.protocols.decisions.listing import file_hashes, fingerprint
 from paceline.server.http.failures import error_response
 from paceline.server.http.responses import json_response

@@ -7,7 +7,7 @@ from functools import cache
 from fastapi import APIRouter, Request, Response
 from fastapi.responses import HTMLResponse, RedirectResponse
 
-from paceline.engine.outputs import Aborted
+from paceline.errors import Aborted
 from paceline.protocols.wire import read_object
 from paceline.server.http.body import read_body
 
