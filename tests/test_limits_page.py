@@ -12,7 +12,7 @@ UNITS = {"": 1, "KiB": 2**10, "MiB": 2**20, "GiB": 2**30}
 
 # By how a row begins: its module, and the constant behind each of its numbers.
 ROWS = {
-    "Requests running": "engine DEFAULT_QUEUE_LIMIT",
+    "Requests running": "config DEFAULT_QUEUE_LIMIT",
     "Memory of all": "server.http.memory MAX_RESERVED_BYTES",
     "Size, before": "server.http.body MAX_BODY_BYTES",
     "Frames": "server.http.body MAX_FRAMES",

@@ -64,8 +64,7 @@ def test_defaults_leave_what_depends_on_the_machine_open():
     settings = Settings().resolved()
     assert (settings.policy, settings.max_num_seqs) == ("deadline", 64)
     assert settings.max_num_batched_tokens == 384
-    assert (settings.threads, settings.kv_cache_tokens, settings.ttft) == (None, None, None)
-    assert settings.resolved() == settings
+    assert (settings.kv_cache_tokens, settings.ttft) == (None, None)
 
 
 @pytest.mark.parametrize("given", [{"waiting_served_ratio": 0}, {"max_waiting_tokens": 7}])
@@ -83,7 +82,7 @@ def test_a_preset_changes_defaults_and_never_a_given_value():
 def test_origins_are_spelled_as_a_browser_sends_them():
     given = ["https://App.Example:443/", "http://[::1]:8080, vscode-webview://a1"]
     origins = ("https://app.example", "http://[::1]:8080", "vscode-webview://a1")
-    assert Settings(cors_allow_origin=given).resolved().cors_allow_origin == origins
+    assert Settings(cors_allow_origin=given).cors_allow_origin == origins
 
 
 def test_the_key_is_never_printed():

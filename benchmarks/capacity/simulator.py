@@ -14,7 +14,7 @@ from typing import get_args
 
 from paceline.capacity.simulation.experiment import Experiment
 from paceline.capacity.workloads.workload_files import read_workload
-from paceline.settings import PolicyName
+from paceline.config import PolicyName
 from paceline.telemetry.profile import DEFAULT_COST, choose_cost
 
 LOADS = {

@@ -23,8 +23,8 @@ from benchmarks.harness import client
 from benchmarks.harness.client import Call, Reply, completion
 from benchmarks.harness.prompts import Prompts
 from benchmarks.harness.server import serve
+from paceline.config import DEFAULT_GAP_SECONDS, DEFAULT_TTFT_SECONDS
 from paceline.models import load_model
-from paceline.settings import DEFAULT_GAP_SECONDS, DEFAULT_TTFT_SECONDS
 
 CHAT_TOKENS, JOB_TOKENS = (96, 48), (300, 8)
 CHAT_SHARE = 0.25  # of the rate that chat alone can reach

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from paceline.capacity.simulation.planner import Planner, capacity_of
 from paceline.capacity.workloads.workload_files import read_workload
-from paceline.settings import DEFAULT_GAP_SECONDS, DEFAULT_TTFT_SECONDS
+from paceline.config import DEFAULT_GAP_SECONDS, DEFAULT_TTFT_SECONDS
 from paceline.telemetry.profile import choose_cost
 from paceline.telemetry.run import Budget, Run
 

@@ -10,7 +10,7 @@ from numbers import Integral
 from queue import Empty, SimpleQueue
 from typing import Any, Self, overload
 
-from paceline.engine import DEFAULT_MODEL, DEFAULT_QUEUE_LIMIT
+from paceline.engine import DEFAULT_MODEL
 from paceline.engine.inputs.params import SamplingParams
 from paceline.engine.inputs.prompts import Message
 from paceline.engine.inputs.submission import Submission
@@ -121,7 +121,7 @@ class LLM:
 
     def _complete(self, submissions: list[Submission]) -> list[Completion]:
         """Keep a window of requests open, so that a long list fills the batch but not the queue."""
-        window = self._engine.settings.max_concurrent_requests or DEFAULT_QUEUE_LIMIT
+        window = self._engine.config.request_window
         reports: SimpleQueue[Report] = SimpleQueue()
         done: dict[str, Completion] = {}
         sent = 0

@@ -10,16 +10,19 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, fields, replace
 from typing import Any, Literal, Self, get_args
 
+from paceline.config import (
+    DEFAULT_QUEUE_LIMIT,
+    SCHEDULING_OPTIONS,
+    PolicyName,
+    Preset,
+    Quantization,
+    SchedulerConfig,
+    defaults,
+)
 from paceline.errors import PacelineError
 from paceline.records import BLOCK_TOKENS
 
 DeviceName = Literal["auto", "cpu", "cuda"]
-PolicyName = Literal["deadline", "continuous", "waiting-ratio", "static"]
-Preset = Literal["chat", "offline"]
-Quantization = Literal["int8", "none"]
-
-DEFAULT_TTFT_SECONDS = 1.0
-DEFAULT_GAP_SECONDS = 0.1
 
 Parser = Callable[[Any], Any]
 """Turns text or a Python value into a checked value, or raises ValueError with what it expected."""
@@ -178,34 +181,6 @@ def _option(
     return field(default=default, metadata={"option": (parse, metavar, help, aliases)}, **how)
 
 
-_DEFAULTS: Mapping[str, Any] = {
-    "quantization": "int8",
-    "max_num_seqs": 64,
-    "max_num_batched_tokens": 384,
-    "waiting_served_ratio": 0.3,
-    "max_waiting_tokens": 20,
-}
-
-# Chat wants short steps and prompt admission; offline work wants long steps and few interruptions.
-# `deadline` sizes its own steps from the targets, so for chat it needs nothing here.
-_PRESETS: Mapping[tuple[Preset | None, PolicyName], Mapping[str, Any]] = {
-    ("chat", "continuous"): {"max_num_batched_tokens": 96},
-    ("chat", "waiting-ratio"): {"waiting_served_ratio": 0.1, "max_waiting_tokens": 5},
-    ("chat", "static"): {"max_num_seqs": 8},
-    ("offline", "deadline"): {"max_num_batched_tokens": 1024},
-    ("offline", "continuous"): {"max_num_batched_tokens": 1024},
-    ("offline", "static"): {"max_num_batched_tokens": 1024},
-    ("offline", "waiting-ratio"): {
-        "max_num_batched_tokens": 1024,
-        "waiting_served_ratio": 1.2,
-        "max_waiting_tokens": 100,
-    },
-}
-
-# A GPU multiplies a few hundred tokens in the time that it takes to read the weights.
-_GPU_FACTORS = {"max_num_seqs": 4, "max_num_batched_tokens": 8}
-
-
 @dataclass(frozen=True, kw_only=True)
 class Settings:
     """What a server, an `LLM` or a simulation runs with. None means "not given".
@@ -356,36 +331,18 @@ class Settings:
         """Whether an option of `waiting-ratio` is given, which selects that policy."""
         return (self.waiting_served_ratio, self.max_waiting_tokens) != (None, None)
 
-    def resolved(self) -> Self:
-        """Fill in every default that needs neither a model nor a machine.
+    def for_server(self) -> Self:
+        """Only a server bounds its queue unasked. Python and jobs pace themselves."""
+        limit = self.max_concurrent_requests or DEFAULT_QUEUE_LIMIT
+        return replace(self, max_concurrent_requests=limit)
 
-        Threads, the cache, the context and the queue stay None, which to a scheduler is unbounded.
-        So do `ttft` and `gap`, because a default target may be relaxed and a given one may not.
-        """
+    def resolved(self) -> SchedulerConfig:
+        """Fill in every default that needs neither a model nor a machine."""
         policy = self.policy or ("waiting-ratio" if self.tunes_ratio else "deadline")
-        defaults = {**_DEFAULTS, **_PRESETS.get((self.preset, policy), {}), "policy": policy}
-        if self.device == "cuda":
-            defaults |= {name: defaults[name] * factor for name, factor in _GPU_FACTORS.items()}
-            defaults["quantization"] = "none"
-        return replace(self, **{k: v for k, v in defaults.items() if getattr(self, k) is None})
+        given = {name: it for name in SCHEDULING_OPTIONS if (it := getattr(self, name)) is not None}
+        return SchedulerConfig(**defaults(policy, self.preset, self.device == "cuda") | given)
 
 
 OPTIONS: Mapping[str, Option] = {
     member.name: Option(member.name, *member.metadata["option"]) for member in fields(Settings)
 }
-
-SCHEDULING_OPTIONS = (
-    "policy",
-    "preset",
-    "ttft",
-    "gap",
-    "max_num_seqs",
-    "kv_cache_tokens",
-    "max_num_batched_tokens",
-    "max_model_len",
-    "max_concurrent_requests",
-    "waiting_served_ratio",
-    "max_waiting_tokens",
-    "prefix_cache",
-)
-"""The settings that the scheduler reads, and so the ones that mean something in simulation."""

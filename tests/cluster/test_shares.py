@@ -43,7 +43,7 @@ def test_a_cluster_that_is_too_small_is_told_of(caplog):
 def test_neighbours_split_the_cache_but_keep_the_context(monkeypatch, tiny_model, replicas, tokens):
     monkeypatch.setattr(shares, "granted_memory_bytes", lambda: 16 * 2**20)  # a token takes 256 B
     with closing(local_share(Settings(replicas=replicas)).launch(str(tiny_model()))) as engine:
-        assert (engine.settings.kv_cache_tokens, engine.max_model_len) == (tokens, 2048)
+        assert (engine.config.kv_cache_tokens, engine.max_model_len) == (tokens, 2048)
 
 
 def test_gpus_that_are_in_use_are_waited_for(caplog):

@@ -45,7 +45,9 @@ class Seen:
 class Drive:
     def __init__(self, cost=SMALL_CPU, noise=0.0, believed_cost=None, **settings):
         self.cost = StepCost.parse(cost)
-        self.scheduler = Scheduler(Settings(**settings), StepCost.parse(believed_cost or cost))
+        self.scheduler = Scheduler(
+            Settings(**settings).resolved(), StepCost.parse(believed_cost or cost)
+        )
         self.now = 0.0
         self.steps = []
         self.token_times = defaultdict(list)

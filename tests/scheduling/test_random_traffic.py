@@ -75,7 +75,7 @@ class Trial:
             preset=chance.choice([None, None, "offline"]),
         )
         self.cost = StepCost.parse(SMALL_CPU)
-        self.scheduler = Scheduler(self.settings, self.cost)
+        self.scheduler = Scheduler(self.settings.resolved(), self.cost)
         self.memory = Memory(self.settings.kv_cache_tokens // BLOCK_TOKENS)
         self.starts = [chance.choices([0, 1], k=80) for _ in range(2)]
         # With overlap, a step is planned before the one ahead of it is committed.

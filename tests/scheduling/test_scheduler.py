@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from paceline.errors import InvalidRequest, Overloaded
+from paceline.errors import InvalidRequest
 from paceline.records import StepResult
 from paceline.scheduling import blocks
 from tests.scheduling.harness import POLICIES, Drive, request
@@ -30,15 +30,6 @@ def test_an_impossible_request_names_its_field(bad, field):
     with pytest.raises(InvalidRequest) as refusal:
         Drive().add(bad)
     assert refusal.value.field == field
-
-
-def test_the_queue_limit_counts_requests_and_frees_up():
-    drive = Drive(max_concurrent_requests=2)
-    first, _ = drive.add(request(0, 5, 5, n=3), request(1, 5, 5))
-    with pytest.raises(Overloaded, match="--max-concurrent-requests"):
-        drive.add(request(2, 5, 5))
-    drive.scheduler.abort(first, 0)
-    assert drive.run(request(3, 5, 5))[0].outcome == "finished"
 
 
 @every_policy

@@ -7,8 +7,9 @@ from typing import Annotated
 import typer
 
 from paceline.cli.options import with_settings
+from paceline.config import SCHEDULING_OPTIONS
 from paceline.engine import DEFAULT_MODEL
-from paceline.settings import SCHEDULING_OPTIONS, Settings
+from paceline.settings import Settings
 
 JOB_OPTIONS = ("device", "threads", "quantization", "replicas", "ray_address", *SCHEDULING_OPTIONS)
 

@@ -12,15 +12,9 @@ import typer
 
 from paceline.cli import workloads
 from paceline.cli.workloads import Value, Values, option
+from paceline.config import DEFAULT_GAP_SECONDS, DEFAULT_TTFT_SECONDS
 from paceline.errors import PacelineError
-from paceline.settings import (
-    DEFAULT_GAP_SECONDS,
-    DEFAULT_TTFT_SECONDS,
-    OPTIONS,
-    Settings,
-    checked,
-    whole_number,
-)
+from paceline.settings import OPTIONS, Settings, checked, whole_number
 
 if TYPE_CHECKING:
     from paceline.capacity.loadgen.load import LoadGenerator

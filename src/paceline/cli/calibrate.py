@@ -55,7 +55,7 @@ def calibrate(
         problem = "it is a folder" if output.is_dir() else f"there is no folder {output.parent}"
         raise PacelineError(f"cannot write {output}: {problem}")
     loaded = load_model(model)
-    settings, runner = sizing.open_fitted(loaded, settings)
+    config, runner = sizing.open_fitted(loaded, settings)
     console = Console(stderr=True)
     with (
         contextlib.closing(runner),
@@ -66,12 +66,12 @@ def calibrate(
     ):
         task = bar.add_task("Timing steps alone", total=1)
         profile = calibration.calibrate(
-            loaded, settings, runner, lambda done: bar.update(task, completed=done, refresh=True)
+            loaded, config, runner, lambda done: bar.update(task, completed=done, refresh=True)
         )
-        saved = saved_path(profile_key(loaded, settings, runner))
+        saved = saved_path(profile_key(loaded, config, runner))
         doing = f"Serving made-up requests for {REHEARSAL_SECONDS:.0f} s"
         bar.update(task, description=doing, refresh=True)
-        with Rehearsal(loaded, settings, runner, profile.cost) as rehearsal:
+        with Rehearsal(loaded, config, runner, profile.cost) as rehearsal:
             served = rehearsal.run()
     alone = sum(profile.cost.seconds(work) for work, _ in served)
     profile = replace(profile, cost=profile.cost.matched(served))

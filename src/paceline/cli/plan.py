@@ -8,16 +8,9 @@ from typing import Annotated
 from paceline.cli import workloads
 from paceline.cli.options import Typed, combinations, with_settings
 from paceline.cli.workloads import Value, Values, option
+from paceline.config import DEFAULT_GAP_SECONDS, DEFAULT_TTFT_SECONDS, SCHEDULING_OPTIONS
 from paceline.errors import PacelineError
-from paceline.settings import (
-    DEFAULT_GAP_SECONDS,
-    DEFAULT_TTFT_SECONDS,
-    OPTIONS,
-    SCHEDULING_OPTIONS,
-    Settings,
-    checked,
-    whole_number,
-)
+from paceline.settings import OPTIONS, Settings, checked, whole_number
 
 _REQUESTS = 200
 

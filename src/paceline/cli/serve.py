@@ -5,13 +5,12 @@ import logging
 import signal
 import socket
 import sys
-from dataclasses import replace
 from typing import Annotated
 
 import typer
 
 from paceline.cli.options import with_settings
-from paceline.engine import DEFAULT_MODEL, DEFAULT_QUEUE_LIMIT
+from paceline.engine import DEFAULT_MODEL
 from paceline.errors import PacelineError
 from paceline.server.http.logs import server_log
 from paceline.server.http.sockets import listen
@@ -35,8 +34,7 @@ def serve(
     if len({model, model_id} - {None}) > 1:
         raise PacelineError(f"MODEL is {model} but --model-id is {model_id}; give only one")
     chosen = next(name for name in (model, model_id, DEFAULT_MODEL) if name is not None)
-    queue_limit = settings.max_concurrent_requests or DEFAULT_QUEUE_LIMIT
-    settings = replace(settings, max_concurrent_requests=queue_limit)
+    settings = settings.for_server()
     run = _with_replicas if settings.uses_ray else _in_this_process
     with (
         server_log(settings.log_format == "json"),

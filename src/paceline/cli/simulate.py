@@ -10,8 +10,8 @@ import typer
 from paceline.cli import workloads
 from paceline.cli.options import Typed, combinations, with_settings
 from paceline.cli.workloads import Values, option
+from paceline.config import SCHEDULING_OPTIONS
 from paceline.errors import PacelineError
-from paceline.settings import SCHEDULING_OPTIONS
 
 if TYPE_CHECKING:
     from paceline.capacity.simulation.experiment import Experiment

@@ -23,7 +23,7 @@ from paceline.cluster.ray.shares import FirstReplicaWait, Share
 from paceline.cluster.serve.front import Front
 from paceline.cluster.serve.replica import Replica
 from paceline.cluster.serve.router import AffinityRouter
-from paceline.engine import DEFAULT_MODEL, DEFAULT_QUEUE_LIMIT
+from paceline.engine import DEFAULT_MODEL
 from paceline.errors import PacelineError
 from paceline.machine import granted_cpus
 from paceline.server.http.logs import server_log
@@ -56,12 +56,11 @@ def application(args: Mapping[str, Any]) -> serve.Application:
             f"{name} is not for args; in a config file, use {_SET_BY_THE_FILE[name]}"
         )
     model = str(given.pop("model", DEFAULT_MODEL))
-    settings = Settings.from_env(**given)
+    settings = Settings.from_env(**given).for_server()
     settings = replace(
         settings,
         device="cuda" if settings.device == "cuda" else "cpu",
         threads=settings.threads or 1,
-        max_concurrent_requests=settings.max_concurrent_requests or DEFAULT_QUEUE_LIMIT,
     )
     share = Share(1, settings, per_machine=max(granted_cpus() // (settings.threads or 1), 1))
     front: serve.Deployment = serve.deployment(

@@ -5,4 +5,3 @@ one thread runs the steps (`loop`) and reports what they produced (`outputs`).
 """
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
-DEFAULT_QUEUE_LIMIT = 512

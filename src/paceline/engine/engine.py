@@ -8,6 +8,7 @@ from collections.abc import Callable
 from functools import partial
 from queue import SimpleQueue
 
+from paceline.config import EngineConfig
 from paceline.engine.decoding.compiler import Compiler
 from paceline.engine.inputs.logprob_limit import answer_room
 from paceline.engine.inputs.params import draws
@@ -20,7 +21,8 @@ from paceline.errors import InvalidRequest, Overloaded, PacelineError, Unavailab
 from paceline.models import Model
 from paceline.records import Draw
 from paceline.runners import Runner
-from paceline.scheduling import Request, Scheduler
+from paceline.scheduling import Request, Scheduler, StepCost
+from paceline.settings import Settings
 
 STALL_SECONDS = 30.0
 _STALL_FACTOR = 20  # times what the step should take, for models whose steps are slow by nature
@@ -32,11 +34,14 @@ _log = logging.getLogger(__name__)
 class Engine:
     """Any thread may call any method, and none but `close` waits for a step."""
 
-    def __init__(self, model: Model, scheduler: Scheduler, runner: Runner) -> None:
-        assert scheduler.max_length
+    def __init__(
+        self, model: Model, settings: Settings, config: EngineConfig, cost: StepCost, runner: Runner
+    ) -> None:
+        scheduler = Scheduler(config, cost)
         self.model = model
-        self.settings = scheduler.settings
-        self.max_model_len = scheduler.max_length
+        self.settings = settings  # as they were given
+        self.config = config
+        self.max_model_len = config.max_model_len
         self.max_model_len_flag = scheduler.max_length_flag
         self.prompts = Prompts(model, self.max_model_len)
         self.compiler = Compiler(model)
@@ -66,9 +71,8 @@ class Engine:
         """Raise `Unavailable` or `Overloaded` if a request would be refused just now."""
         if reason := self._refusal or self.stall():
             raise Unavailable(reason)
-        # The scheduler has this limit too, but could say so only once the present step was over.
-        limit = self.settings.max_concurrent_requests
-        if limit is not None and self.open_requests >= limit:
+        if self.config.queue_is_full(self.open_requests):
+            limit = self.config.max_concurrent_requests
             raise Overloaded(f"{limit} requests are already running or queued; try again shortly")
 
     def submit(self, submission: Submission, listener: Listener) -> None:

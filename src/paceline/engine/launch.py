@@ -7,7 +7,7 @@ from paceline.engine.sizing import open_fitted, size_text
 from paceline.engine.starting_cost import starting_cost
 from paceline.models import load_model
 from paceline.runners import cache_bytes_per_token
-from paceline.scheduling import Scheduler, explain_policy
+from paceline.scheduling import explain_policy
 from paceline.settings import Settings
 
 _TYPICAL_REQUEST_TOKENS = 512
@@ -16,23 +16,19 @@ _TYPICAL_REQUEST_TOKENS = 512
 def launch(id_or_folder: str | os.PathLike[str], settings: Settings) -> Engine:
     """Load a model, downloading it if need be, and start its engine."""
     model = load_model(id_or_folder)
-    settings, runner = open_fitted(model, settings)
-    cost = starting_cost(model, settings, runner)
-    return Engine(model, Scheduler(settings, cost), runner)
+    config, runner = open_fitted(model, settings)
+    return Engine(model, settings, config, starting_cost(model, config, runner), runner)
 
 
 def summary(engine: Engine) -> list[str]:
     """The start-up lines: everything that was decided on the user's behalf, in plain words."""
-    settings, runner = engine.settings, engine.loop.runner
-    seats, cache_tokens = settings.max_num_seqs, settings.kv_cache_tokens
-    assert seats and cache_tokens and settings.quantization
+    config, runner = engine.config, engine.loop.runner
+    seats, cache_tokens = config.max_num_seqs, config.kv_cache_tokens
     token_bytes = cache_bytes_per_token(
-        engine.model.description, settings.quantization, runner.device
+        engine.model.description, config.quantization, runner.device
     )
-    weights = "int8 weights" if settings.quantization == "int8" else "float32 arithmetic"
-    place = (
-        f"CPU ({runner.instruction_set}) with {_count(settings.threads, 'thread')} and {weights}"
-    )
+    weights = "int8 weights" if config.quantization == "int8" else "float32 arithmetic"
+    place = f"CPU ({runner.instruction_set}) with {_count(config.threads, 'thread')} and {weights}"
     taken = ", taken only as it is used"
     if runner.device == "cuda":
         place, taken = f"GPU ({runner.instruction_set}) in bfloat16", ""
@@ -45,8 +41,8 @@ def summary(engine: Engine) -> list[str]:
         f"({size_text(cache_tokens * token_bytes)}{taken}).",
         f"Requests of {typical} tokens that fit at once: {min(in_cache, seats)} ({bound}).",
         f"A prompt and its answer may have {engine.max_model_len:,} tokens, and "
-        f"{_count(settings.max_concurrent_requests, 'request')} may be running or queued.",
-        *explain_policy(settings, engine.starting_cost),
+        f"{_count(config.max_concurrent_requests, 'request')} may be running or queued.",
+        *explain_policy(config, engine.starting_cost),
     ]
 
 

@@ -7,11 +7,11 @@ import hashlib
 import platform
 import time
 
+from paceline.config import EngineConfig
 from paceline.models import Model
 from paceline.records import BLOCK_TOKENS, Draw, Row, Step
 from paceline.runners import Runner, cache_bytes_per_token
 from paceline.scheduling import StepCost
-from paceline.settings import Settings
 from paceline.telemetry.profile import read_saved, saved_path
 
 # A chunk must be long enough for multiplying, and not reading the weights, to set its time.
@@ -21,25 +21,24 @@ _PROBE_SECONDS = 0.1
 _ATTENTION_SLOWDOWN = {"int8": 2.5, "none": 1.3}
 
 
-def starting_cost(model: Model, settings: Settings, runner: Runner) -> StepCost:
+def starting_cost(model: Model, config: EngineConfig, runner: Runner) -> StepCost:
     """This machine's saved profile for the model, or else an estimate from two kinds of step."""
-    saved = read_saved(saved_path(profile_key(model, settings, runner)))
-    return saved.cost if saved else _estimate(model, settings, runner)
+    saved = read_saved(saved_path(profile_key(model, config, runner)))
+    return saved.cost if saved else _estimate(model, config, runner)
 
 
-def profile_key(model: Model, settings: Settings, runner: Runner) -> str:
+def profile_key(model: Model, config: EngineConfig, runner: Runner) -> str:
     """Speed depends on a model's shape, not on its name or its weights."""
-    how = (settings.quantization, settings.threads, runner.device, runner.instruction_set)
+    how = (config.quantization, config.threads, runner.device, runner.instruction_set)
     return hashlib.sha256(repr((model.description, platform.node(), how)).encode()).hexdigest()[:16]
 
 
-def _estimate(model: Model, settings: Settings, runner: Runner) -> StepCost:
+def _estimate(model: Model, config: EngineConfig, runner: Runner) -> StepCost:
     """One token shows how fast the weights are read, and a short chunk how fast they are
     multiplied. The model's shape gives the other terms in proportion."""
-    assert settings.quantization and settings.max_num_batched_tokens
     shape, tokens = model.description, _PROBE_TOKENS[runner.device]
     if runner.device == "cuda":  # it has memory only for steps within the budget
-        tokens = min(tokens, settings.max_num_batched_tokens)
+        tokens = min(tokens, config.max_num_batched_tokens)
     time_step(runner, Step([dummy_row(0, 1, [0], sample=True)]))  # brings the weights into memory
     read_seconds = _fastest(runner, Step([dummy_row(0, 1, [0], sample=True)]))
     blocks = [0] * -(-tokens // BLOCK_TOKENS)
@@ -48,9 +47,9 @@ def _estimate(model: Model, settings: Settings, runner: Runner) -> StepCost:
     layer_weights = shape.parameters - output_weights * (1 if shape.tied_output else 2)
     step = read_seconds * output_weights / (layer_weights + output_weights)
     seconds_per_weight = chunk_seconds / tokens / layer_weights
-    read_bytes = (layer_weights + output_weights) * (1 if settings.quantization == "int8" else 2)
-    token_bytes = cache_bytes_per_token(shape, settings.quantization, runner.device)
-    slowdown = _ATTENTION_SLOWDOWN[settings.quantization]
+    read_bytes = (layer_weights + output_weights) * (1 if config.quantization == "int8" else 2)
+    token_bytes = cache_bytes_per_token(shape, config.quantization, runner.device)
+    slowdown = _ATTENTION_SLOWDOWN[config.quantization]
     pair_weights = 2 * shape.layers * shape.heads * shape.head_dim * slowdown
     return StepCost(
         step=step,

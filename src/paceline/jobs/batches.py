@@ -8,7 +8,7 @@ from contextlib import closing, suppress
 from functools import cached_property, partial
 from pathlib import Path
 
-from paceline.engine import DEFAULT_QUEUE_LIMIT
+from paceline.config import EngineConfig
 from paceline.engine.engine import Engine
 from paceline.errors import InvalidRequest, PacelineError, Unavailable
 from paceline.jobs.answers import require_engine
@@ -19,7 +19,6 @@ from paceline.jobs.runner import model_mark, run_job
 from paceline.jobs.source import Source
 from paceline.jobs.store import UNFINISHED, OutputKey, Store, new_id
 from paceline.protocols.openai.batches import Batch, BatchErrors, BatchRequest
-from paceline.settings import Settings
 
 REPORT_SECONDS = 1.0
 """How often a running batch stores its counts, and so how soon it sees that it is cancelled."""
@@ -27,14 +26,13 @@ REPORT_SECONDS = 1.0
 _log = logging.getLogger(__name__)
 
 
-def most_sequences(settings: Settings) -> int:
+def most_sequences(config: EngineConfig) -> int:
     """How much of the engine a batch may hold: never more than half of the queue.
 
     Only `deadline` lets others past background work. Under any other policy they need free seats.
     """
-    assert settings.max_num_seqs
-    seats, queue = settings.max_num_seqs, settings.max_concurrent_requests or DEFAULT_QUEUE_LIMIT
-    return max(1, min(2 * seats if settings.policy == "deadline" else seats // 2, queue // 2))
+    seats, queue = config.max_num_seqs, config.request_window
+    return max(1, min(2 * seats if config.policy == "deadline" else seats // 2, queue // 2))
 
 
 class Batches:
@@ -167,7 +165,7 @@ class Batches:
         """Returns when every row is done, the batch is cancelled, or the engine has failed it."""
         if not self._report(batch_id, results):
             return None
-        job = run_job(source, results, self._engine, most_sequences(self._engine.settings))
+        job = run_job(source, results, self._engine, most_sequences(self._engine.config))
         reported_at = time.monotonic()
         try:
             with closing(job):

@@ -37,8 +37,7 @@ def run_job(
 
 def own_window(engine: Engine) -> int:
     """For a job with the engine to itself: a batch runs and another waits, so no seat is empty."""
-    assert engine.settings.max_num_seqs
-    return 2 * engine.settings.max_num_seqs
+    return 2 * engine.config.max_num_seqs
 
 
 def model_mark(engine: Engine) -> ModelMark:
@@ -47,7 +46,7 @@ def model_mark(engine: Engine) -> ModelMark:
     Stored results hold this digest: what goes into it must never change. The weights are sampled,
     since training changes nearly all of a tensor and reading gigabytes would delay every start.
     """
-    model, quantization = engine.model, engine.settings.quantization
+    model, quantization = engine.model, engine.config.quantization
     names = files.names_in(model.folder)
     digest = hashlib.sha256(str(quantization).encode())
     for name in _DEFINING_FILES:

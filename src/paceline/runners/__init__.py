@@ -2,11 +2,11 @@
 
 from typing import TYPE_CHECKING, Protocol
 
+from paceline.config import EngineConfig, Quantization, SchedulerConfig
 from paceline.models import Model, ModelDescription
 from paceline.records import Step, StepResult
 from paceline.runners.cpu import runner as cpu
 from paceline.runners.gpu.choice import choose_device
-from paceline.settings import Quantization, Settings
 
 if TYPE_CHECKING:
     from paceline.runners.gpu.runner import GpuRunner
@@ -38,14 +38,12 @@ def cache_bytes_per_token(
     return cpu.cache_bytes_per_token(model, quantization)
 
 
-def open_cpu_runner(model: Model, settings: Settings) -> Runner:
-    """The settings must name threads, quantization and cache."""
-    assert settings.threads and settings.quantization and settings.kv_cache_tokens
-    return cpu.CpuRunner(model, settings.quantization, settings.kv_cache_tokens, settings.threads)
+def open_cpu_runner(model: Model, config: EngineConfig) -> Runner:
+    return cpu.CpuRunner(model, config.quantization, config.kv_cache_tokens, config.threads)
 
 
-def open_gpu_runner(model: Model, settings: Settings) -> "GpuRunner":
+def open_gpu_runner(model: Model, config: SchedulerConfig) -> "GpuRunner":
     """A runner that has its weights, and has yet to be given a cache."""
     from paceline.runners.gpu.runner import GpuRunner  # imports PyTorch, which takes seconds
 
-    return GpuRunner(model, settings)
+    return GpuRunner(model, config)

@@ -1,41 +1,40 @@
 """Says in plain words, and in milliseconds, what a policy's settings mean on this machine."""
 
+from paceline.config import DEFAULT_GAP_SECONDS, DEFAULT_TTFT_SECONDS, SchedulerConfig
 from paceline.scheduling.cost import StepCost, Work
 from paceline.scheduling.targets import PLANNED_SHARE, TYPICAL_PROMPT_TOKENS, Targets
-from paceline.settings import DEFAULT_GAP_SECONDS, DEFAULT_TTFT_SECONDS, Settings
 
 _TYPICAL_ANSWER_TOKENS = 128
 _TYPICAL_CONTEXT_TOKENS = TYPICAL_PROMPT_TOKENS + _TYPICAL_ANSWER_TOKENS // 2
 
 
-def explain_policy(settings: Settings, cost: StepCost) -> list[str]:
-    """A few sentences, one a line, for the start-up log. `settings` must be resolved."""
-    assert settings.max_num_seqs and settings.max_num_batched_tokens
-    targets = Targets.choose(settings, cost)
-    budget = settings.max_num_batched_tokens
-    streams = min(settings.max_num_seqs, budget)
+def explain_policy(config: SchedulerConfig, cost: StepCost) -> list[str]:
+    """A few sentences, one a line, for the start-up log."""
+    targets = Targets.choose(config, cost)
+    budget = config.max_num_batched_tokens
+    streams = min(config.max_num_seqs, budget)
     decode_seconds = cost.seconds(_streams(streams))
     prefill_seconds = cost.seconds(Work().with_chunk(0, budget))
-    if settings.policy == "deadline":
-        return _deadline(settings, cost, targets, streams, budget)
-    if settings.policy == "continuous":
+    if config.policy == "deadline":
+        return _deadline(config, cost, targets, streams, budget)
+    if config.policy == "continuous":
         return [
             "Policy continuous: prompts join the running batch at once, in order of arrival.",
             f"A full step of {budget} tokens takes about {_ms(prefill_seconds)}, which is the gap "
             f"that streams see while a long prompt is read (--gap is {_ms(targets.gap)}).",
         ]
-    if settings.policy == "static":
+    if config.policy == "static":
         return [
-            f"Policy static: batches of up to {settings.max_num_seqs} start and end together.",
+            f"Policy static: batches of up to {config.max_num_seqs} start and end together.",
             f"A step of a full batch takes about {_ms(decode_seconds)}, so a newcomer waits up to "
             f"{_ms(_TYPICAL_ANSWER_TOKENS * decode_seconds)} behind answers of "
             f"{_TYPICAL_ANSWER_TOKENS} tokens (--ttft is {_ms(targets.ttft)}).",
         ]
-    steps = settings.max_waiting_tokens or 0
+    steps = config.max_waiting_tokens or 0
     wait = steps * decode_seconds
     return [
         f"Policy waiting-ratio: streams pause to admit when waiting >= "
-        f"{settings.waiting_served_ratio:g} x running, or after {steps} decode steps.",
+        f"{config.waiting_served_ratio:g} x running, or after {steps} decode steps.",
         f"At {_ms(decode_seconds)} a step with {streams} streams, that adds at worst {_ms(wait)} "
         f"of waiting, {wait / targets.ttft:.0%} of --ttft ({_ms(targets.ttft)}).",
         f"Streams pause about {_ms(prefill_seconds)} for every {budget} prompt tokens admitted.",
@@ -43,15 +42,15 @@ def explain_policy(settings: Settings, cost: StepCost) -> list[str]:
 
 
 def _deadline(
-    settings: Settings, cost: StepCost, targets: Targets, most_streams: int, budget: int
+    config: SchedulerConfig, cost: StepCost, targets: Targets, most_streams: int, budget: int
 ) -> list[str]:
     lines = [
         f"Policy deadline: first token within {_ms(targets.ttft)}, "
         f"then one at least every {_ms(targets.gap)}."
     ]
     for flag, given, default, chosen in (
-        ("--ttft", settings.ttft, DEFAULT_TTFT_SECONDS, targets.ttft),
-        ("--gap", settings.gap, DEFAULT_GAP_SECONDS, targets.gap),
+        ("--ttft", config.ttft, DEFAULT_TTFT_SECONDS, targets.ttft),
+        ("--gap", config.gap, DEFAULT_GAP_SECONDS, targets.gap),
     ):
         if given is None and chosen != default:
             lines.append(
@@ -60,7 +59,7 @@ def _deadline(
             )
     seconds = PLANNED_SHARE * targets.gap
     chunk = cost.longest_chunk(_streams(1), 0, budget, seconds)
-    if settings.preset == "offline" and settings.gap is None:
+    if config.preset == "offline" and config.gap is None:
         lines[0] = f"Policy deadline, offline: steps are as full as {budget} tokens allow."
     elif chunk:
         streams = 1
@@ -76,7 +75,7 @@ def _deadline(
             "cannot be kept. Steps stay as short as progress allows."
         )
     quiet_seconds = cost.seconds(Work().with_chunk(0, budget))
-    if settings.preset != "offline":
+    if config.preset != "offline":
         quiet_seconds = min(quiet_seconds, targets.ttft / 2)
     return [*lines, f"With no streams to serve, a step takes up to {_ms(quiet_seconds)}."]
 

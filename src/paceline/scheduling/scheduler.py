@@ -9,7 +9,8 @@ import itertools
 import sys
 from typing import Literal, NamedTuple
 
-from paceline.errors import InvalidRequest, Overloaded
+from paceline.config import SchedulerConfig
+from paceline.errors import InvalidRequest
 from paceline.records import BLOCK_TOKENS, Limit, Row, StepResult
 from paceline.scheduling.batch import PlannedStep, StepBuilder
 from paceline.scheduling.blocks import BlockPool
@@ -19,7 +20,6 @@ from paceline.scheduling.policies import Continuous, Policy, Static, WaitingRati
 from paceline.scheduling.request import Request, Sequence
 from paceline.scheduling.seats import Seats
 from paceline.scheduling.targets import Targets
-from paceline.settings import Settings
 
 
 class Load(NamedTuple):
@@ -36,21 +36,20 @@ class Load(NamedTuple):
 class Scheduler:
     """`commit`, `abort` and `fail` return the requests that ended; each is returned just once."""
 
-    def __init__(self, settings: Settings, cost: StepCost) -> None:
-        self.settings = settings = settings.resolved()
-        assert settings.max_num_seqs and settings.max_num_batched_tokens
+    def __init__(self, config: SchedulerConfig, cost: StepCost) -> None:
+        self.config = config
         self.cost = cost  # replaced after every step by a better estimate
-        self.targets = Targets.choose(settings, cost)
-        blocks = settings.kv_cache_tokens and settings.kv_cache_tokens // BLOCK_TOKENS
+        self.targets = Targets.choose(config, cost)
+        blocks = config.kv_cache_tokens and config.kv_cache_tokens // BLOCK_TOKENS
         self._kv_capacity_tokens = blocks and blocks * BLOCK_TOKENS
-        limits = (settings.max_model_len, self._kv_capacity_tokens)
+        limits = (config.max_model_len, self._kv_capacity_tokens)
         self.max_length = min(filter(None, limits), default=None)  # of a prompt plus its answer
         cache_binds = self.max_length == self._kv_capacity_tokens
         self.max_length_flag = "--kv-cache-tokens" if cache_binds else "--max-model-len"
-        self._token_budget = settings.max_num_batched_tokens
+        self._token_budget = config.max_num_batched_tokens
         self._blocks = BlockPool(blocks)
-        self._seats = Seats(settings.max_num_seqs, self._blocks)
-        self._policy = _make_policy(settings, self.targets)
+        self._seats = Seats(config.max_num_seqs, self._blocks)
+        self._policy = _make_policy(config, self.targets)
         self._sequence_ids = itertools.count()
         self._requests = 0
         self._answered: list[Request] = []  # but not yet released
@@ -76,11 +75,6 @@ class Scheduler:
 
     def add(self, request: Request) -> None:
         self.check(request)
-        most = self.settings.max_concurrent_requests
-        if most is not None and self._requests >= most:
-            raise Overloaded(
-                f"{most} requests are already running or queued (--max-concurrent-requests)"
-            )
         self._requests += 1
         if self.max_length is not None:
             shortest = len(request.prompt) + min(map(len, request.branches), default=0)
@@ -168,7 +162,7 @@ class Scheduler:
             s.counted_to = len(prompt if index % draws_each else request.prompt)
             request.sequences.append(s)
         cacheable, salt = request.cacheable_tokens, b""
-        if not self.settings.prefix_cache:  # siblings still share, under keys that are theirs alone
+        if not self.config.prefix_cache:  # siblings still share, under keys that are theirs alone
             cacheable, salt = 0, (request.sequences[0].id + 1).to_bytes(16)
         for sequence in request.sequences:
             sequence.cacheable_tokens = sys.maxsize if cacheable is None else max(cacheable, shared)
@@ -256,15 +250,14 @@ class Scheduler:
         return request
 
 
-def _make_policy(settings: Settings, targets: Targets) -> Policy:
-    if settings.policy == "static":
+def _make_policy(config: SchedulerConfig, targets: Targets) -> Policy:
+    if config.policy == "static":
         return Static()
-    if settings.policy == "continuous":
+    if config.policy == "continuous":
         return Continuous()
-    if settings.policy == "waiting-ratio":
-        assert settings.waiting_served_ratio is not None and settings.max_waiting_tokens is not None
-        return WaitingRatio(settings.waiting_served_ratio, settings.max_waiting_tokens)
-    offline = settings.preset == "offline"
+    if config.policy == "waiting-ratio":
+        return WaitingRatio(config.waiting_served_ratio, config.max_waiting_tokens)
+    offline = config.preset == "offline"
     return Deadline(
-        targets, keep_gap=not offline or settings.gap is not None, keep_steps_short=not offline
+        targets, keep_gap=not offline or config.gap is not None, keep_steps_short=not offline
     )

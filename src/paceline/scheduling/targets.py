@@ -4,9 +4,9 @@ import math
 from dataclasses import dataclass
 from typing import Self
 
+from paceline.config import DEFAULT_GAP_SECONDS, DEFAULT_TTFT_SECONDS, SchedulerConfig
 from paceline.records import BLOCK_TOKENS
 from paceline.scheduling.cost import StepCost, Work
-from paceline.settings import DEFAULT_GAP_SECONDS, DEFAULT_TTFT_SECONDS, Settings
 
 PLANNED_SHARE = 0.8
 """How much of the gap a step is planned to take. The rest absorbs the cost model's error."""
@@ -25,12 +25,12 @@ class Targets:
     gap: float
 
     @classmethod
-    def choose(cls, settings: Settings, cost: StepCost) -> Self:
+    def choose(cls, config: SchedulerConfig, cost: StepCost) -> Self:
         """A default that light work would already miss becomes twice the time of that work."""
         prompt_seconds = cost.seconds(Work().with_chunk(0, TYPICAL_PROMPT_TOKENS))
         return cls(
-            ttft=settings.ttft or _attainable(DEFAULT_TTFT_SECONDS, prompt_seconds),
-            gap=settings.gap or _attainable(DEFAULT_GAP_SECONDS, cost.seconds(SMALL_MIXED_STEP)),
+            ttft=config.ttft or _attainable(DEFAULT_TTFT_SECONDS, prompt_seconds),
+            gap=config.gap or _attainable(DEFAULT_GAP_SECONDS, cost.seconds(SMALL_MIXED_STEP)),
         )
 
 

@@ -12,9 +12,9 @@ from dataclasses import dataclass, field, replace
 from itertools import count, groupby
 from typing import NamedTuple
 
+from paceline.config import SCHEDULING_OPTIONS
 from paceline.records import BLOCK_TOKENS, Timing
 from paceline.scheduling import Load, PlannedStep, Request, Sample, Scheduler
-from paceline.settings import SCHEDULING_OPTIONS
 from paceline.telemetry.recording import question_tokens, request_outcome, step_record
 from paceline.telemetry.run import Prefix, RequestRecord, Run, StepRecord
 from paceline.telemetry.summary import Tally, summarize
@@ -139,7 +139,7 @@ class History:
         requests += refused
         requests.sort(key=lambda record: record.arrival)
         still_open = [self._record(it.request) for it in opened if it.request.id not in kept]
-        settings = {name: getattr(scheduler.settings, name) for name in SCHEDULING_OPTIONS}
+        settings = {name: getattr(scheduler.config, name) for name in SCHEDULING_OPTIONS}
         cost = scheduler.cost.matched([step.sample for step in steps])
         return Run(
             source="live",

@@ -11,10 +11,11 @@ from pathlib import Path
 from typing import Any
 
 from paceline import textfiles
+from paceline.config import SCHEDULING_OPTIONS
 from paceline.errors import PacelineError
 from paceline.machine import cache_dir
 from paceline.scheduling import StepCost
-from paceline.settings import OPTIONS, SCHEDULING_OPTIONS, checked
+from paceline.settings import OPTIONS, checked
 from paceline.telemetry.run import Run, write_whole
 
 VERSION = 1

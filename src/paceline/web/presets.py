@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any, get_args
 
-from paceline.settings import PolicyName
+from paceline.config import PolicyName
 from paceline.telemetry.profile import DEFAULT_COST
 
 STOPS: dict[str, tuple[Any, ...]] = {

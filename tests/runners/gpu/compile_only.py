@@ -57,8 +57,8 @@ def compile_in_place_of_launching(capability):
 def launch_and_serve(model, kernels):
     """Returns how many kernels the launch compiled."""
     limits = Settings(max_num_seqs=4, max_num_batched_tokens=4, max_model_len=64)
-    runner = GpuRunner(model, limits, Meta())
-    runner.room_bytes()
+    runner = GpuRunner(model, limits.resolved(), Meta())
+    runner.free_bytes()
     at_launch = len(kernels)
     draw = Draw(temperature=1.0, logprobs=2, labels=(1, 2), logit_bias={3: 1.0})
     for counts in ([1], [1] * 3, [1] * 7, [2, 1], [16], [17, 1, 3]):

@@ -81,10 +81,10 @@ def test_without_a_gpu_nothing_imports_torch(tiny_model):
 def test_defaults_suit_the_device():
     def limits(**given):
         settings = Settings(device="cuda", **given).resolved()
-        return settings.max_num_seqs, settings.max_num_batched_tokens, settings.quantization
+        return settings.max_num_seqs, settings.max_num_batched_tokens
 
-    assert limits() == (256, 3072, "none")
-    assert limits(preset="offline", max_num_seqs=7) == (7, 8192, "none")
+    assert limits() == (256, 3072)
+    assert limits(preset="offline", max_num_seqs=7) == (7, 8192)
 
 
 @pytest.fixture
@@ -107,7 +107,8 @@ def test_the_cache_takes_most_of_what_the_largest_step_leaves(tiny_model, idle):
     engine = launch(tiny_model(), Settings(device="cuda"))
     lines = " ".join(summary(engine))
     engine.close()
-    assert (engine.settings.kv_cache_tokens, engine.max_model_len) == (896, 896)
+    assert (engine.config.kv_cache_tokens, engine.max_model_len) == (896, 896)
+    assert engine.config.quantization == "none"
     assert "on the GPU (stand-in) in bfloat16. The batch has 256 seats" in lines
 
 

@@ -32,7 +32,7 @@ def model(tiny_model):
 
 def open_runner(model, gpu, dtype=torch.float32, seats=4, step_tokens=8, context=64):
     limits = Settings(max_num_seqs=seats, max_num_batched_tokens=step_tokens, max_model_len=context)
-    runner = GpuRunner(model, limits, gpu, dtype)
+    runner = GpuRunner(model, limits.resolved(), gpu, dtype)
     runner.allocate(256)
     return runner
 

@@ -17,10 +17,11 @@ from typing import Self
 from paceline.capacity.loadgen.load import LoadGenerator
 from paceline.capacity.loadgen.remote import Remote
 from paceline.capacity.workloads.traffic import Traffic, generate
+from paceline.config import EngineConfig
 from paceline.engine.engine import Engine
 from paceline.models import Model
 from paceline.runners import Runner
-from paceline.scheduling import Sample, Scheduler, StepCost, Work
+from paceline.scheduling import Sample, StepCost, Work
 from paceline.server.http.sockets import listen, url_of
 from paceline.server.process import Server
 from paceline.settings import Settings
@@ -34,11 +35,10 @@ _MOST_REQUESTS = 300
 class Rehearsal:
     """Use it as a context manager. It takes `runner` over, and closes it."""
 
-    def __init__(self, model: Model, settings: Settings, runner: Runner, cost: StepCost) -> None:
-        assert settings.max_num_seqs and settings.max_model_len
-        prompt = min(_LONGEST_PROMPT, settings.max_model_len // 2)
-        answer = min(_LONGEST_ANSWER, settings.max_model_len // 4)
-        clients = max(1, settings.max_num_seqs // _SEATS_PER_CLIENT)
+    def __init__(self, model: Model, config: EngineConfig, runner: Runner, cost: StepCost) -> None:
+        prompt = min(_LONGEST_PROMPT, config.max_model_len // 2)
+        answer = min(_LONGEST_ANSWER, config.max_model_len // 4)
+        clients = max(1, config.max_num_seqs // _SEATS_PER_CLIENT)
         alone = cost.seconds(Work(prompt // 2)) + answer / 2 * cost.seconds(Work(0, 1))
         self._traffic = Traffic(
             clients=clients,
@@ -51,8 +51,8 @@ class Rehearsal:
         with ExitStack() as stack:
             key, folder = secrets.token_hex(), stack.enter_context(tempfile.TemporaryDirectory())
             # With the user's own data folder it would resume their jobs.
-            settings = replace(settings, api_key=key, data_dir=folder, request_log=False)
-            self._engine = Engine(model, Scheduler(settings, cost), runner)
+            settings = Settings(api_key=key, data_dir=folder, request_log=False)
+            self._engine = Engine(model, settings, config, cost, runner)
             stack.callback(self._engine.close)
             remote = Remote.at(_serve_on_a_thread(self._engine, stack), key)
             self._clients = stack.enter_context(LoadGenerator(remote, generate(self._traffic, 0)))

@@ -10,12 +10,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from paceline.config import EngineConfig
 from paceline.engine.starting_cost import dummy_row, time_step
 from paceline.models import Model
 from paceline.records import BLOCK_TOKENS, Row, Step
 from paceline.runners import Runner, cache_bytes_per_token
 from paceline.scheduling import Sample, StepCost, Work
-from paceline.settings import Settings
 from paceline.telemetry.profile import LIMITS, Profile
 
 CALIBRATION_SECONDS = 20.0
@@ -29,7 +29,7 @@ _HIDDEN_TOKENS = (0, 1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256
 
 def calibrate(
     model: Model,
-    settings: Settings,
+    config: EngineConfig,
     runner: Runner,
     progress: Callable[[float], None] = lambda share_done: None,
     seconds: float = CALIBRATION_SECONDS,
@@ -37,7 +37,7 @@ def calibrate(
     """Time steps of every kind, fit the cost to most of them, and test it on the rest."""
     samples: list[Sample] = []
     began = time.perf_counter()
-    for step in _varied_steps(model, settings, runner):
+    for step in _varied_steps(model, config, runner):
         if runner.device == "cuda":
             runner.run(step)  # as when serving, the runner has then met these sequences and sizes
         samples.append((Work.of(step.rows), time_step(runner, step)))
@@ -53,12 +53,12 @@ def calibrate(
         "model": model.name,
         "device": runner.device,
         "instruction_set": runner.instruction_set,
-        "threads": settings.threads,
-        "quantization": settings.quantization,
+        "threads": config.threads,
+        "quantization": config.quantization,
         "steps": len(samples),
     }
     p50, p90 = np.percentile(errors, [50, 90]).round(4).tolist()
-    limits = {name: getattr(settings, name) for name in LIMITS}
+    limits = {name: getattr(config, name) for name in LIMITS}
     return Profile(cost, limits, measured_on, {"steps": len(errors), "p50": p50, "p90": p90})
 
 
@@ -111,16 +111,14 @@ def _solve(amounts: NDArray[np.float64]) -> NDArray[np.float64]:
         free[terms.argmin()] = False
 
 
-def _varied_steps(model: Model, settings: Settings, runner: Runner) -> Iterator[Step]:
+def _varied_steps(model: Model, config: EngineConfig, runner: Runner) -> Iterator[Step]:
     """Streams alone, prompts alone and both together, small ones as often as large ones."""
-    assert settings.quantization and settings.kv_cache_tokens and settings.max_model_len
-    assert settings.max_num_seqs and settings.max_num_batched_tokens
     chance = random.Random(0)
-    blocks = settings.kv_cache_tokens // BLOCK_TOKENS
-    longest = min(settings.max_model_len, 2048)
-    longest_chunk = min(settings.max_num_batched_tokens, _LONGEST_CHUNK[runner.device])
+    blocks = config.kv_cache_tokens // BLOCK_TOKENS
+    longest = min(config.max_model_len, 2048)
+    longest_chunk = min(config.max_num_batched_tokens, _LONGEST_CHUNK[runner.device])
     if runner.device == "cpu":
-        block_bytes = BLOCK_TOKENS * cache_bytes_per_token(model.description, settings.quantization)
+        block_bytes = BLOCK_TOKENS * cache_bytes_per_token(model.description, config.quantization)
         blocks = max(1, min(blocks, _MOST_CACHE_BYTES // block_bytes, 4096))
         # Memory that was never written is all one page of zeros, and would read far too quickly.
         runner.run(Step([dummy_row(0, BLOCK_TOKENS, [0], sample=True)]))
@@ -137,7 +135,7 @@ def _varied_steps(model: Model, settings: Settings, runner: Runner) -> Iterator[
     while True:
         has_streams, has_prompts = chance.choice([(True, False), (True, True), (False, True)])
         context = between(32, longest)
-        streams = between(1, settings.max_num_seqs) if has_streams else 0
+        streams = between(1, config.max_num_seqs) if has_streams else 0
         rows = [row(chance.randint(context // 2, context), 1, True) for _ in range(streams)]
         for _ in range(chance.choice([1, 1, 2]) if has_prompts else 0):
             count = between(2, longest_chunk)

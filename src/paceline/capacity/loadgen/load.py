@@ -18,9 +18,9 @@ from paceline.capacity.loadgen.exchange import MeasuredReply, send
 from paceline.capacity.loadgen.probe import Probe
 from paceline.capacity.loadgen.remote import Remote
 from paceline.capacity.workloads.workload import RETRY_AFTER_SECONDS, Call, Workload
+from paceline.config import DEFAULT_GAP_SECONDS, DEFAULT_TTFT_SECONDS
 from paceline.errors import PacelineError
 from paceline.scheduling import Targets
-from paceline.settings import DEFAULT_GAP_SECONDS, DEFAULT_TTFT_SECONDS
 from paceline.telemetry.profile import profile_of_run
 from paceline.telemetry.run import Budget, RequestRecord, Run
 from paceline.telemetry.summary import Tally, summarize

@@ -16,8 +16,8 @@ from paceline.capacity.reports.text import (
     side_by_side,
     table,
 )
+from paceline.config import DEFAULT_GAP_SECONDS, DEFAULT_TTFT_SECONDS, SCHEDULING_OPTIONS
 from paceline.records import Limit
-from paceline.settings import DEFAULT_GAP_SECONDS, DEFAULT_TTFT_SECONDS, SCHEDULING_OPTIONS
 from paceline.telemetry.run import Budget, RequestRecord, Run, Service, StepRecord, Summary
 from paceline.telemetry.words import figure, percent, seconds, target
 

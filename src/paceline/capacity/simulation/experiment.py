@@ -15,9 +15,10 @@ from paceline.capacity.workloads.workload_files import (
     workload_of_rows,
     workload_of_run,
 )
+from paceline.config import SCHEDULING_OPTIONS, SchedulerConfig
 from paceline.errors import PacelineError
 from paceline.scheduling import Scheduler, StepCost, Work
-from paceline.settings import SCHEDULING_OPTIONS, Settings, checked, share, whole_number
+from paceline.settings import Settings, checked, share, whole_number
 from paceline.telemetry.profile import Profile, choose_cost
 from paceline.telemetry.run import Run
 from paceline.telemetry.summary import summarize
@@ -80,7 +81,8 @@ class Experiment:
     """Everything that decides a run. Making one finds any mistake before time is spent on it."""
 
     workload: Workload
-    settings: Settings
+    config: SchedulerConfig
+    replicas: int
     profile: Profile
     noise: float
     seed: int
@@ -111,6 +113,7 @@ class Experiment:
         return cls(
             prepared(source, number, time_scale, length_scale),
             replace(settings, **unset).resolved(),
+            settings.replicas or 1,
             profile,
             checked("--noise", share, noise),
             number,
@@ -118,7 +121,7 @@ class Experiment:
 
     def run(self, keep_steps: bool, progress: Callable[[int], object] = lambda _: None) -> Run:
         cost = self.profile.cost
-        schedulers = [Scheduler(self.settings, cost) for _ in range(self.settings.replicas or 1)]
+        schedulers = [Scheduler(self.config, cost) for _ in range(self.replicas)]
         scheduler, several = schedulers[0], len(schedulers) > 1
         if several and keep_steps:
             raise PacelineError(
@@ -134,7 +137,7 @@ class Experiment:
         simulator = Simulator(self.workload, schedulers, step_seconds, keep_steps)
         requests = simulator.run(progress)
         open_loop = self.workload.clients is None
-        settings = {name: getattr(self.settings, name) for name in SCHEDULING_OPTIONS}
+        settings = {name: getattr(self.config, name) for name in SCHEDULING_OPTIONS}
         settings |= {"replicas": len(schedulers)} if several else {}
         return Run(
             source="simulated",

@@ -11,7 +11,7 @@ from typing import Any, get_args
 from paceline.capacity.analysis.knee import BASELINE_REQUESTS, Search, measure
 from paceline.capacity.simulation.experiment import Experiment
 from paceline.capacity.workloads.workload import Workload
-from paceline.settings import PolicyName
+from paceline.config import PolicyName
 from paceline.telemetry.profile import Profile
 from paceline.telemetry.run import Budget, Run
 

@@ -63,7 +63,7 @@ class Simulator:
     ) -> None:
         self.tally = Tally(replicas=len(schedulers))
         self.steps: list[StepRecord] | None = [] if keep_steps else None
-        self._settings = schedulers[0].settings
+        self._config = schedulers[0].config
         self._replicas = [_Replica(*each) for each in enumerate(schedulers)]
         self._turns: list[tuple[float, int]] = []  # when each replica that is not idle plans next
         self._step_seconds = step_seconds
@@ -79,7 +79,7 @@ class Simulator:
         # Unshared blocks matter only if they can push others out of the cache, or if their owner
         # can be preempted and come back for them. Otherwise keeping them would only cost memory.
         kinds = {(call.service_tier, call.user) for call in workload.calls}
-        self._cache_everything = self._settings.kv_cache_tokens is not None or len(kinds) > 1
+        self._cache_everything = self._config.kv_cache_tokens is not None or len(kinds) > 1
 
     def run(self, progress: Callable[[int], object]) -> list[RequestRecord]:
         """Play the workload to its end. `progress` is told how many requests have ended."""
@@ -108,9 +108,9 @@ class Simulator:
             cacheable_tokens=None if self._cache_everything else call.prefix_tokens,
             branches=_branches(call, number),
         )
-        replica, limit = self._route(call, arrival), self._settings.max_concurrent_requests
+        replica = self._route(call, arrival)
         try:
-            if limit and replica.load(arrival) >= limit:
+            if self._config.queue_is_full(replica.load(arrival)):
                 raise Overloaded
             replica.scheduler.add(request)
         except InvalidRequest:
@@ -135,9 +135,9 @@ class Simulator:
         [best, *_] = routing.ranked(
             {each.number: each.load(now) for each in self._replicas},
             {each.number: each.sent.saved_tokens(marks) for each in self._replicas},
-            self._settings.max_concurrent_requests,
+            self._config.max_concurrent_requests,
         )
-        if self._settings.prefix_cache:
+        if self._config.prefix_cache:
             self._replicas[best].sent.add(marks)
         return self._replicas[best]
 

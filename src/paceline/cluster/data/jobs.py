@@ -93,7 +93,6 @@ def _configure(replicas: int) -> None:
 
 def _dataset(source: Source, results: ResultFile, model: str, share: Share) -> ray.data.Dataset:
     seats, left = share.settings.resolved().max_num_seqs, source.count - results.tally.done
-    assert seats
     rows_each = max(-(-left // share.replicas), 1)
     chunk_rows = min(max(rows_each // (seats * _CHUNKS_PER_PLACE), 1), MOST_CHUNK_ROWS)
     # A worker holds a chunk for each seat, so its batch is full even if each is down to one row.

@@ -54,7 +54,6 @@ class Share:
         """Neighbours split one process's quarter of memory, but none loses context by that."""
         description = read_description(find_folder(model) / files.CONFIG, model)
         alone = fit(self.settings, description)
-        assert alone.quantization and alone.kv_cache_tokens and alone.max_model_len
         token_bytes = cache_bytes_per_token(description, alone.quantization)
         tokens = granted_memory_bytes() // 4 // self.per_machine // token_bytes
         return min(alone.kv_cache_tokens, max(tokens, alone.max_model_len + BLOCK_TOKENS))

@@ -104,12 +104,12 @@ class Replica:
     # What Ray calls.
 
     async def record_replica_metadata(self) -> dict[str, Any]:
-        settings = self._engine.settings
-        cache_tokens = settings.kv_cache_tokens if settings.prefix_cache else 0
+        config = self._engine.config
+        cache_tokens = config.kv_cache_tokens if config.prefix_cache else 0
         return {
             "address": asdict(self._address),
-            "queue_limit": settings.max_concurrent_requests,
-            "cache_blocks": (cache_tokens or 0) // BLOCK_TOKENS,
+            "queue_limit": config.max_concurrent_requests,
+            "cache_blocks": cache_tokens // BLOCK_TOKENS,
         }
 
     async def record_routing_stats(self) -> dict[str, Any]:

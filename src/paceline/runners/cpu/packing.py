@@ -9,10 +9,10 @@ from numpy.typing import NDArray
 
 from paceline import _native
 from paceline._native import GROUP_INPUTS, PANEL_OUTPUTS, Format
+from paceline.config import Quantization
 from paceline.models import Layer, Model, Tensor
 from paceline.runners.cpu.memory import Bytes, reserve
 from paceline.runners.cpu.weight_cache import cached
-from paceline.settings import Quantization
 
 Vector = NDArray[np.float32]
 

@@ -4,12 +4,12 @@ import os
 from itertools import islice
 
 from paceline import _native
+from paceline.config import Quantization
 from paceline.errors import PacelineError
 from paceline.models import Model, ModelDescription
 from paceline.records import BLOCK_TOKENS, Logprobs, Step, StepResult
 from paceline.runners.cpu.memory import reserve
 from paceline.runners.cpu.packing import packed_weights
-from paceline.settings import Quantization
 
 
 def cache_bytes_per_token(description: ModelDescription, quantization: Quantization) -> int:

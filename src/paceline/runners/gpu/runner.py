@@ -7,6 +7,7 @@ from functools import partial
 
 import torch
 
+from paceline.config import SchedulerConfig
 from paceline.errors import PacelineError
 from paceline.models import Model
 from paceline.records import BLOCK_TOKENS, Draw, Row, Step, StepResult
@@ -15,25 +16,26 @@ from paceline.runners.gpu.device import Device
 from paceline.runners.gpu.graphs import Graphs
 from paceline.runners.gpu.inputs import Arranger, are_below, require
 from paceline.runners.gpu.readouts import Readouts
-from paceline.settings import Settings
 
 
 class GpuRunner:
-    """Loads the weights. Then `room_bytes` tells what cache fits, and `allocate` makes it."""
+    """Loads the weights. Then `free_bytes` tells what cache fits, and `allocate` makes it."""
 
     device = "cuda"
 
     def __init__(
         self,
         model: Model,
-        settings: Settings,
+        config: SchedulerConfig,
         gpu: Device | None = None,
         dtype: torch.dtype = torch.bfloat16,
     ) -> None:
-        """The settings' seats, step budget and context say which steps to be ready for."""
-        assert settings.max_num_seqs and settings.max_num_batched_tokens and settings.max_model_len
-        self._seats, self._context = settings.max_num_seqs, settings.max_model_len
-        self._step_tokens = min(settings.max_num_batched_tokens, self._seats * self._context)
+        """The config's seats, step budget and context say which steps to be ready for."""
+        self._seats, self._context = (
+            config.max_num_seqs,
+            config.max_model_len or model.description.context_tokens,
+        )
+        self._step_tokens = min(config.max_num_batched_tokens, self._seats * self._context)
         self._gpu = gpu = gpu or Device()
         self.instruction_set = gpu.name
         self._seconds = {"launching": 0.0, "waiting": 0.0}
@@ -50,7 +52,7 @@ class GpuRunner:
         )
         self._readouts = Readouts(self._decoder.weights.output, gpu, self._seats)
 
-    def room_bytes(self) -> int:
+    def free_bytes(self) -> int:
         """The memory that stays free through the largest step, found by running one."""
         advice = "lower --max-num-batched-tokens or --max-num-seqs"
         with self._taking_memory(f"a step of {self._step_tokens} tokens", advice):

@@ -49,7 +49,7 @@ class Metrics:
             ("requests_open", engine.open_requests, "Requests accepted and not yet ended."),
             ("sequences_running", load.running, "Sequences that have a seat."),
             ("sequences_waiting", load.waiting, "Sequences in the queue."),
-            ("seats", engine.settings.max_num_seqs, "Seats in the batch."),
+            ("seats", engine.config.max_num_seqs, "Seats in the batch."),
             ("kv_cache_tokens", load.kv_capacity_tokens, "Room in the KV cache."),
             ("kv_cache_used_tokens", load.kv_tokens, "Room that running sequences hold."),
             ("kv_cache_idle_tokens", load.idle_cached_tokens, "Free room that holds a prefix."),

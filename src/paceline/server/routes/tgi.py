@@ -94,7 +94,7 @@ def _info(engine: Engine) -> Info:
         # The Hugging Face cache names a snapshot's folder after its commit.
         "model_sha": folder.name if folder.parent.name == "snapshots" else None,
         "model_pipeline_tag": "text-generation",
-        "max_concurrent_requests": engine.settings.max_concurrent_requests,
+        "max_concurrent_requests": engine.config.max_concurrent_requests,
         "max_best_of": MAX_CHOICES,
         "max_stop_sequences": MAX_STOPS,
         "max_input_tokens": engine.max_model_len - 1,
