@@ -1,4 +1,6 @@
 import os
+import subprocess
+import sys
 
 import pytest
 
@@ -71,3 +73,12 @@ def test_the_cache_folder_follows_the_environment(monkeypatch, tmp_path):
     assert machine.cache_dir() == tmp_path / "paceline"
     monkeypatch.setenv("PACELINE_CACHE_DIR", str(tmp_path / "chosen"))
     assert machine.cache_dir() == tmp_path / "chosen"
+
+
+def test_the_default_folders_are_the_same_on_macos(tmp_path):
+    program = (
+        "import sys; sys.platform = 'darwin'\n"
+        "from paceline import machine; print(machine.cache_dir(), machine.data_dir())"
+    )
+    printed = subprocess.check_output([sys.executable, "-c", program], env={"HOME": tmp_path})
+    assert printed.decode() == f"{tmp_path}/.cache/paceline {tmp_path}/.local/share/paceline\n"

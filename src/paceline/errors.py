@@ -27,3 +27,11 @@ class StepFailed(PacelineError):
 
 class Unavailable(PacelineError):
     """The engine is shutting down, or has stopped making progress."""
+
+
+class InUse(PacelineError):
+    """Another process, or another thread, is writing the file."""
+
+
+class DiskTrouble(PacelineError):
+    """The disk is full, or cannot be written. A job can go on once that is put right."""

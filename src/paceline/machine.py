@@ -4,7 +4,10 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
+from platformdirs.unix import Unix
+
 _ROOT = Path("/")
+_FOLDERS = Unix("paceline")  # on macOS too, since that is where users' files already are
 
 
 def granted_cpus(root: Path = _ROOT) -> int:
@@ -36,7 +39,12 @@ def cache_dir() -> Path:
     """Where to keep what can be made again. The folder may not exist yet."""
     if chosen := os.environ.get("PACELINE_CACHE_DIR"):
         return Path(chosen).expanduser()
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "paceline"
+    return _FOLDERS.user_cache_path
+
+
+def data_dir() -> Path:
+    """Where to keep what cannot be made again. The folder may not exist yet."""
+    return _FOLDERS.user_data_path
 
 
 def _cgroups(controller: str, root: Path) -> Iterator[Path]:

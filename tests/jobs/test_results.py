@@ -2,8 +2,7 @@ import json
 
 import pytest
 
-from paceline.errors import PacelineError
-from paceline.jobs.disk import InUse
+from paceline.errors import InUse, PacelineError
 from paceline.jobs.results import ModelMark, ResultFile, parse_result
 from paceline.jobs.rows import Result
 

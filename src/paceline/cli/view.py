@@ -10,6 +10,7 @@ import typer
 
 from paceline.cli import workloads
 from paceline.cli.workloads import Value, option
+from paceline.disk import replacing
 from paceline.errors import PacelineError
 from paceline.settings import OPTIONS, checked
 
@@ -36,7 +37,6 @@ def view(
     The figures are printed too, and several runs are compared with the first. Without -o the page
     is served until Ctrl-C, unless there are runs and the output is not a terminal.
     """
-    from paceline.telemetry.run import write_whole
     from paceline.web.page import page
     from paceline.web.report import report_json
 
@@ -46,7 +46,8 @@ def view(
     shown = [_read(name, api_key) for name in runs or []]
     report = report_json(shown) if shown else "null"
     if output:
-        write_whole(output, [page(f'{{"report": {report}}}')])
+        with replacing(output) as file:
+            file.write(page(f'{{"report": {report}}}').encode())
         typer.echo(f"Wrote {output}\n", err=True)
     if shown:
         typer.echo(_as_text(shown))

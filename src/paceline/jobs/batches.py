@@ -10,9 +10,8 @@ from pathlib import Path
 
 from paceline.config import EngineConfig
 from paceline.engine.engine import Engine
-from paceline.errors import InvalidRequest, PacelineError, Unavailable
+from paceline.errors import DiskTrouble, InUse, InvalidRequest, PacelineError, Unavailable
 from paceline.jobs.answers import require_engine
-from paceline.jobs.disk import DiskTrouble, InUse
 from paceline.jobs.results import ResultCounts, ResultFile, parse_result
 from paceline.jobs.rows import JobRow, request_rows
 from paceline.jobs.runner import model_mark, run_job

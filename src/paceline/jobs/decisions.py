@@ -8,9 +8,9 @@ from pathlib import Path
 
 from pydantic import TypeAdapter, ValidationError
 
+from paceline.disk import replacing
 from paceline.errors import PacelineError
 from paceline.jobs.accuracy import Score, score
-from paceline.jobs.disk import replacing
 from paceline.jobs.results import ResultFile, parse_result
 from paceline.jobs.rows import DECISIONS, JobRow, Result, request_rows
 from paceline.jobs.source import Source, require_file
@@ -84,7 +84,7 @@ class DecisionJob:
 
     def write(self, path: Path, results: ResultFile) -> None:
         self.check_output(path, results)
-        with replacing(path.resolve()) as file:
+        with replacing(path) as file:
             file.writelines(self.answers(results))
 
     def _answered(self, results: ResultFile) -> Iterator[tuple[JobRow, Result]]:

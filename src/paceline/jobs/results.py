@@ -15,8 +15,8 @@ from itertools import pairwise
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple, Self
 
+from paceline.disk import open_locked, replacing, writing
 from paceline.errors import PacelineError
-from paceline.jobs.disk import open_locked, replacing, writing
 from paceline.jobs.rows import Result
 from paceline.protocols.wire import to_json
 
@@ -80,7 +80,6 @@ class ResultFile:
         with writing(path):
             self._real_path = Path(os.path.realpath(path))
             self._made_here = not self._real_path.exists()
-            self._real_path.parent.mkdir(parents=True, exist_ok=True)
             self._file = open_locked(self._real_path)
         try:
             self._scan()

@@ -18,8 +18,9 @@ from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any, BinaryIO, Literal
 
-from paceline.errors import InvalidRequest
-from paceline.jobs.disk import DiskTrouble, open_locked, replacing, sync_folder, writing
+from paceline.disk import open_locked, replacing, sync_folder, writing
+from paceline.errors import DiskTrouble, InvalidRequest
+from paceline.machine import data_dir
 from paceline.protocols.openai.batches import Batch, FileObject
 from paceline.protocols.wire import to_json
 
@@ -62,9 +63,8 @@ def new_id(prefix: Literal["file-", "batch_"]) -> str:
 class Store:
     """Makes nothing on disk until the first file is added."""
 
-    def __init__(self, data_dir: str | None) -> None:
-        shared = os.environ.get("XDG_DATA_HOME") or "~/.local/share"
-        self.folder = Path(os.path.expanduser(data_dir or f"{shared}/paceline"), "jobs").absolute()
+    def __init__(self, given_dir: str | None) -> None:
+        self.folder = Path(os.path.expanduser(given_dir or data_dir()), "jobs").absolute()
         self._database = self.folder / "store.sqlite3"
         self._files, self._work = self.folder / "files", self.folder / "work"
 
@@ -172,7 +172,6 @@ class Store:
     def claim(self, batch_id: str) -> Iterator[Path]:
         """Be the one who works on a batch, or raise `InUse`. Gives the path of its results."""
         with writing(self._work):
-            self._work.mkdir(exist_ok=True)
             lock = open_locked(self._work_path(batch_id, "lock"))
         with lock:
             yield self._work_path(batch_id, "jsonl")
@@ -215,7 +214,7 @@ class Store:
         """A store that has not been made reads as an empty one."""
         where = self._database if make or self.exists() else ":memory:"
         try:
-            with closing(sqlite3.connect(where, _BUSY_SECONDS, isolation_level=None)) as db:
+            with closing(sqlite3.connect(where, timeout=_BUSY_SECONDS, isolation_level=None)) as db:
                 version = db.execute("PRAGMA user_version").fetchone()[0]
                 if version > VERSION:
                     raise DiskTrouble(

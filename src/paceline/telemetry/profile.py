@@ -12,11 +12,12 @@ from typing import Any
 
 from paceline import textfiles
 from paceline.config import SCHEDULING_OPTIONS
+from paceline.disk import replacing
 from paceline.errors import PacelineError
 from paceline.machine import cache_dir
 from paceline.scheduling import StepCost
 from paceline.settings import OPTIONS, checked
-from paceline.telemetry.run import Run, write_whole
+from paceline.telemetry.run import Run
 
 VERSION = 1
 
@@ -47,7 +48,8 @@ class Profile:
             "limits": self.limits,
             "held_out_error": self.held_out_error,
         }
-        write_whole(path, [json.dumps(document, indent=2), "\n"])
+        with replacing(path) as file:
+            file.write(json.dumps(document, indent=2).encode() + b"\n")
 
     @classmethod
     def load(cls, path: Path) -> "Profile":

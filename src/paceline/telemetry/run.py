@@ -6,12 +6,13 @@ field may be added, with a default for older files, but never renamed or given a
 
 import json
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
 from paceline import textfiles
+from paceline.disk import replacing
 from paceline.errors import PacelineError
 from paceline.records import Limit
 
@@ -225,7 +226,8 @@ class Run:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the run file. Whatever stops the write, an earlier file at `path` stays whole."""
-        write_whole(Path(path), run_lines(self))
+        with replacing(Path(path)) as file:
+            file.writelines(map(str.encode, run_lines(self)))
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "Run":
@@ -293,27 +295,3 @@ def _check_requests(requests: list[RequestRecord], source: str) -> None:
         if request.id in ids:
             raise PacelineError(f"{place}.id: {request.id!r} appears twice")
         ids.add(request.id)
-
-
-def write_whole(path: Path, lines: Iterable[str]) -> None:
-    """Write all of a file, or leave what was there."""
-    try:
-        if path.exists() and not path.is_file():  # a pipe or a device must not be replaced
-            with path.open("w") as stream:
-                stream.writelines(lines)
-        else:
-            _replace(path.resolve(), lines)
-    except OSError as error:
-        raise PacelineError(f"cannot write {path}: {error.strerror}") from None
-
-
-def _replace(target: Path, lines: Iterable[str]) -> None:
-    partial = target.with_name(f".{target.name}.{os.getpid()}.partial")
-    try:
-        with partial.open("w") as file:
-            file.writelines(lines)
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(target)
-    finally:
-        partial.unlink(missing_ok=True)

@@ -14,9 +14,8 @@ from starlette.formparsers import MultiPartException, MultiPartParser
 from starlette.requests import ClientDisconnect
 
 from paceline.engine.engine import Engine
-from paceline.errors import Aborted, InvalidRequest, Overloaded
+from paceline.errors import Aborted, DiskTrouble, InvalidRequest, Overloaded
 from paceline.jobs.batches import Batches
-from paceline.jobs.disk import DiskTrouble
 from paceline.jobs.store import NotFound, Store
 from paceline.protocols.openai import batches as shapes
 from paceline.protocols.openai.errors import error_reply
