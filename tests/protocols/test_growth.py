@@ -16,6 +16,7 @@ from paceline.protocols.decisions import Decision, DecisionRequest
 from paceline.protocols.openai.endpoints import CHAT, COMPLETIONS, translate
 from paceline.protocols.tgi.replies import TgiReply
 from paceline.protocols.tgi.requests import GenerateRequest
+from paceline.protocols.wire import read_object
 from paceline.records import Logprobs, Timing
 from paceline.settings import Settings
 
@@ -54,11 +55,11 @@ def body(**fields):
 
 
 def chat(engine, messages=({"role": "user", "content": "hi"},), **fields):
-    return translate(CHAT, body(messages=messages, **fields), engine, 0)
+    return translate(CHAT, read_object(body(messages=messages, **fields)), engine, 0)
 
 
 def text(engine, prompt="hi", **fields):
-    return translate(COMPLETIONS, body(prompt=prompt, **fields), engine, 0)
+    return translate(COMPLETIONS, read_object(body(prompt=prompt, **fields)), engine, 0)
 
 
 def tgi(engine, inputs="hi", **parameters):

@@ -17,6 +17,7 @@ from paceline.jobs.rows import DECISIONS, JobRow, Result
 from paceline.protocols.decisions import Decision, DecisionRequest
 from paceline.protocols.openai.endpoints import translate
 from paceline.protocols.openai.errors import describe
+from paceline.protocols.wire import checked_object
 
 TOO_DEEP = "the request is nested too deeply"
 
@@ -67,8 +68,9 @@ def seed_of(row: JobRow) -> int:
     return int.from_bytes(hashlib.sha256(text.encode()).digest()[:8])
 
 
-def _generation_body(row: JobRow) -> bytes:
-    body = row.body | {"service_tier": "flex", "stream": None, "stream_options": None}
-    if body.get("seed") is None:
+def _generation_body(row: JobRow) -> dict[str, Any]:
+    overridden = {"service_tier": "flex", "stream": None, "stream_options": None}
+    body = checked_object(row.body | overridden)
+    if "seed" not in body:
         body["seed"] = seed_of(row)
-    return json.dumps(body).encode()
+    return body

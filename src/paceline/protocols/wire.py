@@ -2,9 +2,10 @@
 
 import json
 import logging
+import re
 import reprlib
 from collections.abc import Iterable, Iterator, Mapping
-from itertools import islice
+from itertools import count, islice
 from typing import Any, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, ValidationError
@@ -18,6 +19,11 @@ _MAX_FIELD_CHARACTERS = 200  # a field's path can hold a key that the client cho
 MAX_LOGGED_KEYS = 256  # clients choose the keys, so the memory and the log need a bound
 
 _Schema = TypeVar("_Schema", bound=BaseModel)
+
+_SURROGATE = re.compile("[\ud800-\udfff]")
+_TOO_DEEP = f"the body's JSON is nested over {MAX_NESTING} deep"
+_TOO_MANY_BRACKETS = f"the body's JSON has more than {MAX_BRACKETS} opening brackets"
+_LONE_SURROGATE = "the body's JSON has a lone surrogate, which is half a character"
 
 _ENCODER = json.JSONEncoder(separators=(",", ":"))
 
@@ -43,7 +49,7 @@ def read_object(body: bytes) -> dict[str, Any]:
     """
     # Parsing holds the GIL, and two bytes of brackets become a list forty times their size.
     if body.count(b"[") + body.count(b"{") > MAX_BRACKETS:
-        raise InvalidRequest(f"the body's JSON has more than {MAX_BRACKETS} opening brackets")
+        raise InvalidRequest(_TOO_MANY_BRACKETS)
     try:
         document = from_json(body.removeprefix(b"\xef\xbb\xbf"), cache_strings="keys")
     except ValueError as error:
@@ -53,12 +59,38 @@ def read_object(body: bytes) -> dict[str, Any]:
     return without_nulls(document)
 
 
+def checked_object(body: Mapping[str, Any]) -> dict[str, Any]:
+    """Like `read_object`, with the same refusals, for a body that is already Python data."""
+    brackets = count(1)
+
+    def copy(value: Any, depth: int) -> Any:
+        if depth > MAX_NESTING:
+            raise InvalidRequest(_TOO_DEEP)
+        if isinstance(value, str) and not value.isascii() and _SURROGATE.search(value):
+            raise InvalidRequest(_LONE_SURROGATE)
+        if value is None or isinstance(value, str | int | float):
+            return value
+        if next(brackets) > MAX_BRACKETS:
+            raise InvalidRequest(_TOO_MANY_BRACKETS)
+        if isinstance(value, list | tuple):
+            return [copy(item, depth + 1) for item in value]
+        if isinstance(value, Mapping):
+            return {name(key): copy(item, depth + 1) for key, item in value.items()}
+        raise InvalidRequest(f"a request must be JSON data: a {type(value).__name__} is not")
+
+    def name(key: Any) -> str:
+        key = copy(key, 0)
+        return key if isinstance(key, str) else to_json(key)
+
+    return without_nulls(copy(body, 0))
+
+
 def _fault_in_json(reason: str) -> str:
     """The parser's `reason` ends with the place, and so does this."""
     if reason.startswith("recursion limit"):
-        return f"the body's JSON is nested over {MAX_NESTING} deep"
+        return _TOO_DEEP
     if "hex escape" in reason:
-        return f"the body's JSON has a lone surrogate, which is half a character: {reason}"
+        return f"{_LONE_SURROGATE}: {reason}"
     return f"the body is not valid JSON: {reason}"
 
 

@@ -20,7 +20,7 @@ from pydantic_core import ErrorDetails, PydanticCustomError
 from paceline.errors import InvalidRequest
 from paceline.protocols.decisions.errors import NotText, Problems
 from paceline.protocols.decisions.shapes import Problem
-from paceline.protocols.wire import at_most, read_object
+from paceline.protocols.wire import at_most, checked_object, read_object
 
 MAX_STATE_BYTES = 256_000
 MAX_QUESTIONS = 1024
@@ -155,23 +155,23 @@ class DecisionRequest(_Strict):
     @classmethod
     def parse(cls, body: bytes) -> Self:
         """Raises `InvalidRequest`, with every fault in the body's form at once."""
+        return cls._validated(_read(body))
+
+    @classmethod
+    def of(cls, body: Mapping[str, Any]) -> Self:
+        """Like `parse`, for a body that is Python data. It need not name a model."""
+        return cls._validated(checked_object({"model": "jev-latest", **body}))
+
+    @classmethod
+    def _validated(cls, body: dict[str, Any]) -> Self:
         try:
-            request = cls.model_validate(_read(body))
+            request = cls.model_validate(body)
         except ValidationError as error:
             if error.error_count() > _MAX_LISTED_PROBLEMS:
                 raise InvalidRequest(f"the body has {error.error_count()} faults") from None
             raise Problems([_problem(details) for details in error.errors()]) from None
         request._check_limits()
         return request
-
-    @classmethod
-    def of(cls, body: Mapping[str, Any]) -> Self:
-        """Like `parse`, for a body that is Python data. It need not name a model."""
-        try:
-            text = json.dumps({"model": "jev-latest", **body}, default=_as_dict)
-        except (TypeError, ValueError, RecursionError) as error:
-            raise InvalidRequest(f"the state and questions must be JSON data: {error}") from None
-        return cls.parse(text.encode())
 
     def _check_limits(self) -> None:
         if not as_text(self.state):
@@ -182,12 +182,6 @@ class DecisionRequest(_Strict):
             if not name.strip() or len(name) > MAX_ID_CHARACTERS:
                 rule = f"a question's id needs 1 to {MAX_ID_CHARACTERS} characters, not all blank"
                 raise InvalidRequest(f"{rule}; got {reprlib.repr(name)}", "questions")
-
-
-def _as_dict(value: object) -> dict[Any, Any]:
-    if not isinstance(value, Mapping):
-        raise TypeError(f"a {type(value).__name__} is not")
-    return dict(value)
 
 
 def _read(body: bytes) -> dict[str, Any]:

@@ -1,5 +1,8 @@
 """From a request's body to its reply-to-be. The server and batch jobs both start here."""
 
+from collections.abc import Mapping
+from typing import Any
+
 from paceline.engine.engine import Engine
 from paceline.protocols.openai.chat import ChatReply
 from paceline.protocols.openai.errors import UnknownModel
@@ -10,8 +13,8 @@ from paceline.protocols.openai.text import CompletionReply
 __all__ = ["CHAT", "COMPLETIONS", "served_name", "translate"]
 
 
-def translate(path: str, body: bytes, engine: Engine, received: float) -> OpenAIReply:
-    """Check and tokenise a request, or raise `InvalidRequest`.
+def translate(path: str, body: Mapping[str, Any], engine: Engine, received: float) -> OpenAIReply:
+    """Check and tokenise what `read_object` or `checked_object` gave, or raise `InvalidRequest`.
 
     The caller hands the reply's `submission` to the engine, and what comes back to its `whole`, or
     for a stream to its `event`.

@@ -2,6 +2,7 @@
 
 import secrets
 from abc import ABC, abstractmethod
+from collections.abc import Mapping
 from dataclasses import fields
 from typing import Annotated, Any, ClassVar, Literal, NotRequired, Self
 
@@ -21,7 +22,7 @@ from paceline.protocols.openai.forms import (
     ToolChoice,
     tools_grammar,
 )
-from paceline.protocols.wire import log_unknown, read_object, refuse_unsupported, validated
+from paceline.protocols.wire import log_unknown, refuse_unsupported, validated
 
 CHAT = "/v1/chat/completions"
 COMPLETIONS = "/v1/completions"
@@ -157,9 +158,9 @@ class GenerationRequest(BaseModel, ABC):
     ignore_eos: SkipValidation[bool] = Field(False, description="Carry on past an end token.")
 
     @classmethod
-    def parse(cls, body: bytes) -> Self:
-        """Read a request's JSON, or raise `InvalidRequest`."""
-        given = read_object(body)
+    def parse(cls, body: Mapping[str, Any]) -> Self:
+        """Check what `read_object` or `checked_object` gave, or raise `InvalidRequest`."""
+        given = dict(body)
         refuse_unsupported(given, _UNSUPPORTED)
         for key in given.keys() & _OF_ONE_ROUTE.keys() - cls.model_fields.keys():
             if given.pop(key) not in _OF_ONE_ROUTE[key]:

@@ -5,7 +5,6 @@ would queue in the browser, unseen, and hold up the page's own polling.
 """
 
 import asyncio
-import json
 import time
 
 from fastapi import APIRouter, Request, Response
@@ -39,7 +38,7 @@ def burst_routes(engine: Engine, relay: Relay) -> APIRouter:
 
     async def send(request: Request, number: int, prompt: str, tokens: int) -> Ending:
         await asyncio.sleep(number * _PAUSE_SECONDS)
-        body = json.dumps({"prompt": prompt, "max_tokens": tokens, "ignore_eos": True}).encode()
+        body = {"prompt": prompt, "max_tokens": tokens, "ignore_eos": True}
         try:
             inbox = relay.open(translate(COMPLETIONS, body, engine, time.monotonic()).submission)
         except PacelineError as refusal:

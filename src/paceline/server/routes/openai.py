@@ -12,6 +12,7 @@ from paceline.protocols.openai import shapes
 from paceline.protocols.openai.endpoints import CHAT, COMPLETIONS, served_name, translate
 from paceline.protocols.openai.replies import OpenAIReply
 from paceline.protocols.openai.requests import ChatRequest, CompletionRequest
+from paceline.protocols.wire import read_object
 from paceline.records import Timing
 from paceline.server.flow import Exchange, Flow
 from paceline.server.http.responses import json_response, server_timing
@@ -58,7 +59,7 @@ class OpenAIRoutes:
         return json_response(self._card(name))
 
     def _exchange(self, path: str, body: bytes, received: float) -> Exchange:
-        reply = translate(path, body, self._engine, received)
+        reply = translate(path, read_object(body), self._engine, received)
         headers = {"X-Request-Id": reply.id}
         return Exchange(reply.submission, partial(_whole, reply), reply.event, headers)
 
