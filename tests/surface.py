@@ -1,4 +1,4 @@
-"""Reads the public surface off the product, one line for each thing that users may rely on.
+"""Reads the public surface off the product: a line for each thing that the user docs show.
 
 `python -m tests.surface` adds what is new to `surface.txt`. It never removes a line.
 """
@@ -8,6 +8,7 @@ import dataclasses
 import inspect
 import json
 import re
+from functools import cache
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -24,6 +25,15 @@ from paceline.settings import OPTIONS
 from paceline.telemetry.profile import LIMITS, Profile
 
 PINNED = Path(__file__).with_name("surface.txt")
+
+_ROOT = Path(__file__).parents[1]
+_MANUAL = [_ROOT / "README.md", *(p for p in _ROOT.glob("docs/*.md") if p.stem != "architecture")]
+# These kinds have names like `top` and `rate`, which other pages use for other things.
+_PAGES_OF_A_KIND = {
+    "python": ("python", "simulate", "api"),
+    "run": ("simulate", "capacity", "settings"),
+}
+_CALLED_BY_SYNTAX = {("LLM", "__init__"), ("LLM", "__enter__")}
 
 
 def pinned():
@@ -43,10 +53,36 @@ def current(server, folder):
     }
 
 
+def is_shown(line):
+    """Whether the user docs have the line's own name, in code font."""
+    kind, *parts = re.sub(r"\(.*| = .*|, a kind of .*|\.__\w+.*", "", line).split()
+    if kind == "route":
+        names = re.findall(r"[\w-]+", parts[0])
+    elif kind == "request":  # what lies inside a key is as the API's owner specifies it
+        names = re.findall(r"\w+", parts[-1].removeprefix("parameters."))[:1]
+    elif "argument" in parts or (kind == "metric" and "label" not in parts):
+        names = [parts[0].rpartition(":")[2]]
+    else:
+        names = [parts[-1].rpartition(".")[2]]
+    return _code_words(_PAGES_OF_A_KIND.get(kind)).issuperset(names)
+
+
+@cache
+def _code_words(pages):
+    """A flag also stands for its keyword and its variable, for which the docs give a rule."""
+    text = "\n".join(path.read_text() for path in _MANUAL if not pages or path.stem in pages)
+    code = " ".join(re.findall(r"```.*?```|`[^`]+`", text, re.DOTALL))
+    words = set(re.findall(r"[\w-]+", code))
+    flags = [word[2:].replace("-", "_") for word in words if word.startswith("--")]
+    keywords = {flag.removeprefix("no_") for flag in flags}
+    return words | keywords | {f"PACELINE_{flag.upper()}" for flag in flags}
+
+
 def routes(server):
     for route in iter_route_contexts(server._server.app.routes):
         if not re.match("/(ui|docs)/", route.path):  # the pages' own
-            yield from (f"route {route.path} {method}" for method in route.methods)
+            path = re.sub(r"\{.*?\}", "{}", route.path)
+            yield from (f"route {path} {method}" for method in route.methods)
     document = server.http.get("/openapi.json").json()
     for path, methods in document["paths"].items():
         for operation in methods.values():
@@ -62,8 +98,7 @@ def commands():
     for name, command in {"paceline": root, **root.commands}.items():
         yield f"command {name}"
         arguments = [each for each in command.params if each.param_type_name == "argument"]
-        for place, argument in enumerate(arguments, 1):
-            yield f"command {name} argument {place}: {argument.name}"
+        yield from (f"command {name} argument {place + 1}" for place in range(len(arguments)))
         for option in command.params:
             if option not in arguments:
                 flag, *aliases = option.opts + option.secondary_opts
@@ -96,7 +131,7 @@ def python_names():
                 yield f"python {name}.{field}{suffix}"
             members = members.keys() - fields.keys() - {"__init__"}
         for member in members:
-            if member in ("__init__", "__enter__", "__exit__") or not member.startswith("_"):
+            if (name, member) in _CALLED_BY_SYNTAX or not member.startswith("_"):
                 found = getattr(value, member)
                 yield f"python {name}.{member}{signature(found) if callable(found) else ''}"
 
@@ -170,11 +205,12 @@ def main():
         contextlib.closing(InProcess(SMOL, data_dir=folder, device="cpu")) as server,
     ):
         found, before = current(server, Path(folder)), pinned()
-    for line in sorted(found - before):
+    new = set(filter(is_shown, found - before))
+    for line in sorted(new):
         print(f"added: {line}")
     for line in sorted(before - found):
         print(f"GONE from the product: {line}")
-    PINNED.write_text("".join(f"{line}\n" for line in sorted(found | before)))
+    PINNED.write_text("".join(f"{line}\n" for line in sorted(before | new)))
 
 
 if __name__ == "__main__":

@@ -16,7 +16,14 @@ from tests.job_files import SAMPLES
 def test_the_public_surface_is_the_pinned_one(serve, tiny_model, tmp_path):
     found, pinned = surface.current(serve(tiny_model()), tmp_path), surface.pinned()
     assert sorted(pinned - found) == [], "users rely on these, so they must stay"
-    assert sorted(found - pinned) == [], "to keep these for good, run: python -m tests.surface"
+    new = sorted(filter(surface.is_shown, found - pinned))
+    assert new == [], "the docs show these, so keep them for good: python -m tests.surface"
+
+
+def test_only_what_the_docs_show_is_pinned():
+    hidden = sorted(line for line in surface.pinned() if not surface.is_shown(line))
+    assert hidden == [], "users rely on these, so the docs must go on showing them"
+    assert not surface.is_shown("python Logprobs.labels = ()")
 
 
 def test_every_version_of_every_format_has_a_sample():
