@@ -317,7 +317,7 @@ def test_many_logprobs_are_written_beside_the_event_loop_and_a_token_at_a_time(
         written.append((current_thread().name, len(text)))
         return text
 
-    for module in ("server.responses", "protocols.openai.replies"):
+    for module in ("protocols.wire", "protocols.openai.replies"):
         monkeypatch.setattr(f"paceline.{module}.to_json", to_json)
     reply = server.complete([5] * 200, echo=True, logprobs=20, max_tokens=1, stream=stream)
     (document,) = events(reply.text) if stream else [reply.json()]

@@ -17,6 +17,7 @@ MAX_NESTING = 200  # fixed in pydantic's parser
 MAX_BRACKETS = 200_000
 _MAX_FIELD_CHARACTERS = 200  # a field's path can hold a key that the client chose
 MAX_LOGGED_KEYS = 256  # clients choose the keys, so the memory and the log need a bound
+_SLICE_ENTRIES = 16
 
 _Schema = TypeVar("_Schema", bound=BaseModel)
 
@@ -36,10 +37,21 @@ def to_json(document: object) -> str:
     return _ENCODER.encode(document)
 
 
-def list_to_json(items: Iterator[object]) -> str:
-    """A thousand at a time, since one call for a long list would hold the GIL throughout."""
-    slices = iter(lambda: list(islice(items, 1000)), [])
-    return f"[{','.join(to_json(some)[1:-1] for some in slices)}]"
+def to_json_in_slices(value: object, depth: int) -> str:
+    """`to_json` for a document that has long lists of small entries, `depth` levels down.
+
+    One call of the encoder for all of it would hold the GIL, and so every stream, for seconds.
+    """
+    if depth and isinstance(value, dict):
+        pairs = (f"{to_json(str(k))}:{to_json_in_slices(v, depth - 1)}" for k, v in value.items())
+        return f"{{{','.join(pairs)}}}"
+    if depth == 1 and isinstance(value, list | Iterator):
+        entries = iter(value)
+        slices = iter(lambda: list(islice(entries, _SLICE_ENTRIES)), [])
+        return f"[{','.join(to_json(some)[1:-1] for some in slices)}]"
+    if depth and isinstance(value, list) and value and isinstance(value[-1], dict | list):
+        return f"[{','.join(to_json_in_slices(item, depth - 1) for item in value)}]"
+    return to_json(value)
 
 
 def read_object(body: bytes) -> dict[str, Any]:

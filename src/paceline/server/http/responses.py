@@ -13,7 +13,7 @@ from starlette.types import Receive, Scope, Send
 
 from paceline.engine.outputs import Delta, Ending, Event
 from paceline.errors import Aborted
-from paceline.protocols.wire import to_json
+from paceline.protocols.wire import to_json_in_slices
 from paceline.records import Timing
 from paceline.server.http.request_log import note_ending
 from paceline.server.relay import Inbox, Relay
@@ -23,7 +23,7 @@ _STREAM_HEADERS = {
     "Cache-Control": "no-cache",
     "X-Accel-Buffering": "no",  # or nginx holds tokens back
 }
-_ENTRY_DEPTH = 5  # of one token's logprobs: choices[0].logprobs.content[0]
+_LOGPROB_DEPTH = 5  # how deep one token's entry lies: choices[0].logprobs.content[0]
 _GONE = "the client closed the connection"
 
 _Result = TypeVar("_Result")
@@ -32,17 +32,9 @@ _Result = TypeVar("_Result")
 def json_response(
     document: object, status: int = 200, headers: Mapping[str, str] | None = None
 ) -> Response:
-    return Response(_json_in_parts(document, _ENTRY_DEPTH), status, headers, "application/json")
-
-
-def _json_in_parts(value: object, depth: int) -> str:
-    """One call for all of a reply's logprobs would hold the GIL, and every stream, for seconds."""
-    if depth and isinstance(value, dict):
-        pairs = (f"{to_json(str(k))}:{_json_in_parts(v, depth - 1)}" for k, v in value.items())
-        return f"{{{','.join(pairs)}}}"
-    if depth and isinstance(value, list) and value and isinstance(value[-1], dict | list):
-        return f"[{','.join(_json_in_parts(item, depth - 1) for item in value)}]"
-    return to_json(value)
+    return Response(
+        to_json_in_slices(document, _LOGPROB_DEPTH), status, headers, "application/json"
+    )
 
 
 def server_timing(timing: Timing) -> dict[str, str]:

@@ -8,7 +8,7 @@ from fastapi import APIRouter, Request, Response
 from paceline.engine.engine import Engine
 from paceline.protocols import tokens
 from paceline.protocols.openai import errors as openai_errors
-from paceline.protocols.wire import list_to_json, read_object, to_json
+from paceline.protocols.wire import read_object, to_json, to_json_in_slices
 from paceline.server.flow import SHORT_BODY_BYTES, text_work
 from paceline.server.http.body import read_body
 from paceline.server.http.failures import use_shape
@@ -25,7 +25,7 @@ def token_routes(engine: Engine) -> APIRouter:
 
         def answer(given: dict[str, Any]) -> str:
             if "inputs" in given:
-                return list_to_json(tokens.token_spans(given, engine))
+                return to_json_in_slices(tokens.token_spans(given, engine), depth=1)
             use_shape(request.scope, openai_errors)
             return to_json(tokens.token_count(given, engine))
 
