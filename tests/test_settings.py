@@ -1,7 +1,9 @@
 from pathlib import Path
 
 import pytest
+from typer.testing import CliRunner
 
+from paceline.cli.main import app
 from paceline.errors import PacelineError
 from paceline.settings import OPTIONS, Settings
 
@@ -18,20 +20,23 @@ def test_a_target_is_read_as_seconds(given, seconds):
     ("given", "message"),
     [
         ({"gap": "100"}, "--gap needs a unit, as in 100ms or 100s"),
-        ({"gap": "0ms"}, "--gap must be longer than zero"),
+        ({"gap": "0ms"}, "--gap must be a duration above zero"),
         ({"ttft": float("nan")}, "--ttft must be a duration"),
         ({"max_num_seqs": 0}, "--max-num-seqs must be a whole number of at least 1; got 0"),
         ({"max_num_seqs": True}, "--max-num-seqs must be a whole number"),
         ({"max_num_seqs": 2.5}, "--max-num-seqs must be a whole number"),
         ({"kv_cache_tokens": 15}, "--kv-cache-tokens must be a whole number of at least 16"),
-        ({"port": 70000}, "--port must be at most 65535"),
+        ({"max_num_seqs": 2**31}, "--max-num-seqs must be a whole number from 1 to 2147483647"),
+        ({"prefix_cache": "maybe"}, "--no-prefix-cache must be true or false"),
+        ({"data_dir": " "}, "--data-dir must be text that is not empty"),
+        ({"port": 70000}, "--port must be a whole number from 0 to 65535"),
         ({"policy": "fifo"}, "must be deadline, continuous, waiting-ratio or static; got 'fifo'"),
         ({"waiting_served_ratio": -1}, "--waiting-served-ratio must be a number of at least 0"),
         ({"device": "cuda:1"}, "CUDA_VISIBLE_DEVICES chooses among GPUs"),
         ({"api_key": " "}, "--api-key must be text that is not empty"),
         ({"cors_allow_origin": "example.com"}, "must be * or origins with no path"),
         ({"cors_allow_origin": "https://example.com/app"}, "must be * or origins with no path"),
-        ({"replicas": 0}, "--replicas must be a whole number of at least 1"),
+        ({"replicas": 0}, "--replicas must be a whole number from 1 to 1024"),
         ({"ray_address": "ray://head:10001"}, "must be auto, or the head node's HOST:PORT"),
         ({"ray_address": "head:70000"}, "must be auto, or the head node's HOST:PORT"),
         ({"max_num_seq": 4}, "did you mean max_num_seqs?"),
@@ -52,6 +57,37 @@ def test_a_given_value_beats_the_environment(monkeypatch):
     assert Settings.from_env(max_num_seqs=9, gap=None) == Settings(
         max_num_seqs=9, gap=0.05, prefix_cache=False, port=8000, host="127.0.0.1"
     )
+
+
+@pytest.mark.parametrize(
+    ("name", "given", "value"),
+    [
+        ("kv_cache_tokens", " 32_000 ", 32000),
+        ("policy", "Waiting_Ratio", "waiting-ratio"),
+        ("prefix_cache", "OFF", False),
+        ("ray_address", "[::1]:6379", "[::1]:6379"),
+        ("data_dir", Path("/caf\udce9"), "/caf\udce9"),  # a name that is not UTF-8
+    ],
+)
+def test_a_value_may_be_spelled_as_people_do(name, given, value):
+    assert getattr(Settings(**{name: given}), name) == value
+
+
+@pytest.mark.parametrize("blank", ["", " \n"])
+def test_a_blank_key_variable_stops_a_server_and_nothing_else(monkeypatch, blank):
+    for option in OPTIONS.values():
+        monkeypatch.setenv(option.variable, blank)
+    assert Settings.from_env() == Settings()
+    assert Settings.from_env(api_key="given").for_server().api_key == "given"
+    with pytest.raises(PacelineError, match="PACELINE_API_KEY is set but empty; set it to the key"):
+        Settings.from_env().for_server()
+
+
+@pytest.mark.parametrize("options", [[], ["--replicas", "2"]])
+def test_serve_refuses_a_blank_key_before_it_looks_for_the_model(monkeypatch, options):
+    monkeypatch.setenv("PACELINE_API_KEY", "")
+    outcome = CliRunner().invoke(app, ["serve", "./no/model", "--port", "0", *options])
+    assert "PACELINE_API_KEY is set but empty" in str(outcome.exception)
 
 
 def test_a_bad_variable_is_called_by_its_own_name(monkeypatch):

@@ -9,11 +9,13 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from paceline.api import LLM
-    from paceline.capacity import Run, Traffic, simulate
+    from paceline.capacity.simulation.experiment import simulate
+    from paceline.capacity.workloads.traffic import Traffic
     from paceline.engine.inputs.params import SamplingParams
     from paceline.engine.outputs import Choice, Completion, Delta
     from paceline.errors import InvalidRequest, PacelineError
     from paceline.records import Logprobs, Timing
+    from paceline.telemetry.run import Run
 
 __all__ = [
     "LLM",
@@ -32,11 +34,13 @@ __all__ = [
 
 _HOMES = {
     "api": ("LLM",),
-    "capacity": ("Run", "Traffic", "simulate"),
+    "capacity.simulation.experiment": ("simulate",),
+    "capacity.workloads.traffic": ("Traffic",),
     "engine.outputs": ("Choice", "Completion", "Delta"),
     "engine.inputs.params": ("SamplingParams",),
     "errors": ("InvalidRequest", "PacelineError"),
     "records": ("Logprobs", "Timing"),
+    "telemetry.run": ("Run",),
 }
 
 

@@ -13,8 +13,9 @@ import typer
 from paceline.cli import workloads
 from paceline.cli.workloads import Value, Values, option
 from paceline.config import DEFAULT_GAP_SECONDS, DEFAULT_TTFT_SECONDS
+from paceline.constraints import Count, PositiveDuration, checked
 from paceline.errors import PacelineError
-from paceline.settings import OPTIONS, Settings, checked, whole_number
+from paceline.settings import Settings
 
 if TYPE_CHECKING:
     from paceline.capacity.loadgen.load import LoadGenerator
@@ -98,7 +99,7 @@ def bench(
         {"time_scale": time_scale, "length_scale": length_scale, "seed": seed}
     )
     counts = workloads.one_of_each({"requests": requests, "think_time": think_time})
-    most = checked("--requests", whole_number(1), counts.get("requests", _STEP_REQUESTS))
+    most = checked("--requests", Count, counts.get("requests", _STEP_REQUESTS))
     described = {"requests": most, **workloads.one_of_each(traffic)}
     load = prepared(source.described(**described, **({"rate": 1} if searching else {})), **how)
     if searching or requests:
@@ -106,9 +107,8 @@ def bench(
     if searching:
         load.at_rate(1)  # or it has no rate to raise
     size = workloads.sizer(headroom, counts.get("think_time"))
-    positive = OPTIONS["ttft"].parse
-    seconds = None if duration is None else checked("--duration", positive, duration)
-    patience = checked("--timeout", positive, timeout)
+    seconds = None if duration is None else checked("--duration", PositiveDuration, duration)
+    patience = checked("--timeout", PositiveDuration, timeout)
     if output:
         workloads.check_output(output, source)
 

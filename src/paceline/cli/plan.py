@@ -5,14 +5,18 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
+from pydantic import Field
+
 from paceline.cli import workloads
 from paceline.cli.options import Typed, combinations, with_settings
 from paceline.cli.workloads import Value, Values, option
 from paceline.config import DEFAULT_GAP_SECONDS, DEFAULT_TTFT_SECONDS, SCHEDULING_OPTIONS
+from paceline.constraints import AS_TEXT, INT32_MAX, checked
 from paceline.errors import PacelineError
-from paceline.settings import OPTIONS, Settings, checked, whole_number
+from paceline.settings import OPTIONS, Settings
 
 _REQUESTS = 200
+_TwoOrMore = Annotated[int, Field(ge=2, le=INT32_MAX), AS_TEXT]
 
 
 @with_settings(*SCHEDULING_OPTIONS, "replicas")
@@ -61,7 +65,7 @@ def plan(
     source = workloads.WorkloadSource.read(workload, traffic, prompts, api_key)
     how = workloads.one_of_each({"length_scale": length_scale, "seed": seed, "requests": requests})
     replicas = Settings.from_env(**workloads.one_of_each({"replicas": typed["replicas"]})).replicas
-    most = checked("--requests", whole_number(2), how.pop("requests", _REQUESTS * (replicas or 1)))
+    most = checked("--requests", _TwoOrMore, how.pop("requests", _REQUESTS * (replicas or 1)))
     load = prepared(
         source.described(rate=1, requests=most, **workloads.one_of_each(traffic)), **how
     )
@@ -70,7 +74,7 @@ def plan(
     profile = source.profile(cost, workloads.recent_run(server, api_key) if server else None)
 
     choices = {
-        name: [checked(OPTIONS[name].flag, OPTIONS[name].parse, each[name]) for each in grid]
+        name: [checked(OPTIONS[name].flag, OPTIONS[name].kind, each[name]) for each in grid]
         for name, values in typed.items()
         if (grid := combinations({name: values}))[0]
     }

@@ -10,9 +10,10 @@ import typer
 
 from paceline.cli import workloads
 from paceline.cli.workloads import Value, option
+from paceline.constraints import checked
 from paceline.disk import replacing
 from paceline.errors import PacelineError
-from paceline.settings import OPTIONS, checked
+from paceline.settings import Port
 
 if TYPE_CHECKING:
     from paceline.web.report import Shown
@@ -40,7 +41,7 @@ def view(
     from paceline.web.page import page
     from paceline.web.report import report_json
 
-    number = checked("--port", OPTIONS["port"].parse, port or 0)
+    number = checked("--port", Port, port or 0)
     if output:
         _check_output(output, runs or [], port)
     shown = [_read(name, api_key) for name in runs or []]

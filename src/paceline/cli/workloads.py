@@ -10,8 +10,10 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from paceline.cli.options import Command, Typed, combinations, grouped
+from paceline.constraints import Duration, Factor, PositiveDuration, Share, checked
+from paceline.constraints import Percentile as Rank
 from paceline.errors import PacelineError
-from paceline.settings import OPTIONS, Settings, checked, duration, positive_number, share
+from paceline.settings import Settings
 
 if TYPE_CHECKING:
     from paceline.capacity.workloads.traffic import Traffic
@@ -155,26 +157,20 @@ def one_of_each(values: Typed) -> dict[str, Any]:
 def budget_of(ttft: Any, gap: Any, latency: Value, percentile: str) -> "Budget":
     from paceline.telemetry.run import Budget
 
-    def rank(value: object) -> float:
-        with contextlib.suppress(ValueError):
-            if 1 <= (number := float(str(value).lower().strip(" p%"))) < 100:
-                return number
-        raise ValueError("must be from 1 to under 100, as in 90 or 99.9")
-
     limits = {
-        name: None if value is None else checked(f"--{name}", OPTIONS["ttft"].parse, value)
+        name: None if value is None else checked(f"--{name}", PositiveDuration, value)
         for name, value in (("ttft", ttft), ("gap", gap), ("latency", latency))
     }
-    return Budget(**limits, percentile=checked("--percentile", rank, percentile))
+    return Budget(**limits, percentile=checked("--percentile", Rank, percentile))
 
 
 def sizer(headroom: str, think_time: Value, peak_rate: Value = None) -> "Callable[[Run], Run]":
     """Checks the options now, so that a search is not lost to a slip in one of them."""
     from paceline.capacity.analysis.knee import sized
 
-    spare = checked("--headroom", share, headroom)
-    thinking = checked("--think-time", duration, think_time or DEFAULT_THINK_TIME)
-    peak = None if peak_rate is None else checked("--peak-rate", positive_number, peak_rate)
+    spare = checked("--headroom", Share, headroom)
+    thinking = checked("--think-time", Duration, think_time or DEFAULT_THINK_TIME)
+    peak = None if peak_rate is None else checked("--peak-rate", Factor, peak_rate)
     return lambda run: sized(run, spare, thinking, peak)
 
 

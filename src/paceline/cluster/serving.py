@@ -55,6 +55,8 @@ def application(args: Mapping[str, Any]) -> serve.Application:
         raise PacelineError(
             f"{name} is not for args; in a config file, use {_SET_BY_THE_FILE[name]}"
         )
+    if given.get("api_key", "") is None:  # how YAML reads a key that a template left blank
+        raise PacelineError("api_key in args is empty; set it to the key, or remove its line")
     model = str(given.pop("model", DEFAULT_MODEL))
     settings = Settings.from_env(**given).for_server()
     settings = replace(

@@ -1,18 +1,17 @@
 """How a model's makers want it to be sampled, and where its answers end."""
 
-from collections.abc import Mapping
 from pathlib import Path
 
+from paceline.constraints import Probability, RepetitionPenalty, Temperature, TopK, checked
 from paceline.errors import PacelineError
 from paceline.models.files import CONFIG, GENERATION_CONFIG, read_json
 
-# The ranges that a request may ask for, so that a default can never be what gets it refused.
-_SAMPLING_RANGES: Mapping[str, tuple[float, float]] = {
-    "temperature": (0, 100),
-    "top_k": (-1, 2**31 - 1),
-    "top_p": (0, 1),
-    "min_p": (0, 1),
-    "repetition_penalty": (0.01, 100),
+_SAMPLING_KEYS = {
+    "temperature": Temperature,
+    "top_k": TopK,
+    "top_p": Probability,
+    "min_p": Probability,
+    "repetition_penalty": RepetitionPenalty,
 }
 
 
@@ -20,15 +19,11 @@ def read_sampling_defaults(folder: Path) -> dict[str, float]:
     """The sampling values that the model names, for requests that leave them out."""
     path = folder / GENERATION_CONFIG
     config = read_json(path, optional=True)
-    defaults = {key: config[key] for key in _SAMPLING_RANGES if config.get(key) is not None}
-    for key, value in defaults.items():
-        least, most = _SAMPLING_RANGES[key]
-        kind = "whole number" if key == "top_k" else "number"
-        in_range = type(value) in (int, float) and least <= value <= most
-        if not in_range or (key == "top_k" and value % 1):
-            raise PacelineError(
-                f"{key} in {path} must be a {kind} from {least} to {most}, not {value!r:.40}"
-            )
+    defaults = {
+        key: checked(f"{key} in {path}", kind, config[key])
+        for key, kind in _SAMPLING_KEYS.items()
+        if config.get(key) is not None
+    }
     if config.get("do_sample") is False:
         defaults["temperature"] = 0.0
     return defaults

@@ -8,8 +8,8 @@ from collections.abc import Iterable, Iterator, Mapping
 from itertools import count, islice
 from typing import Any, TypeVar
 
-from pydantic import BaseModel, BeforeValidator, ValidationError
-from pydantic_core import PydanticKnownError, from_json
+from pydantic import BaseModel, ValidationError
+from pydantic_core import from_json
 
 from paceline.errors import InvalidRequest
 
@@ -108,19 +108,6 @@ def _fault_in_json(reason: str) -> str:
 
 def without_nulls(given: Mapping[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in given.items() if value is not None}
-
-
-def at_most(entries: int) -> BeforeValidator:
-    """Counts a list or an object first. Pydantic would report on each of a million bad entries."""
-
-    def check(value: object) -> object:
-        if isinstance(value, list | dict) and len(value) > entries:
-            kind = "List" if isinstance(value, list) else "Dictionary"
-            sizes = {"field_type": kind, "max_length": entries, "actual_length": len(value)}
-            raise PydanticKnownError("too_long", sizes)
-        return value
-
-    return BeforeValidator(check)
 
 
 def validated(schema: type[_Schema], given: Mapping[str, Any]) -> _Schema:

@@ -135,6 +135,8 @@ def test_the_example_config_serves_through_rays_proxy_and_scales(two_nodes, tiny
         ({"host": "0.0.0.0"}, "use http_options"),
         ({"thread": 2}, "did you mean threads"),
         ({"max-num-seqs": 0}, "at least 1"),
+        ({"api_key": ""}, "must be text that is not empty"),
+        (yaml.safe_load("api_key:"), "api_key in args is empty"),
     ],
 )
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")  # importing Ray gives many
@@ -143,6 +145,15 @@ def test_a_config_with_wrong_args_says_what_to_change(args, advice):
 
     with pytest.raises(PacelineError, match=advice):
         application(args)
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_a_config_is_refused_on_a_node_whose_key_is_blank(monkeypatch):
+    from paceline.cluster.serving import application
+
+    monkeypatch.setenv("PACELINE_API_KEY", "")
+    with pytest.raises(PacelineError, match="PACELINE_API_KEY is set but empty"):
+        application({})
 
 
 def test_losing_a_node_costs_only_its_requests(

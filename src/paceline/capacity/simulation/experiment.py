@@ -16,9 +16,10 @@ from paceline.capacity.workloads.workload_files import (
     workload_of_run,
 )
 from paceline.config import SCHEDULING_OPTIONS, SchedulerConfig
+from paceline.constraints import Seed, Share, checked
 from paceline.errors import PacelineError
 from paceline.scheduling import Scheduler, StepCost, Work
-from paceline.settings import Settings, checked, share, whole_number
+from paceline.settings import Settings
 from paceline.telemetry.profile import Profile, choose_cost
 from paceline.telemetry.run import Run
 from paceline.telemetry.summary import summarize
@@ -29,7 +30,6 @@ _EACH_REPLICA = (
     "Each replica has these settings, and runs at this step cost. For replicas that share a "
     "machine, calibrate with the --threads of one."
 )
-_SEED = whole_number(0, 2**64 - 1)
 
 FilePath = str | os.PathLike[str]
 
@@ -71,7 +71,7 @@ def prepared(
     length_scale: float | str = 1.0,
 ) -> Workload:
     """The calls to make, for the simulator and the load generator alike."""
-    number = checked("--seed", _SEED, seed)
+    number = checked("--seed", Seed, seed)
     workload = generate(source, number) if isinstance(source, Traffic) else source
     return workload.scaled(time_scale, length_scale)
 
@@ -109,13 +109,13 @@ class Experiment:
             unset["prefix_cache"] = settings.prefix_cache and profile.limits["prefix_cache"]
         if settings.tunes_ratio:
             unset.pop("policy", None)
-        number = checked("--seed", _SEED, seed)
+        number = checked("--seed", Seed, seed)
         return cls(
             prepared(source, number, time_scale, length_scale),
             replace(settings, **unset).resolved(),
             settings.replicas or 1,
             profile,
-            checked("--noise", share, noise),
+            checked("--noise", Share, noise),
             number,
         )
 

@@ -3,15 +3,18 @@
 import math
 import re
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, replace
 from itertools import accumulate
 from random import Random
-from typing import Literal
+from typing import Annotated, Literal
+
+from pydantic import Field, GetPydanticSchema, PlainValidator, SkipValidation
 
 from paceline.capacity.workloads.workload import MOST_QUESTIONS, QUESTION_TOKENS, Call, Workload
 from paceline.capacity.workloads.workload_files import with_prompts
+from paceline.constraints import ANY_CASE, AS_TEXT, Count, Duration, Factor, broken_rule, checked
 from paceline.errors import PacelineError
-from paceline.settings import checked, duration, one_of, positive_number, whole_number
+from paceline.telemetry.words import flag
 
 _BURST_SHAPE = 1 / 9  # gamma pauses of this shape vary three times as much as Poisson's
 
@@ -20,6 +23,15 @@ _PAUSES: dict[str, Callable[[Random, float], float]] = {
     "bursty": lambda random, mean: random.gammavariate(_BURST_SHAPE, 1 / _BURST_SHAPE) * mean,
     "constant": lambda random, mean: mean,
 }
+
+
+def _drawable(length: object) -> object:
+    _lengths(length)
+    return length
+
+
+_AS_DURATION = GetPydanticSchema(lambda _, schema_of: schema_of(Duration))
+_Length = Annotated[int | str, PlainValidator(_drawable)]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,34 +43,27 @@ class Traffic:
     With `questions` each request is a decision, and `prompts` are real texts to take in turn.
     """
 
-    rate: float | None = None
-    clients: int | None = None
-    think_time: float | str = 0.0
-    arrivals: Literal["poisson", "bursty", "constant"] = "poisson"
-    requests: int = 200
-    prompt_tokens: int | str = 96
-    output_tokens: int | str = 48
-    questions: int = 0
-    prompts: Sequence[str] = field(default=(), repr=False)
+    rate: Factor | None = None
+    clients: Count | None = None
+    think_time: Annotated[float | str, _AS_DURATION] = 0.0
+    arrivals: Annotated[Literal["poisson", "bursty", "constant"], ANY_CASE] = "poisson"
+    requests: Annotated[int, Field(ge=1, le=10_000_000), AS_TEXT] = 200
+    prompt_tokens: _Length = 96
+    output_tokens: _Length = 48
+    questions: Annotated[int, Field(ge=0, le=MOST_QUESTIONS), AS_TEXT] = 0
+    prompts: SkipValidation[Sequence[str]] = field(default=(), repr=False)
 
     def __post_init__(self) -> None:
         if (self.rate is None) == (self.clients is None):
             raise PacelineError("synthetic traffic needs --rate or --clients, and not both")
-        for name, parse in (
-            ("rate", positive_number) if self.clients is None else ("clients", whole_number(1)),
-            ("think_time", duration),
-            ("arrivals", one_of(tuple(_PAUSES))),
-            ("requests", whole_number(1, 10_000_000)),
-            ("questions", whole_number(0, MOST_QUESTIONS)),
-        ):
-            value = checked("--" + name.replace("_", "-"), parse, getattr(self, name))
-            object.__setattr__(self, name, value)
+        for member in fields(self):
+            name, value = member.name, getattr(self, member.name)
+            if value is not member.default:
+                object.__setattr__(self, name, checked(flag(name), member.type, value))
         if self.rate is not None and self.think_time:
             raise PacelineError("--think-time needs --clients; at a --rate nobody waits to send")
         if isinstance(self.prompts, str) or not all(isinstance(p, str) and p for p in self.prompts):
             raise PacelineError("prompts must be a list of texts, none of them empty")
-        checked("--prompt-tokens", _lengths, self.prompt_tokens)
-        checked("--output-tokens", _lengths, self.output_tokens)
 
 
 def generate(traffic: Traffic, seed: int) -> Workload:
@@ -110,4 +115,4 @@ def _lengths(description: object) -> Callable[[Random], int]:
     if found := re.fullmatch(rf"lognormal:{size}:([0-9](?:\.[0-9]+)?)", text):
         centre, sigma = math.log(int(found[1])), float(found[2])
         return lambda random: max(1, round(random.lognormvariate(centre, sigma)))
-    raise ValueError("must be a length such as 96, 50-200, exp:100 or lognormal:100:0.8")
+    raise broken_rule("must be a length such as 96, 50-200, exp:100 or lognormal:100:0.8")

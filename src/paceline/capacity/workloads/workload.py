@@ -4,8 +4,8 @@ from dataclasses import dataclass, replace
 from itertools import accumulate, pairwise
 from typing import Any
 
+from paceline.constraints import Factor, checked
 from paceline.errors import PacelineError
-from paceline.settings import checked, positive_number
 from paceline.telemetry.run import Prefix, RequestRecord, ServiceTier
 
 QUESTION_TOKENS = 24
@@ -71,8 +71,8 @@ class Workload:
 
     def scaled(self, time_scale: float | str, length_scale: float | str) -> "Workload":
         """Multiply every time by `time_scale`, and every length by `length_scale`."""
-        times = checked("--time-scale", positive_number, time_scale)
-        lengths = checked("--length-scale", positive_number, length_scale)
+        times = checked("--time-scale", Factor, time_scale)
+        lengths = checked("--length-scale", Factor, length_scale)
         if times == lengths == 1:
             return self
         scales = (("times", times), ("lengths", lengths))

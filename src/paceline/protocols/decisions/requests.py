@@ -17,10 +17,11 @@ from pydantic import (
 )
 from pydantic_core import ErrorDetails, PydanticCustomError
 
+from paceline.constraints import at_most
 from paceline.errors import InvalidRequest
 from paceline.protocols.decisions.errors import NotText, Problems
 from paceline.protocols.decisions.shapes import Problem
-from paceline.protocols.wire import at_most, checked_object, read_object
+from paceline.protocols.wire import checked_object, read_object
 
 MAX_STATE_BYTES = 256_000
 MAX_QUESTIONS = 1024

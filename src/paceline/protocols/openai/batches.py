@@ -5,7 +5,8 @@ from typing import Annotated, Literal, Self
 from pydantic import BaseModel, ConfigDict, Field, StringConstraints
 from typing_extensions import TypedDict  # pydantic cannot read the standard one before Python 3.12
 
-from paceline.protocols.wire import at_most, log_unknown, read_object, refuse_unsupported, validated
+from paceline.constraints import at_most
+from paceline.protocols.wire import log_unknown, read_object, refuse_unsupported, validated
 
 MAX_METADATA_KEYS = 16
 MAX_METADATA_KEY_CHARACTERS = 64

@@ -9,8 +9,17 @@ from typing import Annotated, Any, ClassVar, Literal, NotRequired, Self
 from pydantic import BaseModel, ConfigDict, Field, SkipValidation
 from typing_extensions import TypedDict  # pydantic cannot read the standard one before Python 3.12
 
+from paceline.constraints import Probability, RepetitionPenalty, Temperature, TopK
 from paceline.engine.decoding.grammar import Grammar
-from paceline.engine.inputs.params import SamplingParams
+from paceline.engine.inputs.params import (
+    Choices,
+    MaxTokens,
+    MinTokens,
+    Penalty,
+    SamplingParams,
+    SamplingSeed,
+    TopLogprobs,
+)
 from paceline.engine.inputs.prompts import Prompts
 from paceline.engine.inputs.submission import Submission
 from paceline.errors import InvalidRequest
@@ -140,20 +149,20 @@ class GenerationRequest(BaseModel, ABC):
     user: str | None = Field(
         None, max_length=MAX_USER_CHARACTERS, description="Users take fair turns."
     )
-    temperature: SkipValidation[float | None] = Field(None, description="0 is greedy.")
-    top_p: SkipValidation[float | None] = None
-    top_k: SkipValidation[int | None] = Field(None, description="0 or -1 keeps every token.")
-    min_p: SkipValidation[float | None] = None
-    seed: SkipValidation[int | None] = None
-    n: SkipValidation[int] = 1
-    min_tokens: SkipValidation[int] = Field(0, description="The answer does not stop sooner.")
+    temperature: SkipValidation[Temperature | None] = Field(None, description="0 is greedy.")
+    top_p: SkipValidation[Probability | None] = None
+    top_k: SkipValidation[TopK | None] = Field(None, description="0 or -1 keeps every token.")
+    min_p: SkipValidation[Probability | None] = None
+    seed: SkipValidation[SamplingSeed | None] = None
+    n: SkipValidation[Choices] = 1
+    min_tokens: SkipValidation[MinTokens] = Field(0, description="The answer does not stop sooner.")
     response_format: ResponseFormat | None = None
     stop: SkipValidation[str | list[str] | None] = None
     stop_token_ids: SkipValidation[list[int] | None] = None
     include_stop_str_in_output: SkipValidation[bool] = False
-    presence_penalty: SkipValidation[float] = 0.0
-    frequency_penalty: SkipValidation[float] = 0.0
-    repetition_penalty: SkipValidation[float | None] = None
+    presence_penalty: SkipValidation[Penalty] = 0.0
+    frequency_penalty: SkipValidation[Penalty] = 0.0
+    repetition_penalty: SkipValidation[RepetitionPenalty | None] = None
     logit_bias: SkipValidation[dict[str, float] | None] = None
     ignore_eos: SkipValidation[bool] = Field(False, description="Carry on past an end token.")
 
@@ -200,12 +209,12 @@ class ChatRequest(GenerationRequest):
     messages: Annotated[
         SkipValidation[list[ChatMessage]], Field(examples=[[{"role": "user", "content": "Hello"}]])
     ]
-    max_completion_tokens: SkipValidation[int | None] = Field(
-        None, description="Cut to the room left in the context, which is also the default."
+    max_completion_tokens: SkipValidation[MaxTokens | None] = Field(
+        None, description="Cut to what is left of the context, which is also the default."
     )
-    max_tokens: SkipValidation[int | None] = Field(None, description="Its older name.")
+    max_tokens: SkipValidation[MaxTokens | None] = Field(None, description="Its older name.")
     logprobs: bool = False
-    top_logprobs: SkipValidation[int | None] = Field(None, description="Needs `logprobs`.")
+    top_logprobs: SkipValidation[TopLogprobs | None] = Field(None, description="Needs `logprobs`.")
     tools: list[Tool] = Field([], max_length=MAX_TOOLS)
     tool_choice: ToolChoice = "auto"
     parallel_tool_calls: bool = True
@@ -266,8 +275,10 @@ class CompletionRequest(GenerationRequest):
         SkipValidation[str | list[int] | list[str] | list[list[int]]],
         Field(description="Text or token ids, or a list of those.", examples=["Once upon a time"]),
     ]
-    max_tokens: SkipValidation[int] = Field(16, description="Cut to the room left in the context.")
-    logprobs: SkipValidation[int | None] = Field(None, description="Alternatives for each token.")
+    max_tokens: SkipValidation[int] = Field(16, description="Cut to what is left of the context.")
+    logprobs: SkipValidation[TopLogprobs | None] = Field(
+        None, description="Alternatives for each token."
+    )
     echo: bool = Field(False, description="Put the prompt, and its logprobs, before the answer.")
 
     @property

@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BaseModel, ConfigDict, Field
 from pydantic_core import from_json
 
+from paceline.constraints import UINT64_MAX, at_most
 from paceline.engine.decoding.grammar import (
     MAX_GRAMMAR_CHARACTERS,
     Grammar,
@@ -14,11 +15,10 @@ from paceline.engine.decoding.grammar import (
     regex_grammar,
 )
 from paceline.engine.engine import Engine
-from paceline.engine.inputs.params import MAX_CHOICES, MAX_LOGPROBS, MAX_STOPS, SamplingParams
+from paceline.engine.inputs.params import MAX_STOPS, Choices, MaxTokens, SamplingParams, TopLogprobs
 from paceline.engine.inputs.submission import Submission
 from paceline.errors import InvalidRequest
 from paceline.protocols.wire import (
-    at_most,
     log_unknown,
     read_object,
     refuse_unsupported,
@@ -58,12 +58,12 @@ class GrammarChoice(BaseModel):
 
 
 class Parameters(BaseModel):
-    """TGI's own ranges are checked here, and the limits that every route has in the engine."""
+    """The bounds here are TGI's own, which are narrower than those of the other routes."""
 
     model_config = ConfigDict(strict=True)
 
-    max_new_tokens: int | None = Field(
-        None, ge=1, description="Cut to the room left in the context, which is also the default."
+    max_new_tokens: MaxTokens | None = Field(
+        None, description="Cut to what is left of the context, which is also the default."
     )
     do_sample: bool = Field(False, description="Implied by `temperature`, `top_k` or `top_p`.")
     temperature: float = Field(1.0, gt=0)
@@ -71,7 +71,7 @@ class Parameters(BaseModel):
     top_p: float | None = Field(None, gt=0, lt=1)
     repetition_penalty: float = 1.0
     frequency_penalty: float = 0.0
-    seed: int | None = Field(None, ge=0, lt=2**64)
+    seed: int | None = Field(None, ge=0, le=UINT64_MAX)
     stop: Annotated[list[str], at_most(MAX_STOPS)] = Field(
         [], description="The one that ends the answer stays in it."
     )
@@ -79,8 +79,8 @@ class Parameters(BaseModel):
     return_full_text: bool | None = Field(None, description="True by default on `POST /` only.")
     details: bool = False
     decoder_input_details: bool = Field(False, description="Add the prompt's logprobs.")
-    top_n_tokens: int = Field(0, ge=0, le=MAX_LOGPROBS)
-    best_of: int = Field(1, ge=1, le=MAX_CHOICES)
+    top_n_tokens: TopLogprobs = 0
+    best_of: Choices = 1
     grammar: GrammarChoice | None = None
 
     @property

@@ -5,15 +5,13 @@ import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict
-from typing import Any
 
 from fastapi import APIRouter, Response
 
+from paceline.constraints import CountOrZero, Duration, checked_field
 from paceline.engine.engine import Engine
-from paceline.errors import InvalidRequest, PacelineError
 from paceline.protocols.openai.errors import error_reply
 from paceline.server.http.responses import json_response
-from paceline.settings import Parser, checked, duration, whole_number
 from paceline.telemetry.history import MOST_REQUESTS, MOST_STEPS
 from paceline.telemetry.run import run_lines
 from paceline.telemetry.story import story
@@ -33,8 +31,8 @@ def history_routes(engine: Engine) -> APIRouter:
 
         `last` keeps only what ended within a time such as 30s, and `steps` only so many steps.
         """
-        seconds = None if last is None else _parameter("last", duration, last)
-        most = MOST_STEPS if steps is None else _parameter("steps", whole_number(0), steps)
+        seconds = None if last is None else checked_field("last", Duration, last)
+        most = MOST_STEPS if steps is None else checked_field("steps", CountOrZero, steps)
 
         def write() -> Response:
             began = time.thread_time()
@@ -67,10 +65,3 @@ def history_routes(engine: Engine) -> APIRouter:
         return await in_turn(tell)
 
     return router
-
-
-def _parameter(name: str, parse: Parser, value: str) -> Any:
-    try:
-        return checked(name, parse, value)
-    except PacelineError as error:
-        raise InvalidRequest(str(error), name) from None
