@@ -11,8 +11,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from paceline.cli import jobs
 from paceline.errors import PacelineError
+from paceline.jobs import report
 from paceline.jobs.results import ResultCounts
 from paceline.jobs.rows import request_rows
 from paceline.jobs.source import Source
@@ -158,8 +158,8 @@ def test_progress_gives_this_runs_rate_and_the_time_left(monkeypatch, capsys, te
     monkeypatch.setenv("TTY_COMPATIBLE", terminal)
     monkeypatch.setenv("TERM", "xterm")
     monkeypatch.setenv("COLUMNS", "120")
-    monkeypatch.setattr(jobs, "time", SimpleNamespace(monotonic=iter([0, 20]).__next__))
-    with jobs._progress(total=1000, done_before=500) as show:
+    monkeypatch.setattr(report, "time", SimpleNamespace(monotonic=iter([0, 20]).__next__))
+    with report.progress(total=1000, done_before=500) as show:
         show(ResultCounts(completed=599, failed=1))
     assert "600 of 1,000 rows, 1 failed, 5 rows/s, 0:01:20 left" in capsys.readouterr().err
 

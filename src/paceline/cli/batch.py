@@ -33,14 +33,15 @@ def batch(
     settings: Settings,
 ) -> None:
     """Run a file of requests, with no server. The same command resumes it."""
-    from paceline.cli.jobs import fail_if_rows_did, run
+    from paceline.cluster.job import finish_job
+    from paceline.jobs.report import fail_if_rows_did
     from paceline.jobs.results import ResultFile
     from paceline.jobs.rows import request_rows
     from paceline.jobs.source import Source
 
     source = Source(requests, partial(request_rows, requests))
     with ResultFile(output, source.digest, source.count) as results:
-        summary = run(source, results, model, settings)
+        summary = finish_job(source, results, model, settings)
         results.finish()
     print(*summary, f"Results: {output}", sep="\n")
     fail_if_rows_did(results.tally)

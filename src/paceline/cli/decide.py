@@ -1,19 +1,15 @@
 """`paceline decide`."""
 
 import sys
-from collections.abc import Iterator, Mapping
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
 from paceline.cli.batch import JOB_OPTIONS, ModelOption
 from paceline.cli.options import with_settings
 from paceline.settings import Settings
-
-if TYPE_CHECKING:
-    from paceline.jobs.accuracy import Score
 
 DEFAULT_JUDGE = "HuggingFaceTB/SmolLM2-1.7B-Instruct"  # smaller ones do little better than chance
 
@@ -49,8 +45,9 @@ def decide(
     settings: Settings,
 ) -> None:
     """Answer questions about texts from a file, with no server, and score them if it can."""
-    from paceline.cli.jobs import fail_if_rows_did, run
+    from paceline.cluster.job import finish_job
     from paceline.jobs.decisions import DecisionJob
+    from paceline.jobs.report import accuracy_lines, fail_if_rows_did
     from paceline.jobs.results import ResultFile
 
     job = DecisionJob(file, column, question or [], truth or [])
@@ -62,7 +59,7 @@ def decide(
         with ResultFile(path, job.source.digest, job.source.count) as results:
             if output:
                 job.check_output(output, results)
-            report = run(job.source, results, model, settings)
+            report = finish_job(job.source, results, model, settings)
             if output:
                 job.write(output, results)
             else:
@@ -70,28 +67,6 @@ def decide(
                 sys.stdout.flush()
             if not job.is_single:
                 columns = job.table.truth_columns if job.table else {}
-                report += _accuracy(job.scores(results), columns)
+                report += accuracy_lines(job.scores(results), columns)
                 print(*report, sep="\n", file=sys.stdout if output else sys.stderr)
     fail_if_rows_did(results.tally)
-
-
-def _accuracy(scores: Mapping[str, "Score"], columns: Mapping[str, str]) -> Iterator[str]:
-    for name, score in scores.items():
-        against = f"column {columns[name]!r}" if name in columns else "the expected answers"
-        yes = f", {score.rows[True]:,} of them yes" if score.odds else ""
-        yield f"\n{name!r} against {against}: {score.rows.total():,} rows{yes}"
-        if (accuracy := score.balanced_accuracy) is None:
-            yield "  no score, which needs rows with at least two different true answers"
-        else:
-            yield f"  balanced accuracy  {accuracy:.1%}" + (" at threshold 0.5" if yes else "")
-        if ranking := score.ranking():
-            yield f"  AUC                {ranking.auc:.3f}"
-            yield (
-                f"  best threshold     {ranking.best_threshold:.6g}, with a balanced accuracy of "
-                f"{ranking.best_balanced_accuracy:.1%} on these same rows"
-            )
-        if score.unreadable:
-            yield (
-                f"  left out           {score.unreadable:,}, whose true answer this question "
-                f"cannot have; the first is on line {score.first_unreadable_line}"
-            )

@@ -10,7 +10,6 @@ from typing import Annotated, NoReturn
 
 import typer
 
-from paceline.capacity.reports.text import printable
 from paceline.cli.batch import batch
 from paceline.cli.bench import bench
 from paceline.cli.calibrate import calibrate
@@ -65,6 +64,8 @@ def main() -> None:
 
 
 def _fail(message: str) -> NoReturn:
+    from paceline.capacity.reports.text import printable
+
     sys.exit(f"paceline: {printable(' '.join(message.splitlines()))}")
 
 

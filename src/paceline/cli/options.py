@@ -2,8 +2,7 @@
 
 import functools
 import inspect
-import itertools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Annotated, Any
 
 import typer
@@ -11,7 +10,12 @@ import typer
 from paceline.settings import OPTIONS, Option, Settings
 
 Command = Callable[..., None]
-Typed = Mapping[str, Sequence[str] | bool | None]
+Value = str | None
+Values = list[str] | None
+
+
+def option(metavar: str | None, help: str, *flags: str) -> Any:
+    return typer.Option(*flags, metavar=metavar, help=help, show_default=False)
 
 
 def with_settings(*names: str) -> Callable[[Command], Command]:
@@ -19,18 +23,18 @@ def with_settings(*names: str) -> Callable[[Command], Command]:
 
     The command receives one `Settings`, not yet resolved, with PACELINE_* variables applied.
     A command whose parameter is called `typed` lets each option take several values, and receives
-    them unparsed, for `combinations`.
+    them unparsed.
     """
-    options = [OPTIONS[name] for name in names or OPTIONS]
+    settings = [OPTIONS[name] for name in names or OPTIONS]
 
     def decorate(command: Command) -> Command:
         several = "typed" in inspect.signature(command).parameters
 
         def gather(typed: dict[str, Any]) -> object:
-            given = {option.name: _value(option, typed[option.name]) for option in options}
+            given = {each.name: _value(each, typed[each.name]) for each in settings}
             return given if several else Settings.from_env(**given)
 
-        parameters = [_parameter(option, several) for option in options]
+        parameters = [_parameter(each, several) for each in settings]
         return grouped(command, "typed" if several else "settings", parameters, gather)
 
     return decorate
@@ -40,13 +44,13 @@ def grouped(
     command: Command,
     name: str,
     options: Sequence[inspect.Parameter],
-    gather: Callable[[dict[str, Any]], object] = dict,
+    gather: Callable[[dict[str, Any]], object],
 ) -> Command:
     """Put `options` in the place of one parameter, which receives what `gather` makes of them."""
 
     @functools.wraps(command)
     def run(**arguments: Any) -> None:
-        typed = {option.name: arguments.pop(option.name) for option in options}
+        typed = {each.name: arguments.pop(each.name) for each in options}
         command(**arguments, **{name: gather(typed)})
 
     own = inspect.signature(command, eval_str=True).parameters.values()
@@ -57,33 +61,19 @@ def grouped(
     return run
 
 
-def _parameter(option: Option, several: bool) -> inspect.Parameter:
+def _parameter(setting: Option, several: bool) -> inspect.Parameter:
     """Values stay text here: `Settings` parses them, so every way in gives the same errors."""
-    text = list[str] | None if several or option.repeatable else str | None
-    declaration = typer.Option(
-        option.flag, *option.aliases, metavar=option.metavar, help=option.help, show_default=False
-    )
+    text = Values if several or setting.repeatable else Value
+    declaration = option(setting.metavar, setting.help, setting.flag, *setting.aliases)
     return inspect.Parameter(
-        option.name,
+        setting.name,
         inspect.Parameter.KEYWORD_ONLY,
-        default=None if option.metavar else False,
-        annotation=Annotated[text if option.metavar else bool, declaration],
+        default=None if setting.metavar else False,
+        annotation=Annotated[text if setting.metavar else bool, declaration],
     )
 
 
-def _value(option: Option, typed: Any) -> Any:
-    if option.metavar:
+def _value(setting: Option, typed: Any) -> Any:
+    if setting.metavar:
         return typed
     return False if typed else None
-
-
-def combinations(typed: Typed) -> list[dict[str, Any]]:
-    """Every way to take one value of each option that was given, repeated or with commas."""
-    choices = {
-        name: dict.fromkeys(value.strip() for value in ",".join(values).split(","))
-        if isinstance(values, Sequence)
-        else [values]
-        for name, values in typed.items()
-        if values not in (None, [])
-    }
-    return [dict(zip(choices, each, strict=True)) for each in itertools.product(*choices.values())]

@@ -4,19 +4,16 @@ import os
 import sys
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
-from paceline.cli import workloads
-from paceline.cli.workloads import Value, option
+from paceline.cli.options import Value, option
+from paceline.cli.traffic import ApiKey
 from paceline.constraints import checked
 from paceline.disk import replacing
 from paceline.errors import PacelineError
 from paceline.settings import Port
-
-if TYPE_CHECKING:
-    from paceline.web.report import Shown
 
 _RUNS_HELP = "Run files, or the URL of a Paceline server for its recent past."
 
@@ -31,62 +28,47 @@ def view(
     port: Annotated[
         Value, option("PORT", "Serve the page on this port. Default: any free one.", "--port")
     ] = None,
-    api_key: workloads.ApiKey = None,
+    api_key: ApiKey = None,
 ) -> None:
     """Show runs as a report with a step-by-step player, or with no RUN, try settings on sliders.
 
     The figures are printed too, and several runs are compared with the first. Without -o the page
     is served until Ctrl-C, unless there are runs and the output is not a terminal.
     """
+    from paceline.capacity.reports.comparison import report_on
+    from paceline.capacity.reports.output import check_output
+    from paceline.capacity.studies.source import server_at
+    from paceline.telemetry.run import Run
     from paceline.web.page import page
     from paceline.web.report import report_json
 
+    names = runs or []
     number = checked("--port", Port, port or 0)
     if output:
-        _check_output(output, runs or [], port)
-    shown = [_read(name, api_key) for name in runs or []]
-    report = report_json(shown) if shown else "null"
+        _check_page(output, names, port)
+        check_output(output)
+    shown = [
+        server_at(name, api_key).recent_run(steps=True) if "://" in name else Run.load(name)
+        for name in names
+    ]
+    report = report_json(shown, names) if shown else "null"
     if output:
         with replacing(output) as file:
             file.write(page(f'{{"report": {report}}}').encode())
         typer.echo(f"Wrote {output}\n", err=True)
     if shown:
-        typer.echo(_as_text(shown))
+        typer.echo(report_on(shown, names))
     if not output and (port or not shown or sys.stdout.isatty()):
         _serve(report, number)
 
 
-def _check_output(output: Path, runs: Sequence[str], port: Value) -> None:
+def _check_page(output: Path, runs: Sequence[str], port: Value) -> None:
     if not runs:
         raise PacelineError("-o needs a run file to report on; `paceline simulate -o` writes one")
     if port:
         raise PacelineError("-o writes the page and --port serves it; give only one")
-    workloads.check_output(output, workloads.WorkloadSource())
     if output.suffix == ".json" or output.resolve() in (Path(name).resolve() for name in runs):
         raise PacelineError(f"the page must not replace a run; name it {output.stem}.html")
-
-
-def _read(name: str, api_key: Value) -> "Shown":
-    from paceline.capacity.analysis.knee import describe
-    from paceline.capacity.reports.knee_report import conclusions
-    from paceline.telemetry.run import Run
-    from paceline.web.report import Shown
-
-    run = workloads.recent_run(name, api_key, steps=True) if "://" in name else Run.load(name)
-    if not run.knee:
-        return Shown(name, run)
-    return Shown(name, run, [("Budget", describe(run.knee.budget)), *conclusions(run, run.knee)])
-
-
-def _as_text(shown: Sequence["Shown"]) -> str:
-    from paceline.capacity.reports.comparison import comparison
-    from paceline.capacity.reports.knee_report import knee_report
-    from paceline.capacity.reports.report import report
-
-    runs = [each.run for each in shown]
-    if len(runs) > 1:
-        return comparison(runs, [each.name for each in shown])
-    return knee_report(runs[0]) if runs[0].knee else report(runs, {})
 
 
 def _serve(report: str, port: int) -> None:

@@ -51,12 +51,11 @@ class LoadGenerator:
         self,
         remote: Remote,
         workload: Workload,
+        budget: Budget | None = None,
         *,
         model: str | None = None,
         stream: bool = True,
         timeout: float = 120.0,
-        ttft: float | None = None,
-        gap: float | None = None,
     ) -> None:
         self.stopped = False
         self.problems: dict[str, str] = {}  # the first of each kind of failure, in words
@@ -78,8 +77,8 @@ class LoadGenerator:
             raise
         theirs = self._account and self._account.summary
         self._targets = Targets(
-            ttft or (theirs and theirs.ttft_target) or DEFAULT_TTFT_SECONDS,
-            gap or (theirs and theirs.gap_target) or DEFAULT_GAP_SECONDS,
+            (budget and budget.ttft) or (theirs and theirs.ttft_target) or DEFAULT_TTFT_SECONDS,
+            (budget and budget.gap) or (theirs and theirs.gap_target) or DEFAULT_GAP_SECONDS,
         )
 
     def __enter__(self) -> Self:

@@ -3,12 +3,21 @@
 from collections.abc import Sequence
 
 from paceline.capacity.analysis.compare import FEWEST_REQUESTS, Change, Figure, compare
+from paceline.capacity.reports.knee_report import knee_report
+from paceline.capacity.reports.report import report
 from paceline.capacity.reports.text import Cells, count, paragraph, printable, side_by_side
 from paceline.telemetry.run import Run
 from paceline.telemetry.words import figure, flag, percent, seconds
 
 _UNITS = {"seconds": seconds, "rate": figure, "share": percent}
 _MARKS = {"better": "better", "worse": "worse", "noise": "~", "too_few": "?"}
+
+
+def report_on(runs: Sequence[Run], names: Sequence[str]) -> str:
+    """Several runs are compared. One alone gets the report that it had when it was made."""
+    if len(runs) > 1:
+        return comparison(runs, names)
+    return knee_report(runs[0]) if runs[0].knee else report(runs, {})
 
 
 def comparison(runs: Sequence[Run], names: Sequence[str]) -> str:

@@ -24,8 +24,8 @@ def knee_report(run: Run) -> str:
     return "\n\n".join([_heading(run), *_knee_parts(run)])
 
 
-def plan_report(plan: "Plan", best: Run, profile: "Profile") -> str:
-    """`best` is the plan's best run, once it has been sized."""
+def plan_report(plan: "Plan", profile: "Profile") -> str:
+    best = plan.best
     rows: list[Cells] = [["Best for each policy", "Seats", "Step budget", "Requests a second"]]
     tried = {**plan.by_policy, f"unchanged ({plan.as_it_is.settings['policy']})": plan.as_it_is}
     for name, run in tried.items():

@@ -1,64 +1,19 @@
-"""What `batch` and `decide` share: a model, a progress bar and a summary."""
+"""What a job tells the person who runs it: its progress, its summary and its accuracy."""
 
-import logging
 import sys
 import time
-from collections.abc import Callable, Generator, Iterator
-from contextlib import closing, contextmanager
-from dataclasses import replace
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from datetime import timedelta
 
-import typer
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 
-from paceline.cluster.ray.session import ray_session
-from paceline.engine.launch import launch
 from paceline.errors import PacelineError
-from paceline.jobs.results import ResultCounts, ResultFile
-from paceline.jobs.runner import own_window, run_job
-from paceline.jobs.source import Source
-from paceline.models import load_model
-from paceline.settings import Settings
+from paceline.jobs.accuracy import Score
+from paceline.jobs.results import ResultCounts
 
 _LOG_SECONDS = 10  # between lines of progress, where there is no terminal
-_INTERRUPTED = 130
-
-
-def run(source: Source, results: ResultFile, model: str, settings: Settings) -> list[str]:
-    """Run the rows that are left, and give the summary's lines."""
-    logging.basicConfig(format="%(message)s")
-    before = replace(results.tally)
-    settings = replace(settings, preset=settings.preset or "offline", served_model_name=None)
-    try:
-        with _job(source, results, model, settings) as job:
-            began = time.monotonic()
-            with closing(job), _progress(source.count, before.done) as show:
-                for _ in job:
-                    show(results.tally)
-            seconds = time.monotonic() - began
-    except KeyboardInterrupt:
-        print(f"Stopped after {results.tally.done:,} of {source.count:,} rows.", file=sys.stderr)
-        raise typer.Exit(_INTERRUPTED) from None
-    return _summary(before, results.tally, seconds)
-
-
-@contextmanager
-def _job(
-    source: Source, results: ResultFile, model: str, settings: Settings
-) -> Iterator[Generator[None, None, None]]:
-    if not settings.uses_ray:
-        with closing(launch(model, settings)) as engine:
-            yield run_job(source, results, engine, own_window(engine))
-        return
-    with ray_session(settings) as share:
-        from paceline.cluster.data.jobs import spread_job
-
-        if not settings.ray_address:
-            load_model(model)  # one download, in sight, and a bad name fails before any worker
-        job = spread_job(source, results, model, share)
-        next(job)  # so that loading counts in no rate, as on one process
-        yield job
 
 
 def fail_if_rows_did(tally: ResultCounts) -> None:
@@ -69,7 +24,7 @@ def fail_if_rows_did(tally: ResultCounts) -> None:
 
 
 @contextmanager
-def _progress(total: int, done_before: int) -> Iterator[Callable[[ResultCounts], None]]:
+def progress(total: int, done_before: int) -> Iterator[Callable[[ResultCounts], None]]:
     console = Console(stderr=True)
     columns = BarColumn(), TextColumn("{task.description}")
     began = logged_at = time.monotonic()
@@ -95,7 +50,7 @@ def _progress(total: int, done_before: int) -> Iterator[Callable[[ResultCounts],
         yield show
 
 
-def _summary(before: ResultCounts, after: ResultCounts, seconds: float) -> list[str]:
+def summary(before: ResultCounts, after: ResultCounts, seconds: float) -> list[str]:
     earlier = f" ({before.done:,} from an earlier run)" if before.done else ""
     lines = [f"Rows: {after.completed:,} answered, {after.failed:,} failed{earlier}."]
     if rows := after.done - before.done:
@@ -111,6 +66,28 @@ def _summary(before: ResultCounts, after: ResultCounts, seconds: float) -> list[
     if after.cut_short:
         lines.append(f"Rows cut short by max_tokens or the context: {after.cut_short:,}.")
     return lines
+
+
+def accuracy_lines(scores: Mapping[str, Score], columns: Mapping[str, str]) -> Iterator[str]:
+    for name, score in scores.items():
+        against = f"column {columns[name]!r}" if name in columns else "the expected answers"
+        yes = f", {score.rows[True]:,} of them yes" if score.odds else ""
+        yield f"\n{name!r} against {against}: {score.rows.total():,} rows{yes}"
+        if (accuracy := score.balanced_accuracy) is None:
+            yield "  no score, which needs rows with at least two different true answers"
+        else:
+            yield f"  balanced accuracy  {accuracy:.1%}" + (" at threshold 0.5" if yes else "")
+        if ranking := score.ranking():
+            yield f"  AUC                {ranking.auc:.3f}"
+            yield (
+                f"  best threshold     {ranking.best_threshold:.6g}, with a balanced accuracy of "
+                f"{ranking.best_balanced_accuracy:.1%} on these same rows"
+            )
+        if score.unreadable:
+            yield (
+                f"  left out           {score.unreadable:,}, whose true answer this question "
+                f"cannot have; the first is on line {score.first_unreadable_line}"
+            )
 
 
 def _figure(rate: float) -> str:

@@ -1,0 +1,53 @@
+"""Runs a job from start to end, in this process or on Ray, whichever its settings say."""
+
+import logging
+import sys
+import time
+from collections.abc import Generator, Iterator
+from contextlib import closing, contextmanager
+from dataclasses import replace
+
+from paceline.cluster.ray.session import ray_session
+from paceline.engine.launch import launch
+from paceline.jobs.report import progress, summary
+from paceline.jobs.results import ResultFile
+from paceline.jobs.runner import own_window, run_job
+from paceline.jobs.source import Source
+from paceline.models import load_model
+from paceline.settings import Settings
+
+
+def finish_job(source: Source, results: ResultFile, model: str, settings: Settings) -> list[str]:
+    """Run the rows that are left, and give the summary's lines."""
+    logging.basicConfig(format="%(message)s")
+    before = replace(results.tally)
+    settings = replace(settings, preset=settings.preset or "offline", served_model_name=None)
+    try:
+        with _job(source, results, model, settings) as job:
+            began = time.monotonic()
+            with closing(job), progress(source.count, before.done) as show:
+                for _ in job:
+                    show(results.tally)
+            seconds = time.monotonic() - began
+    except KeyboardInterrupt:
+        print(f"Stopped after {results.tally.done:,} of {source.count:,} rows.", file=sys.stderr)
+        raise
+    return summary(before, results.tally, seconds)
+
+
+@contextmanager
+def _job(
+    source: Source, results: ResultFile, model: str, settings: Settings
+) -> Iterator[Generator[None, None, None]]:
+    if not settings.uses_ray:
+        with closing(launch(model, settings)) as engine:
+            yield run_job(source, results, engine, own_window(engine))
+        return
+    with ray_session(settings) as share:
+        from paceline.cluster.data.jobs import spread_job
+
+        if not settings.ray_address:
+            load_model(model)  # one download, in sight, and a bad name fails before any worker
+        job = spread_job(source, results, model, share)
+        next(job)  # so that loading counts in no rate, as on one process
+        yield job
