@@ -46,4 +46,6 @@ def open_gpu_runner(model: Model, config: SchedulerConfig) -> "GpuRunner":
     """A runner that has its weights, and has yet to be given a cache."""
     from paceline.runners.gpu.runner import GpuRunner  # imports PyTorch, which takes seconds
 
-    return GpuRunner(model, config)
+    runner = GpuRunner(model, config)
+    runner.check_kernels()
+    return runner

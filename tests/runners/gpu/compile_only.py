@@ -17,6 +17,7 @@ from triton.backends.compiler import GPUTarget
 from paceline.models import load_model
 from paceline.records import Draw, Row, Step
 from paceline.runners.gpu.runner import GpuRunner
+from paceline.runners.gpu.selfcheck import Comparisons
 from paceline.settings import Settings
 from tests.runners.gpu.stand_in import StandIn
 
@@ -58,7 +59,11 @@ def launch_and_serve(model, kernels):
     """Returns how many kernels the launch compiled."""
     limits = Settings(max_num_seqs=4, max_num_batched_tokens=4, max_model_len=64)
     runner = GpuRunner(model, limits.resolved(), Meta())
+    for _ in Comparisons(model.description, Meta(), torch.bfloat16).all():
+        pass
+    checked = len(kernels)
     runner.free_bytes()
+    assert len(kernels) == checked, "the check at launch leaves out a kernel that steps use"
     at_launch = len(kernels)
     draw = Draw(temperature=1.0, logprobs=2, labels=(1, 2), logit_bias={3: 1.0})
     for counts in ([1], [1] * 3, [1] * 7, [2, 1], [16], [17, 1, 3]):

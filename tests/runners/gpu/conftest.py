@@ -28,7 +28,7 @@ def gpu(request):
 
 @pytest.fixture
 def launch_on(monkeypatch):
-    """`launch_on(device, dtype)` makes `--device cuda` find that device."""
+    """`launch_on(device, dtype)` makes `--device cuda` find that device, and skip its check."""
 
     def launch_on(device, dtype):
         from paceline.engine import sizing

@@ -3,6 +3,7 @@
 - A graph replays the operations that were captured, on the same memory, and none of the Python.
 - A download holds rubbish until the next wait.
 - A kernel that reads or writes outside the tensors that it was given fails.
+- A product that is then added or subtracted is not rounded first, as the compiler fuses the two.
 """
 
 import contextlib
@@ -134,6 +135,21 @@ def harden_the_interpreter(patch):
         bits = torch.tensor(handle.data).bfloat16().view(torch.uint16).numpy()
         return interpreter.TensorHandle(bits, tl.bfloat16)
 
+    def unrounded_product(self, a, b):
+        product = self.binary_op(a, b, np.multiply)
+        product.unrounded = a.data.astype(np.float64) * b.data
+        return product
+
+    def fused(operation):
+        def with_one_rounding(self, a, b):
+            result = self.binary_op(a, b, operation)
+            if hasattr(a, "unrounded") or hasattr(b, "unrounded"):
+                exact = operation(*(getattr(each, "unrounded", each.data) for each in (a, b)))
+                result.data = exact.astype(result.data.dtype)
+            return result
+
+        return with_one_rounding
+
     # Only for speed: it prepares the language anew for each call of one function from another.
     @cache
     def patch_once(module):
@@ -150,5 +166,8 @@ def harden_the_interpreter(patch):
     patch.setattr(function, "__call__", call)
     patch.setattr(builder, "create_masked_load", bounded(builder.create_masked_load, 0))
     patch.setattr(builder, "create_masked_store", bounded(builder.create_masked_store, 1))
+    patch.setattr(builder, "create_fmul", unrounded_product)
+    patch.setattr(builder, "create_fadd", fused(np.add))
+    patch.setattr(builder, "create_fsub", fused(np.subtract))
     patch.setattr(builder, "cast_impl", rounding_cast)
     patch.setattr(builder, "create_dot", lambda s, a, b, *c: dot(s, widened(a), widened(b), *c))

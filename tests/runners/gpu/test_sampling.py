@@ -92,6 +92,14 @@ def test_penalties_bias_and_masks(gpu):
     assert len({*expected}) > 5
 
 
+def test_a_draw_on_the_edge_of_a_chunk_picks_no_masked_token(gpu):
+    """This seed's fraction of six weights rounds up to five, which the first chunk holds. A fused
+    multiply-add does not round it, and leaves a remainder below zero for the second chunk."""
+    allowed = [1, 2, 3, 4, 5, 9000]
+    edge = row(Draw(temperature=1.0, seed=2_000_483), allowed=mask(*allowed))
+    assert picks(gpu, [edge], torch.zeros(VOCAB))[0] in (5, 9000)
+
+
 def test_penalties_follow_a_sequence_from_step_to_step(gpu):
     draw = Draw(frequency_penalty=0.7, repetition_penalty=1.05)
     tokens, writer = [BEST[0]], DrawWriter(VOCAB, 4)

@@ -50,7 +50,7 @@ class _Record:
         require(are_below(vocab_size, [*draw.logit_bias, *draw.labels]), _OUTSIDE)
         self._draw, self._tokens, self._vocab_size = draw, row.tokens, vocab_size
         self._lasting = _LASTING.pack(
-            len(draw.logit_bias), min(draw.top_k, vocab_size), _mix(_mix(draw.seed) ^ draw.choice),
+            len(draw.logit_bias), min(draw.top_k, vocab_size), mix(mix(draw.seed) ^ draw.choice),
             draw.temperature, draw.top_p, draw.min_p,
             draw.repetition_penalty, draw.presence_penalty, draw.frequency_penalty,
         ) + b"".join(_BIAS.pack(*pair) for pair in draw.logit_bias.items())  # fmt: skip
@@ -90,7 +90,7 @@ class _Record:
             self._counted += 1
 
 
-def _mix(x: int) -> int:
+def mix(x: int) -> int:
     """The start of a draw's random numbers. `sampling._mix` is the same, and does the rest."""
     x = (x + 0x9E3779B97F4A7C15) % 2**64
     x = (x ^ x >> 30) * 0xBF58476D1CE4E5B9 % 2**64

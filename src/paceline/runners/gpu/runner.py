@@ -4,6 +4,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
+from textwrap import shorten
 
 import torch
 
@@ -16,6 +17,7 @@ from paceline.runners.gpu.device import Device
 from paceline.runners.gpu.graphs import Graphs
 from paceline.runners.gpu.inputs import Arranger, are_below, require
 from paceline.runners.gpu.readouts import Readouts
+from paceline.runners.gpu.selfcheck import check_kernels
 
 
 class GpuRunner:
@@ -31,10 +33,9 @@ class GpuRunner:
         dtype: torch.dtype = torch.bfloat16,
     ) -> None:
         """The config's seats, step budget and context say which steps to be ready for."""
-        self._seats, self._context = (
-            config.max_num_seqs,
-            config.max_model_len or model.description.context_tokens,
-        )
+        self._model, self._dtype = model.description, dtype
+        self._seats = config.max_num_seqs
+        self._context = config.max_model_len or self._model.context_tokens
         self._step_tokens = min(config.max_num_batched_tokens, self._seats * self._context)
         self._gpu = gpu = gpu or Device()
         self.instruction_set = gpu.name
@@ -47,10 +48,22 @@ class GpuRunner:
                     f"has {free_bytes / 2**30:.1f} GiB free; use a smaller model, or --device cpu"
                 )
             self._decoder = Decoder(model, gpu, dtype)
-        self._arranger = Arranger(
-            self._decoder.attention, model.description.vocab_size, self._seats
-        )
+        self._arranger = Arranger(self._decoder.attention, self._model.vocab_size, self._seats)
         self._readouts = Readouts(self._decoder.weights.output, gpu, self._seats)
+
+    def check_kernels(self) -> None:
+        """Raise unless the kernels run on this GPU, and agree with plain PyTorch."""
+        try:
+            with self._taking_memory("a check of its kernels", "use a smaller model"):
+                check_kernels(self._model, self._gpu, self._dtype)
+        except Exception as error:  # Triton, its C compiler and the driver each have their own
+            self.close()
+            if isinstance(error, PacelineError):
+                raise
+            reason = shorten(f"{type(error).__name__}: {error}", 300)
+            raise PacelineError(
+                f"the kernels do not run on the {self._gpu.name} ({reason}); give --device cpu"
+            ) from error
 
     def free_bytes(self) -> int:
         """The memory that stays free through the largest step, found by running one."""

@@ -216,11 +216,13 @@ def _chunk(
 def _walk(weights: tl.tensor, ahead: tl.tensor, SIZE: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     """The weight that lies `ahead` along them all, and how far into it that is.
 
-    Rounding may leave a sliver past the last weight, which then takes it.
+    Rounding may put `ahead` a little past the last weight, or below zero where the compiler fuses
+    a multiply-add. Either way the nearest weight above zero is found, and never a masked token's.
     """
     index = tl.arange(0, SIZE)
     before = tl.cumsum(weights, 0) - weights
-    found = tl.max(tl.where((weights > 0) & (before <= ahead), index, 0))
+    first = tl.min(tl.where(weights > 0, index, SIZE - 1))
+    found = tl.max(tl.where((weights > 0) & (before <= ahead), index, first))
     return found, ahead - tl.sum(tl.where(index == found, before, 0.0))
 
 

@@ -1,0 +1,95 @@
+"""A launch on a GPU stops if a kernel is wrong, and only then."""
+
+import importlib.util
+from pathlib import Path
+
+import pytest
+import torch
+
+from paceline import LLM
+from paceline.engine import sizing
+from paceline.errors import PacelineError
+from paceline.models import ModelDescription
+from paceline.runners.gpu import attention, fused, readouts, runner, sampling
+from paceline.runners.gpu.selfcheck import check_kernels
+
+
+def shape(heads=2, kv_heads=1, head_dim=16, vocab_size=320, **more):
+    return ModelDescription(1, 48, 80, heads, kv_heads, head_dim, vocab_size, 512, 1e-5, (), **more)
+
+
+@pytest.fixture
+def miscompile(monkeypatch, tmp_path):
+    """Puts in a function's place what its source gives after one small change."""
+
+    def miscompile(module, function, right, wrong):
+        source = Path(module.__file__).read_text()
+        assert source.count(right) == 1
+        path = tmp_path / "broken.py"
+        path.write_text(source.replace(right, wrong))
+        spec = importlib.util.spec_from_file_location("broken", path)
+        broken = importlib.util.module_from_spec(spec)
+        spec.loader.exec_module(broken)
+        monkeypatch.setattr(module, function, getattr(broken, function))
+
+    return miscompile
+
+
+@pytest.fixture
+def launch(tiny_model, stand_in, monkeypatch):
+    monkeypatch.setattr(sizing, "choose_device", lambda settings: "cuda")
+    monkeypatch.setattr(runner, "Device", lambda: stand_in)
+    return lambda: LLM(tiny_model(), max_num_seqs=1, max_num_batched_tokens=1)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    "model",
+    [shape(9, 3, 64, vocab_size=17_001), shape(2, 1, 128, query_key_norm=True)],
+    ids=["llama", "qwen3"],
+)
+def test_sound_kernels_pass(gpu, model):
+    check_kernels(model, gpu, torch.bfloat16)
+
+
+FAULTS = [
+    ("RMS norm", fused, "_rms_norm", "values, 1) / WIDTH", "values, 1) / COLUMNS"),
+    ("SiLU", fused, "_gate", "tl.exp(-opening)", "tl.exp2(-opening)"),
+    ("rope", fused, "_rotate_and_cache", "low * cosine - high", "low * cosine + high"),
+    ("rope", fused, "_rotate_and_cache", "head < HEADS, 0, 2 * HALF", "head < HEADS, 2 * HALF, 0"),
+    ("the KV cache", fused, "_rotate_and_cache", "cached, turned_low", "cached, low"),
+    ("attention in decode", attention, "_attend", "total * fade +", "total +"),
+    ("attention in decode", attention, "_merge", "weights[:, None] * part_sums", "part_sums"),
+    ("attention in prefill", attention, "_attend", "(first_position +", "(end - 1 + 0 *"),
+    ("sampling", sampling, "_adjust", "score / repetition", "score"),
+    ("sampling", sampling, "_adjust", "tl.where(times > 0", "tl.where(times < 0"),
+    ("sampling", sampling, "_adjust", "score - times *", "score -"),
+    ("sampling", sampling, "_adjust", "0.0) + bias", "0.0) - bias"),
+    ("sampling", sampling, "_adjust", "HAS_MASK) != 0", "HAS_MASK) > 1"),
+    ("sampling", sampling, "_pick", "highest) / temperature", "highest)"),
+    ("sampling", sampling, "_pick", "if top_k > 0", "if top_k < 0"),
+    ("sampling", sampling, "_pick", "if top_p < 1", "if top_p < 0"),
+    ("sampling", sampling, "_pick", "MIN_P) > floor", "MIN_P) < 0"),
+    ("sampling", sampling, "_pick", "bits >> 40", "bits >> 41"),
+    ("logprobs", readouts, "_read_logprobs", "Logprobs(chosen,", "Logprobs(chosen / 2,"),
+]  # fmt: skip
+
+
+@pytest.mark.parametrize("fault", FAULTS, ids=lambda fault: fault[3])
+def test_a_broken_kernel_is_named(stand_in, miscompile, fault):
+    kernel, *change = fault
+    miscompile(*change)
+    with pytest.raises(PacelineError, match=f"the kernel for {kernel} disagrees with PyTorch"):
+        check_kernels(shape(query_key_norm=True), stand_in, torch.bfloat16)
+
+
+def test_a_launch_with_a_wrong_kernel_stops_with_one_line(launch, miscompile):
+    miscompile(*FAULTS[1][1:])
+    with pytest.raises(PacelineError, match=r"^on the stand-in, .* wrong; give --device cpu$"):
+        launch()
+
+
+def test_so_does_one_with_a_kernel_that_does_not_compile(launch, miscompile):
+    miscompile(fused, "_gate", "tl.exp(-opening)", "tl.unknown(-opening)")
+    with pytest.raises(PacelineError, match=r"^the kernels do not run .*; give --device cpu$"):
+        launch()
