@@ -5,6 +5,7 @@ Launch time counts, so each command's module imports its heavy parts inside its 
 
 import errno
 import io
+import os
 import sys
 from typing import Annotated, NoReturn
 
@@ -16,6 +17,7 @@ from paceline.cli.calibrate import calibrate
 from paceline.cli.decide import decide
 from paceline.cli.plan import plan
 from paceline.cli.serve import serve
+from paceline.cli.sigterm import exit_on_sigterm
 from paceline.cli.simulate import simulate
 from paceline.cli.view import view
 from paceline.errors import PacelineError
@@ -51,6 +53,8 @@ def _root(
 
 def main() -> None:
     """Run the command line. An error that the user can act on is one line and exit status 1."""
+    if os.getpid() == 1:
+        exit_on_sigterm()
     if isinstance(sys.stdout, io.TextIOWrapper):  # an id may not fit the terminal's encoding
         sys.stdout.reconfigure(errors="backslashreplace")
     try:

@@ -61,20 +61,20 @@ def _with_replicas(model: str, settings: Settings, listener: socket.socket) -> N
     from paceline.cluster.ray.session import ray_session
     from paceline.models.hub import find_folder
 
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that a launch is tidied up too
     # Ray prints the replicas' lines. Unbuffered, one of ours could come between one and its end.
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(line_buffering=True, write_through=False)
     if not settings.ray_address:
         find_folder(model)  # a wrong name costs no wait for Ray, and a download shows its progress
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that Ray is stopped with us
 
-    def make_room() -> None:
+    def free_the_cluster() -> None:
         from paceline.cluster.serving import clear_leftovers
 
         clear_leftovers(listener)
 
-    with ray_session(settings, log_to_driver=True, on_joining=make_room) as share:
+    with ray_session(settings, log_to_driver=True, on_joining=free_the_cluster) as share:
         from paceline.cluster.serving import serve_replicas
 
         serve_replicas(model, share, listener)
