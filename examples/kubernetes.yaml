@@ -1,11 +1,13 @@
-# One Paceline process in each pod, behind a Service. See docs/deploying.md.
+# One Paceline process in each pod, with a volume of its own. See docs/deploying.md.
 #   kubectl create secret generic paceline --from-literal=api-key=KEY
 #   kubectl apply -f examples/kubernetes.yaml
 apiVersion: apps/v1
-kind: Deployment
+kind: StatefulSet # so that a pod's replacement gets its volume, and resumes its batches
 metadata:
   name: paceline
 spec:
+  serviceName: paceline
+  podManagementPolicy: Parallel
   selector:
     matchLabels: { app: paceline }
   template:
@@ -18,7 +20,7 @@ spec:
       # Otherwise the Service's name sets PACELINE_PORT to tcp://..., which is no port.
       enableServiceLinks: false
       terminationGracePeriodSeconds: 35 # 5 s before the signal, then 25 s to finish, and some over
-      securityContext: { runAsNonRoot: true, fsGroup: 1000 }
+      securityContext: { runAsNonRoot: true, fsGroup: 1000, fsGroupChangePolicy: OnRootMismatch }
       containers:
         - name: paceline
           image: paceline:0.1.0 # built from the Dockerfile, and pushed to a registry of yours
@@ -50,8 +52,12 @@ spec:
               exec: { command: [sleep, "5"] }
           volumeMounts:
             - { name: data, mountPath: /data }
-      volumes:
-        - { name: data, emptyDir: {} }
+  volumeClaimTemplates:
+    - metadata: { name: data }
+      spec:
+        accessModes: [ReadWriteOnce]
+        resources:
+          requests: { storage: 20Gi } # 10 GiB of files and results, the model and its packed weights
 ---
 apiVersion: v1
 kind: Service
@@ -62,13 +68,23 @@ spec:
   ports:
     - { port: 80, targetPort: http }
 ---
+# Send /v1/files and /v1/batches here. Each pod knows only its own, and this one is never scaled away.
+apiVersion: v1
+kind: Service
+metadata:
+  name: paceline-batches
+spec:
+  selector: { statefulset.kubernetes.io/pod-name: paceline-0 }
+  ports:
+    - { port: 80, targetPort: http }
+---
 # This needs an adapter that gives Prometheus's series to Kubernetes, such as prometheus-adapter.
 apiVersion: autoscaling/v2
 kind: HorizontalPodAutoscaler
 metadata:
   name: paceline
 spec:
-  scaleTargetRef: { apiVersion: apps/v1, kind: Deployment, name: paceline }
+  scaleTargetRef: { apiVersion: apps/v1, kind: StatefulSet, name: paceline }
   minReplicas: 2
   maxReplicas: 8
   metrics:
