@@ -1,9 +1,11 @@
 PYTHON ?= python3
+NEWEST_PYTHON ?= 3.15
 BIN := .venv/bin
 NATIVE := CMakeLists.txt $(shell find kernels -type f)
 CXX_FILES := $(shell find kernels tests -name '*.h' -o -name '*.cpp')
 
-.PHONY: serve test soak lint format test-cluster test-emulated test-sanitized test-install clean
+.PHONY: serve test soak lint format test-cluster test-emulated test-sanitized test-install \
+	test-versions clean
 
 # For example: make serve ARGS="HuggingFaceTB/SmolLM2-135M-Instruct --port 8080"
 serve: .venv/installed
@@ -71,6 +73,10 @@ test-sanitized: .venv/installed-dev
 
 test-install: .venv/installed-dev
 	tests/install.sh
+
+# NEWEST_PYTHON is a path, or a version, which uv downloads if it is not on the PATH.
+test-versions: .venv/installed .venv/installed-dev
+	tests/versions.sh $(NEWEST_PYTHON)
 
 clean:
 	rm -rf .venv build dist

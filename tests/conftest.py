@@ -3,6 +3,7 @@
 import json
 import os
 import signal
+from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import pytest
@@ -34,6 +35,7 @@ TINY_TEMPLATE = (
 
 def pytest_addoption(parser):
     parser.addoption("--gpu", action="store_true", help="run the tests marked gpu on a real GPU")
+    parser.addoption("--tiny-model", type=Path, help="what tiny_model() gives, without PyTorch")
 
 
 def pytest_configure(config):
@@ -68,7 +70,7 @@ def smol():
 
 
 @pytest.fixture(scope="session")
-def tiny_model(tmp_path_factory):
+def tiny_model(tmp_path_factory, pytestconfig):
     """`tiny_model(**options)` gives the folder of a small random model, saved by transformers.
 
     The options are `family` (a `model_type`, by default "llama"), `dtype` ("float32", "bfloat16"
@@ -76,7 +78,8 @@ def tiny_model(tmp_path_factory):
     The tokenizer has three control tokens and then one token for each byte, so higher ids have
     no text. Equal options give the same folder: copy it before changing it.
     """
-    folders = {}
+    ready_made = pytestconfig.getoption("--tiny-model")
+    folders = {"{}": ready_made.absolute()} if ready_made else {}
 
     def make(**options):
         key = json.dumps(options, sort_keys=True)

@@ -1,0 +1,94 @@
+"""One pass through every library that we depend on. `make test-versions` runs it on the lowest
+and the newest of them, so it needs no PyTorch and no client but httpx."""
+
+import contextlib
+import json
+import subprocess
+import sys
+
+import pytest
+
+from paceline.server.http.body import zstd
+from tests.job_files import jsonl
+from tests.serving import Command, events, wait_until
+
+ORIGIN = "http://app.example"
+CHAT = {"messages": [{"role": "user", "content": "hi"}], "max_tokens": 8, "temperature": 0}
+
+
+@pytest.fixture(scope="module")
+def served(tiny_model, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("stack")
+    options = ["--cors-allow-origin", ORIGIN, "--data-dir", folder]
+    with contextlib.closing(Command(folder, tiny_model(), *options)) as server:
+        yield server
+        server.process.terminate()
+        assert server.process.wait() == 0
+        assert "Traceback" not in server.log
+
+
+def test_a_request_whole_streamed_compressed_and_with_a_schema(served):
+    def chat(**options):
+        return served.http.post("/v1/chat/completions", **options).raise_for_status()
+
+    (choice,) = chat(json=CHAT).json()["choices"]
+    chunks = events(chat(json=CHAT | {"stream": True}).text)
+    text = "".join(chunk["choices"][0]["delta"].get("content") or "" for chunk in chunks)
+    assert text == choice["message"]["content"] != ""
+    packed = zstd.compress(json.dumps(CHAT).encode())
+    assert chat(content=packed, headers={"Content-Encoding": "zstd"}).json()["choices"] == [choice]
+    form = {"type": "json_schema", "json_schema": {"name": "n", "schema": {"const": 7}}}
+    (formed,) = chat(json=CHAT | {"response_format": form}).json()["choices"]
+    assert formed["message"]["content"] == "7"
+
+
+def test_a_bad_request_is_named(served):
+    reply = served.http.post("/v1/chat/completions", json=CHAT | {"temperature": -1})
+    assert (reply.status_code, reply.json()["error"]["param"]) == (400, "temperature")
+
+
+def test_an_upload_and_its_batch(served):
+    http, row = served.http, {"custom_id": "a", "url": "/v1/chat/completions", "body": CHAT}
+    file = http.post("/v1/files", files={"file": jsonl([row]).encode()}, data={"purpose": "batch"})
+    order = {"input_file_id": file.json()["id"], "endpoint": row["url"], "completion_window": "24h"}
+    batch = http.post("/v1/batches", json=order).json()
+    output = wait_until(lambda: http.get(f"/v1/batches/{batch['id']}").json()["output_file_id"])
+    assert http.get(f"/v1/files/{output}/content").json()["response"]["status_code"] == 200
+
+
+def test_a_cors_preflight(served):
+    asking = {
+        "Origin": ORIGIN,
+        "Access-Control-Request-Method": "POST",
+        "Access-Control-Request-Private-Network": "true",
+    }
+    granted = served.http.options("/v1/chat/completions", headers=asking).raise_for_status().headers
+    assert granted["Access-Control-Allow-Origin"] == ORIGIN
+    assert granted["Access-Control-Allow-Private-Network"] == "true"
+
+
+def test_the_pages_and_the_reference(served):
+    for path in ("/health", "/metrics", "/run", "/ui", "/docs", "/docs/static/swagger-ui.css"):
+        assert served.http.get(path).status_code == 200, path
+    assert "/v1/files" in served.http.get("/openapi.json").json()["paths"]
+
+
+@pytest.mark.parametrize(
+    ("command", "printed"),
+    [
+        ("serve --help", "A Hugging Face id"),
+        ("batch in.json -o out.jsonl --model {model}", "1 answered"),
+        ("decide in.csv -o out.csv --column text --question Why? --model {model}", "2 answered"),
+        ("bench {url} --clients 1 --requests 2 --output-tokens 2", "2 requests"),
+        ("simulate --cost step=0.01 --rate 1 --requests 3", "Simulated"),
+    ],
+    ids=lambda text: text.split()[0],
+)
+def test_a_command(served, tiny_model, tmp_path, command, printed):
+    (tmp_path / "in.json").write_text(json.dumps([CHAT]))
+    (tmp_path / "in.csv").write_text("text\nUn café, s'il vous plaît\nDéjà vu\n", "cp1252")
+    arguments = command.format(model=tiny_model(), url=served.url).split()
+    program = [sys.executable, "-m", "paceline.cli.main", *arguments]
+    outcome = subprocess.run(program, cwd=tmp_path, capture_output=True, text=True)
+    assert outcome.returncode == 0, outcome.stderr
+    assert printed in outcome.stdout + outcome.stderr
