@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from paceline.capacity.analysis.compare import FEWEST_REQUESTS, Change, Figure, compare
 from paceline.capacity.reports.knee_report import knee_report
 from paceline.capacity.reports.report import report
-from paceline.capacity.reports.text import Cells, count, paragraph, printable, side_by_side
+from paceline.capacity.reports.text import Cells, count, paragraph, side_by_side
 from paceline.telemetry.run import Run
 from paceline.telemetry.words import figure, flag, percent, seconds
 
@@ -22,10 +22,10 @@ def report_on(runs: Sequence[Run], names: Sequence[str]) -> str:
 
 def comparison(runs: Sequence[Run], names: Sequence[str]) -> str:
     """Each run against the first. `names` head the columns."""
-    compared, names = compare(runs), [printable(name) for name in names]
-    rows: list[Cells] = [["", *names], ["Source", *(printable(r.source or "-") for r in runs)]]
+    compared = compare(runs)
+    rows: list[Cells] = [["", *names], ["Source", *(r.source or "-" for r in runs)]]
     rows += [
-        [printable(flag(name)), *("-" if v is None else printable(str(v)) for v in values)]
+        [flag(name), *("-" if v is None else str(v) for v in values)]
         for name, values in compared.settings.items()
     ]
     rows += [["Requests", *(count(len(run.requests)) for run in runs)], []]

@@ -144,7 +144,7 @@ def _serve_line(settings: dict[str, object], model: object) -> str:
         by_ratio = name in ("waiting_served_ratio", "max_waiting_tokens")
         if value is None or (by_ratio and settings["policy"] != "waiting-ratio"):
             continue
-        if name in _SEARCHED or value != getattr(usual, name):
+        if name in _SEARCHED or value != vars(usual).get(name):
             option = OPTIONS[name]
             shown = target(value) if name in ("ttft", "gap") and type(value) is float else value
             words += [option.flag, str(shown)] if option.metavar else [option.flag]

@@ -1,14 +1,14 @@
 """Runs as plain text for an 80-column terminal: one in full, or several side by side."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from itertools import groupby, zip_longest
+from itertools import groupby
 from typing import Any, get_args
 
 from paceline.capacity.analysis.knee import describe, fewest_samples, measure
 from paceline.capacity.reports.text import (
     Cells,
+    beside,
     count,
-    fits,
     labelled,
     paragraph,
     printable,
@@ -177,10 +177,7 @@ def _alone(summary: Summary) -> list[str]:
     served = table([*heading, *_service_rows(services)])
     if not summary.steps:
         return [table(times[1:]), served]
-    server = table(_server_rows([summary]))
-    pairs = zip_longest(served.splitlines(), server.splitlines(), fillvalue="")
-    beside = table([[left, "", right] for left, right in pairs], left=(0, 2))
-    return [table(times[1:]), *([beside] if fits(beside) else [served, server])]
+    return [table(times[1:]), *beside(served, table(_server_rows([summary])))]
 
 
 def _compared(runs: Sequence[Run], headings: Sequence[Cells]) -> list[str]:
