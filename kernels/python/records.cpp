@@ -15,7 +15,7 @@ namespace {
 
 template <class Value>
 Value as(nb::handle value, const char* name) {
-  Value result;
+  Value result{};
   if (!nb::try_cast(value, result)) {
     throw std::invalid_argument(std::string(name) + " has the wrong type or is out of range");
   }
