@@ -3,7 +3,6 @@
 Pydantic does the checking. The error's words are read off the type, so a range is stated once.
 """
 
-import os
 import reprlib
 from collections.abc import Sized
 from functools import cache
@@ -13,8 +12,6 @@ from typing import Annotated, Any
 from pydantic import (
     BeforeValidator,
     Field,
-    PlainValidator,
-    StringConstraints,
     TypeAdapter,
     ValidationError,
 )
@@ -105,18 +102,9 @@ def _fraction(value: object) -> float:
     return float(text.removesuffix("%")) / (100 if text.endswith("%") else 1)
 
 
-def _folder(value: object) -> str:
-    """Not a `Text`, which refuses a file name that is not UTF-8."""
-    path = os.fspath(value) if isinstance(value, os.PathLike) else value
-    if not isinstance(path, str) or not path.strip():
-        raise broken_rule("must be text that is not empty")
-    return path.strip()
-
-
 AS_TEXT = BeforeValidator(lambda value: str(value).strip())  # so that True is not taken for 1
 ANY_CASE = BeforeValidator(lambda value: str(value).strip().lower().replace("_", "-"))
 
-Switch = Annotated[bool, AS_TEXT]
 Count = Annotated[int, Field(ge=1, le=INT32_MAX), AS_TEXT]
 CountOrZero = Annotated[int, Field(ge=0, le=INT32_MAX), AS_TEXT]
 Seed = Annotated[int, Field(ge=0, le=UINT64_MAX), AS_TEXT]
@@ -143,12 +131,6 @@ PositiveDuration = Annotated[
     Field(gt=0, allow_inf_nan=False, description="a duration above zero, such as 1s or 100ms"),
     BeforeValidator(_seconds),
 ]
-Text = Annotated[
-    str,
-    StringConstraints(strict=True, strip_whitespace=True, min_length=1),
-    Field(description="text that is not empty"),
-]
-Folder = Annotated[str, PlainValidator(_folder)]
 
 
 # Sampling values, which are never text. A request and a model's own defaults share these ranges.

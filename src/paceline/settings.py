@@ -1,77 +1,51 @@
-"""Every option, once. The command line, the environment and Python all read this one table."""
+"""Every option, once. The command line, the environment and Python all read this one table.
+
+`paceline --help` reads it too, and importing pydantic would nearly double that command's time. So
+the fields' types are imported only when the first value is checked.
+"""
 
 # ruff: noqa: RUF009  # `_option` returns a dataclass field, never a shared default
 
+from __future__ import annotations
+
 import difflib
 import os
-import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields, replace
-from typing import Annotated, Any, Literal, Self
+from functools import cache
+from typing import TYPE_CHECKING, Any, Self, get_type_hints
 
-from pydantic import AfterValidator, BeforeValidator, Field
-
-from paceline.config import (
-    DEFAULT_QUEUE_LIMIT,
-    SCHEDULING_OPTIONS,
-    PolicyName,
-    Preset,
-    Quantization,
-    SchedulerConfig,
-    defaults,
-)
-from paceline.constraints import (
-    ANY_CASE,
-    AS_TEXT,
-    INT32_MAX,
-    Count,
-    CountOrZero,
-    Folder,
-    PositiveDuration,
-    Switch,
-    Text,
-    broken_rule,
-    checked,
-)
+from paceline.config import DEFAULT_QUEUE_LIMIT, SCHEDULING_OPTIONS, SchedulerConfig, defaults
 from paceline.errors import PacelineError
-from paceline.records import BLOCK_TOKENS
 
-_LAST_PORT = 65535
-
-
-def _no_gpu_number(device: str) -> str:
-    if device.startswith("cuda:"):
-        raise broken_rule("must be auto, cpu or cuda; CUDA_VISIBLE_DEVICES chooses among GPUs")
-    return device
-
-
-def _split_origins(value: object) -> list[str]:
-    """From a list or from text with commas, spelled as a browser sends them."""
-    text = ",".join(map(str, value)) if isinstance(value, list | tuple) else str(value)
-    origins = [part.strip().lower().removesuffix("/") for part in text.split(",")]
-    return [re.sub(r"^(http://.*):80$|^(https://.*):443$", r"\1\2", one) for one in origins]
-
-
-def _has_a_port(address: str) -> str:
-    if address != "auto" and int(address.rpartition(":")[2]) > _LAST_PORT:
-        raise ValueError
-    return address
+if TYPE_CHECKING:
+    from paceline.constraints import Count, CountOrZero, PositiveDuration
+    from paceline.setting_types import (
+        CacheTokens,
+        ContextTokens,
+        Device,
+        Folder,
+        LogFormat,
+        Origins,
+        Policy,
+        Port,
+        Preset,
+        Quantization,
+        Ratio,
+        RayAddress,
+        Switch,
+        Text,
+        Workers,
+    )
 
 
-Port = Annotated[int, Field(ge=0, le=_LAST_PORT), AS_TEXT]
-_Workers = Annotated[int, Field(ge=1, le=1024), AS_TEXT]
-_Device = Annotated[Literal["auto", "cpu", "cuda"], BeforeValidator(_no_gpu_number), ANY_CASE]
-_Origins = Annotated[
-    tuple[Annotated[str, Field(pattern=r"^(\*|[a-z][a-z0-9+.-]*://[a-z0-9_.:\[\]-]+)$")], ...],
-    Field(description="* or origins with no path, such as http://localhost:3000"),
-    BeforeValidator(_split_origins),
-]
-_RayAddress = Annotated[
-    Text,
-    Field(pattern=r"^(auto|([\w.-]+|\[[0-9a-fA-F:]+\]):[0-9]{1,5})$"),
-    Field(description="auto, or the head node's HOST:PORT, such as 10.0.0.5:6379"),
-    AfterValidator(_has_a_port),
-]
+@cache
+def _field_types() -> dict[str, Any]:
+    from paceline import constraints, setting_types
+
+    return get_type_hints(
+        Settings, localns=vars(constraints) | vars(setting_types), include_extras=True
+    )
 
 
 @dataclass(frozen=True, slots=True)
@@ -79,7 +53,6 @@ class Option:
     """How one field of `Settings` is spelled, explained and checked."""
 
     name: str
-    kind: Any  # the field's type, with its constraints
     metavar: str | None  # None for a switch, which is on unless its flag is given
     help: str
     aliases: tuple[str, ...]
@@ -95,6 +68,12 @@ class Option:
     @property
     def variable(self) -> str:
         return "PACELINE_" + self.flag.removeprefix("--").replace("-", "_").upper()
+
+    def parse(self, value: object, called: str | None = None) -> Any:
+        """The checked value, or an error that names the flag, or what the value was `called`."""
+        from paceline.constraints import checked
+
+        return checked(called or self.flag, _field_types()[self.name], value)
 
 
 def _option(metavar: str | None, help: str, *aliases: str, default: Any = None, **how: Any) -> Any:
@@ -115,10 +94,10 @@ class Settings:
     api_key: Text | None = _option(
         "KEY", "Bearer key for every route but /health, /metrics and the page.", repr=False
     )
-    cors_allow_origin: _Origins | None = _option(
+    cors_allow_origin: Origins | None = _option(
         "ORIGIN...", "Let web pages from this origin call the server. Default: none."
     )
-    log_format: Annotated[Literal["text", "json"], ANY_CASE] = _option(
+    log_format: LogFormat = _option(
         "text|json", "How log lines look. Default text.", default="text"
     )
     request_log: Switch = _option(None, "Log no line for each request.", default=True)
@@ -130,15 +109,15 @@ class Settings:
     served_model_name: Text | None = _option(
         "NAME", "The one model name to answer to. Default: any name is served.", "--name"
     )
-    device: _Device = _option(
+    device: Device = _option(
         "auto|cpu|cuda",
         "Where the model runs. Default auto: a GPU if one can be used.",
         default="auto",
     )
-    threads: _Workers | None = _option(
+    threads: Workers | None = _option(
         "N", "Compute threads. Default: the CPUs granted to this process."
     )
-    quantization: Annotated[Quantization, ANY_CASE] | None = _option(
+    quantization: Quantization | None = _option(
         "int8|none",
         "How weights are stored; none computes in float32. Default int8. "
         "A GPU takes only none, and computes in bfloat16.",
@@ -146,7 +125,7 @@ class Settings:
     max_num_seqs: Count | None = _option(
         "N", "Seats: sequences that run at once. Default 64; 256 on a GPU.", "--max-batch-size"
     )
-    kv_cache_tokens: Annotated[int, Field(ge=BLOCK_TOKENS, le=INT32_MAX), AS_TEXT] | None = _option(
+    kv_cache_tokens: CacheTokens | None = _option(
         "N",
         "Size of the KV cache, in tokens. Default: at most a quarter of the memory granted; "
         "most of a GPU's free memory; unbounded in simulation.",
@@ -158,7 +137,7 @@ class Settings:
         "--batch-tokens",
         "--max-batch-prefill-tokens",
     )
-    max_model_len: Annotated[int, Field(ge=2, le=INT32_MAX), AS_TEXT] | None = _option(
+    max_model_len: ContextTokens | None = _option(
         "N",
         "Longest prompt plus answer, in tokens; never more than the cache holds. "
         "Default: the model's context; unbounded in simulation.",
@@ -169,7 +148,7 @@ class Settings:
         "N",
         "Requests running plus queued; the next gets 429. Default 512; unbounded in simulation.",
     )
-    policy: Annotated[PolicyName, ANY_CASE] | None = _option(
+    policy: Policy | None = _option(
         "POLICY",
         "How batches are formed: deadline, continuous, waiting-ratio or static. Default deadline.",
     )
@@ -179,29 +158,27 @@ class Settings:
     gap: PositiveDuration | None = _option(
         "DURATION", "Target for the time between tokens. Default 100ms."
     )
-    waiting_served_ratio: Annotated[float, Field(ge=0, allow_inf_nan=False), AS_TEXT] | None = (
-        _option(
-            "RATIO",
-            "Pause streams to admit once waiting >= RATIO x running. Selects waiting-ratio. "
-            "Default 0.3.",
-        )
+    waiting_served_ratio: Ratio | None = _option(
+        "RATIO",
+        "Pause streams to admit once waiting >= RATIO x running. Selects waiting-ratio. "
+        "Default 0.3.",
     )
     max_waiting_tokens: CountOrZero | None = _option(
         "N",
         "Admit after this many decode steps whatever the ratio. Selects waiting-ratio. Default 20.",
     )
-    preset: Annotated[Preset, ANY_CASE] | None = _option(
+    preset: Preset | None = _option(
         "chat|offline", "Defaults for people who are waiting, or for the least total time."
     )
     prefix_cache: Switch = _option(
         None, "Compute every prompt afresh, even if its start was seen.", default=True
     )
-    replicas: _Workers | None = _option(
+    replicas: Workers | None = _option(
         "N",
         "Copies of the model, each a process on Ray with its share of the cores, or a GPU. "
         "The other settings are for each. Default: one process, without Ray.",
     )
-    ray_address: _RayAddress | None = _option(
+    ray_address: RayAddress | None = _option(
         "HOST:PORT|auto",
         "The Ray cluster to run the replicas on. Default: a Ray of their own, on this machine.",
     )
@@ -212,7 +189,7 @@ class Settings:
             if value is None:
                 value = member.default
             elif value is not member.default:
-                value = checked(OPTIONS[member.name].flag, member.type, value)
+                value = OPTIONS[member.name].parse(value)
             object.__setattr__(self, member.name, value)
 
     @classmethod
@@ -228,7 +205,7 @@ class Settings:
         for name, option in OPTIONS.items():
             text = os.environ.get(option.variable, "")
             if text.strip() and given.get(name) is None:
-                value = checked(option.variable, option.kind, text)
+                value = option.parse(text, option.variable)
                 given[name] = value if option.metavar else not value
         return cls(**given)
 
@@ -262,6 +239,5 @@ class Settings:
 
 
 OPTIONS: Mapping[str, Option] = {
-    member.name: Option(member.name, member.type, *member.metadata["option"])
-    for member in fields(Settings)
+    member.name: Option(member.name, *member.metadata["option"]) for member in fields(Settings)
 }

@@ -65,7 +65,7 @@ def test_a_busy_event_loop_accepts_many_connections_in_one_turn(serve, tiny_mode
 def test_the_command_line_loads_nothing_heavy_before_it_must():
     code = "import sys, paceline, paceline.cli.main; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
-    assert not {"fastapi", "numpy", "tokenizers", "torch"} & set(loaded)
+    assert not {"fastapi", "numpy", "pydantic", "tokenizers", "torch"} & set(loaded)
 
 
 def assert_one_line(command, words):

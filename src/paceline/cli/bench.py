@@ -11,7 +11,6 @@ import typer
 from paceline.capacity.studies.options import TrafficOptions
 from paceline.cli.options import Value, option
 from paceline.cli.traffic import Headroom, Latency, Percentile, with_traffic
-from paceline.constraints import PositiveDuration, checked
 from paceline.errors import PacelineError
 
 _INTERRUPTED = 128 + signal.SIGINT
@@ -63,6 +62,7 @@ def bench(
     from paceline.capacity.studies.bench import Bench
     from paceline.capacity.studies.budget import budget_of
     from paceline.capacity.studies.source import server_at
+    from paceline.constraints import PositiveDuration, checked
 
     remote = server_at(url, traffic.api_key)
     if no_stream and gap:

@@ -10,10 +10,9 @@ import typer
 
 from paceline.cli.options import Value, option
 from paceline.cli.traffic import ApiKey
-from paceline.constraints import checked
 from paceline.disk import replacing
 from paceline.errors import PacelineError
-from paceline.settings import Port
+from paceline.settings import OPTIONS
 
 _RUNS_HELP = "Run files, or the URL of a Paceline server for its recent past."
 
@@ -43,7 +42,7 @@ def view(
     from paceline.web.report import report_json
 
     names = runs or []
-    number = checked("--port", Port, port or 0)
+    number = OPTIONS["port"].parse(port or 0)
     if output:
         _check_page(output, names, port)
         check_output(output)

@@ -12,7 +12,6 @@ from typing import Any
 
 from paceline import textfiles
 from paceline.config import SCHEDULING_OPTIONS
-from paceline.constraints import checked
 from paceline.disk import replacing
 from paceline.errors import PacelineError
 from paceline.machine import cache_dir
@@ -66,7 +65,7 @@ class Profile:
             return cls(
                 StepCost.from_terms(_section(document, "cost")),
                 {
-                    name: checked(name, OPTIONS[name].kind, limits[name])
+                    name: OPTIONS[name].parse(limits[name], name)
                     for name in LIMITS
                     if limits.get(name) is not None
                 },
@@ -103,7 +102,7 @@ def profile_of_run(run: Run, origin: str) -> Profile:
     """The step cost that a live server had measured, with all of its settings."""
     measurement = run.measurement or {}
     settings = {
-        name: checked(name, OPTIONS[name].kind, value)
+        name: OPTIONS[name].parse(value, name)
         for name, value in run.settings.items()
         if name in SCHEDULING_OPTIONS and value is not None
     }

@@ -69,7 +69,7 @@ class Planning:
 def _fixed_and_searched(settings: Typed) -> tuple[dict[str, Any], dict[str, list[Any]]]:
     """The settings that were given one value, and those that were given several."""
     given = {
-        name: [checked(OPTIONS[name].flag, OPTIONS[name].kind, each[name]) for each in grid]
+        name: [OPTIONS[name].parse(each[name]) for each in grid]
         for name, values in settings.items()
         if (grid := combinations({name: values}))[0]
     }
