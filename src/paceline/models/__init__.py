@@ -3,6 +3,7 @@
 from paceline.models.checkpoint import Checkpoint, Layer
 from paceline.models.description import ModelDescription
 from paceline.models.model import Model, load_model
+from paceline.models.template import RenderBudget
 from paceline.models.tensors import Tensor
 from paceline.models.tokenizer import Detokenizer, Tokenizer
 
@@ -12,6 +13,7 @@ __all__ = [
     "Layer",
     "Model",
     "ModelDescription",
+    "RenderBudget",
     "Tensor",
     "Tokenizer",
     "load_model",

@@ -1,36 +1,62 @@
-"""A model's chat template. It is a stranger's program, so it runs in Jinja's sandbox."""
+"""A model's chat template. It is a stranger's program, so it runs in a process of its own.
+
+Jinja's sandbox bounds neither time nor memory, and one expression such as `9 ** 9 ** 9` would hold
+the GIL for minutes. No thread can be stopped in the middle of that, but a process can.
+"""
 
 import json
+import os
+import signal
+import subprocess
+import sys
+import threading
+import weakref
 from collections.abc import Mapping, Sequence
-from datetime import datetime
-from functools import cached_property, lru_cache
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
-import jinja2
-from jinja2.ext import Extension, loopcontrols
-from jinja2.nodes import Node
-from jinja2.parser import Parser
-from jinja2.sandbox import ImmutableSandboxedEnvironment
-
-from paceline.errors import InvalidRequest
+from paceline.errors import InvalidRequest, Unavailable
 from paceline.models.files import CHAT_TEMPLATE, read_text
+
+MAX_CPU_SECONDS = 2
+MAX_CPU_MS_PER_MESSAGE = 1
+MAX_MEMORY_BYTES = 512 * 2**20
+MAX_CHARACTERS = 500_000
+MAX_GROWTH = 4  # further characters of output for each of the input
+
+_TOO_SLOW = (
+    f"takes too long over these messages; it may use {MAX_CPU_SECONDS} s of CPU time, "
+    f"and {MAX_CPU_MS_PER_MESSAGE} ms more for each message"
+)
+
+
+@dataclass(slots=True)
+class RenderBudget:
+    """The CPU time that a request has left. One that renders many prompts uses it for them all."""
+
+    seconds: float = MAX_CPU_SECONDS
 
 
 class ChatTemplate:
-    """Renders as transformers does, since that is what the model was trained on."""
+    """Any thread may render, and waits for its turn; so an event loop must not."""
 
     def __init__(
         self, folder: Path, tokenizer_config: Mapping[str, Any], named_tokens: Mapping[str, str]
     ) -> None:
         self._sources = _find_sources(folder, tokenizer_config)
         self._named_tokens = named_tokens
+        self._worker: _Worker | None = None  # until it is needed
+        self._lock = threading.Lock()
 
     def render(
         self,
         messages: Sequence[Mapping[str, Any]],
         tools: Sequence[Mapping[str, Any]] | None,
         variables: Mapping[str, Any],
+        budget: RenderBudget | None = None,
     ) -> str:
         """The conversation as a prompt, which ends where the assistant's answer begins."""
         source = (tools and self._sources.get("tool_use")) or self._sources.get("default")
@@ -40,19 +66,28 @@ class ChatTemplate:
                 "or use an instruction-tuned model",
                 "messages",
             )
-        template = _compiled(source)
         given = {
             "add_generation_prompt": True,
             "documents": None,
             **self._named_tokens,
             **variables,
+            "messages": messages,
+            "tools": tools or None,
         }
-        try:
-            return template.render(given, messages=messages, tools=tools or None)
-        except Exception as error:  # a template can fail in every way that Python can
-            raise InvalidRequest(
-                f"the model's chat template refuses these messages: {error}", "messages"
-            ) from None
+        budget = budget or RenderBudget()
+        budget.seconds += len(messages) * MAX_CPU_MS_PER_MESSAGE / 1000
+        max_characters = MAX_CHARACTERS + MAX_GROWTH * len(json.dumps(given, default=str))
+        with self._lock:
+            # An interrupted exchange loses its worker, whose late reply would go to the next one.
+            worker, self._worker = self._worker, None
+            if not (worker and worker.is_alive()):
+                worker = _Worker()
+            text, problem, seconds = worker.ask(source, given, budget.seconds, max_characters)
+            self._worker = worker
+        budget.seconds -= seconds
+        if problem or budget.seconds < 0:
+            raise InvalidRequest(f"the model's chat template {problem or _TOO_SLOW}", "messages")
+        return text
 
     @cached_property
     def takes_tools(self) -> bool:
@@ -66,6 +101,45 @@ class ChatTemplate:
             return False
 
 
+class _Worker:
+    """A running template_worker.py. It ends with this object, or with this process."""
+
+    def __init__(self) -> None:
+        script = Path(__file__).with_name("template_worker.py")
+        try:
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", script, str(MAX_MEMORY_BYTES)],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                env=os.environ | {"PYTHONPATH": os.pathsep.join(map(str, sys.path))},
+                start_new_session=True,  # out of reach of the terminal's Ctrl-C
+            )
+        except OSError as error:
+            raise Unavailable(f"cannot start a process for the chat template: {error}") from None
+        weakref.finalize(self, _stop, self._process)
+
+    def is_alive(self) -> bool:
+        return self._process.poll() is None
+
+    def ask(self, *request: object) -> tuple[str, str, float]:
+        """The prompt, the problem if there was one, and the CPU time that it took."""
+        assert self._process.stdin and self._process.stdout
+        with suppress(BrokenPipeError):
+            self._process.stdin.write(json.dumps(request, default=str).encode() + b"\n")
+            self._process.stdin.flush()
+        if (line := self._process.stdout.readline()).endswith(b"\n"):
+            text, problem, seconds = json.loads(line)
+            return text, problem, seconds
+        if (status := self._process.wait()) == -signal.SIGPROF:
+            return "", _TOO_SLOW, 0
+        raise Unavailable(f"the chat template's process ended with status {status}; try again")
+
+
+def _stop(process: subprocess.Popen[bytes]) -> None:
+    with suppress(BrokenPipeError), process:  # which closes the pipes, and waits
+        process.kill()
+
+
 def _find_sources(folder: Path, tokenizer_config: Mapping[str, Any]) -> dict[str, str]:
     """The model's templates by name. Most have only a default one."""
     if (folder / CHAT_TEMPLATE).exists():
@@ -77,40 +151,3 @@ def _find_sources(folder: Path, tokenizer_config: Mapping[str, Any]) -> dict[str
         for entry in entries
         if isinstance(entry, dict) and isinstance(entry.get("template"), str)
     }
-
-
-@lru_cache(maxsize=16)
-def _compiled(source: str) -> jinja2.Template:
-    """Compiled on first use, so that a model with no usable template still completes text."""
-    sandbox = ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag]
-    )
-    sandbox.filters["tojson"] = _to_json
-    sandbox.globals["raise_exception"] = _refuse
-    sandbox.globals["strftime_now"] = lambda form: datetime.now().strftime(form)
-    try:
-        return sandbox.from_string(source)
-    except jinja2.TemplateSyntaxError as error:
-        raise InvalidRequest(
-            f"the model's chat template is broken at line {error.lineno}: {error.message}",
-            "messages",
-        ) from None
-
-
-class _GenerationTag(Extension):
-    """`{% generation %}` marks the assistant's words for training. Here it changes nothing."""
-
-    tags = {"generation"}  # noqa: RUF012 (Jinja declares it as a plain attribute)
-
-    def parse(self, parser: Parser) -> list[Node]:
-        parser.stream.skip()
-        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
-
-
-def _to_json(value: object, ensure_ascii: bool = False, **layout: Any) -> str:
-    """Jinja's own filter escapes for HTML, which no model was trained on."""
-    return json.dumps(value, ensure_ascii=ensure_ascii, **layout)
-
-
-def _refuse(reason: str) -> NoReturn:
-    raise jinja2.TemplateError(reason)

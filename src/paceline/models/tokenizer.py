@@ -12,7 +12,7 @@ import tokenizers
 from paceline.errors import InvalidRequest, PacelineError
 from paceline.models import files
 from paceline.models.control_tokens import ControlTokens
-from paceline.models.template import ChatTemplate
+from paceline.models.template import ChatTemplate, RenderBudget
 
 # Byte-level BPE writes a printable byte as itself, and the others as U+0100 and up, in order.
 _PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
@@ -29,23 +29,19 @@ class Detokenizer:
     An answer continues its prompt, so a space at its start is kept.
     """
 
-    __slots__ = ("_pending", "_token_bytes")
+    __slots__ = ("_decoder", "_token_bytes")
 
     def __init__(self, token_bytes: Callable[[int], bytes]) -> None:
         self._token_bytes = token_bytes
-        self._pending = b""
+        self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
 
     def push(self, token: int) -> str:
         """The text that this token completes. Bytes that form no character give U+FFFD."""
-        data = self._pending + self._token_bytes(token)
-        text, used = codecs.utf_8_decode(data, "replace", False)
-        self._pending = data[used:]
-        return text
+        return self._decoder.decode(self._token_bytes(token))
 
     def flush(self) -> str:
         """What was held back, now that no token will complete it."""
-        pending, self._pending = self._pending, b""
-        return pending.decode(errors="replace")
+        return self._decoder.decode(b"", final=True)
 
 
 class Tokenizer:
@@ -102,6 +98,7 @@ class Tokenizer:
         messages: Sequence[Mapping[str, Any]],
         tools: Sequence[Mapping[str, Any]] | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
+        budget: RenderBudget | None = None,
     ) -> list[int]:
         """A conversation. Only the template makes control tokens, the start token included.
 
@@ -124,7 +121,8 @@ class Tokenizer:
         # Templates test whether a key is there, and would print a null as "None".
         given = [{key: item for key, item in m.items() if item is not None} for m in messages]
         try:
-            prompt = self._template.render(*controls.hide([given, tools, variables]))
+            given, tools, variables = controls.hide([given, tools, variables])
+            prompt = self._template.render(given, tools, variables, budget)
         except RecursionError:
             raise InvalidRequest("the request is nested too deeply", "messages") from None
         except InvalidRequest as error:  # its message may quote the user

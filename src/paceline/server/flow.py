@@ -28,18 +28,22 @@ _FEW_LOGPROBS = 256
 
 # One thread, so that a burst of long prompts takes at most one core from the batch.
 _text_worker = ThreadPoolExecutor(1, "paceline-text")
-_reply_worker = ThreadPoolExecutor(1, "paceline-reply")  # so that no stream waits for those prompts
+_chat_worker = ThreadPoolExecutor(1, "paceline-chat")  # so that no short chat waits for those
+_reply_worker = ThreadPoolExecutor(1, "paceline-reply")  # and no stream either
 
 _Result = TypeVar("_Result")
 
 
-async def text_work(request: Request, work: Callable[[], _Result], long: bool) -> _Result:
-    """Parse and tokenise: off the event loop if it is `long`."""
-    if not long:
+async def text_work(
+    request: Request, work: Callable[[], _Result], long: bool, chat: bool = False
+) -> _Result:
+    """Parse and tokenise: off the event loop if it is `long`, or may render the `chat` template."""
+    if not (long or chat):
         return work()
+    worker = _text_worker if long else _chat_worker
     pending = [work]
     try:
-        return await unless_client_leaves(request, _text_worker.submit(lambda: pending.pop()()))
+        return await unless_client_leaves(request, worker.submit(lambda: pending.pop()()))
     finally:
         pending.clear()  # cancelled work stays in the worker's queue, and would keep its body there
 
@@ -62,7 +66,7 @@ class Flow:
         self._relay = relay
 
     async def serve(
-        self, request: Request, translate: Callable[[bytes, float], Exchange]
+        self, request: Request, translate: Callable[[bytes, float], Exchange], chat: bool = False
     ) -> Response:
         """`translate` takes the body, and when it was received on the monotonic clock."""
         received = time.monotonic()
@@ -70,7 +74,7 @@ class Flow:
             body = await read_body(request)
             self._engine.check_room()  # under overload, spend nothing on one that gets no place
             long = len(body) > SHORT_BODY_BYTES
-            exchange = await text_work(request, lambda: translate(body, received), long)
+            exchange = await text_work(request, lambda: translate(body, received), long, chat)
             return await self._answer(request, exchange)
         except Overloaded:
             self._engine.history.add_refusal(time.monotonic())

@@ -6,7 +6,7 @@ Whatever comes after the text is computed again for each question, so that part 
 from dataclasses import dataclass
 
 from paceline.errors import InvalidRequest
-from paceline.models import Tokenizer
+from paceline.models import RenderBudget, Tokenizer
 from paceline.protocols.decisions.requests import (
     AnyQuestion,
     ChoiceQuestion,
@@ -56,6 +56,7 @@ class Encoder:
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
+        self._budget = RenderBudget()
         # Two prompts that differ only in their question show where the cut falls.
         one, other = self._encode("-", "a"), self._encode("-", "b")
         self._before_cut = next((i for i, token in enumerate(one) if token != other[i]), 0)
@@ -70,6 +71,8 @@ class Encoder:
     def _encode(self, state: str, question: str) -> list[int]:
         message = {"role": "user", "content": FRAME.format(state=state, question=question)}
         try:
-            return self._tokenizer.encode_chat([message], None, {"enable_thinking": False})
+            return self._tokenizer.encode_chat(
+                [message], None, {"enable_thinking": False}, self._budget
+            )
         except InvalidRequest as error:
             raise InvalidRequest(f"a decision is put to the model as a chat, but {error}") from None

@@ -29,7 +29,7 @@ class DecisionRoutes:
 
     async def decide(self, request: Request) -> Response:
         """Answer yes/no, choice and score questions about one text, with probabilities."""
-        return await self._flow.serve(request, self._exchange)
+        return await self._flow.serve(request, self._exchange, chat=True)
 
     def _exchange(self, body: bytes, received: float) -> Exchange:
         request_id = f"decision-{secrets.token_hex(12)}"

@@ -42,7 +42,7 @@ class OpenAIRoutes:
 
     async def chat_completions(self, request: Request) -> Response:
         """Answer a conversation, in the model's own chat template."""
-        return await self._flow.serve(request, partial(self._exchange, CHAT))
+        return await self._flow.serve(request, partial(self._exchange, CHAT), chat=True)
 
     async def completions(self, request: Request) -> Response:
         """Continue a text or a list of token ids, or several of them."""

@@ -42,5 +42,5 @@ def token_routes(engine: Engine) -> APIRouter:
 async def _serve(request: Request, answer: Callable[[dict[str, Any]], str]) -> Response:
     body = await read_body(request)
     long = len(body) > SHORT_BODY_BYTES
-    text = await text_work(request, lambda: answer(read_object(body)), long)
+    text = await text_work(request, lambda: answer(read_object(body)), long, chat=True)
     return Response(text, media_type="application/json")
