@@ -9,7 +9,7 @@ set_target_properties(kernels PROPERTIES POSITION_INDEPENDENT_CODE ON CXX_VISIBI
 target_compile_features(kernels PUBLIC cxx_std_17)
 target_link_libraries(kernels PUBLIC Threads::Threads)
 
-# A compiler that fused multiplies and adds where it liked could round one tile unlike another.
+# If the compiler chose where to fuse a multiply and an add, two tile sizes could round differently.
 target_compile_options(kernels PRIVATE -ffp-contract=off -fno-math-errno ${PACELINE_WARNINGS})
 
 # Only these files may use newer instructions, and dispatch.cpp decides which of them runs.

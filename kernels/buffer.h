@@ -12,7 +12,7 @@ namespace paceline {
 template <class Value>
 class Buffer {
  public:
-  // Room for `count` values, aligned to a cache line. Growing sets them all to zero.
+  // At least `count` values, aligned to a cache line. Growing sets them all to zero.
   Value* reserve(size_t count) {
     if (count > count_) {
       Value* larger = static_cast<Value*>(::operator new(count * sizeof(Value), kAlignment));

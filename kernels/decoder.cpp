@@ -9,9 +9,9 @@ namespace paceline {
 namespace {
 
 constexpr int kReadoutsAtOnce = 64;  // bounds the memory for logits
-constexpr int kTasksPerThread = 8;   // so that a thread that falls behind can be helped
+constexpr int kTasksPerThread = 8;   // so that there is work to steal from a slow thread
 constexpr int kTaskBytes = 64 << 10;
-constexpr int kLeastTaskRows = 24;  // fewer rows do not pay for reading a panel again
+constexpr int kMinTaskRows = 24;  // fewer rows do not pay for reading a panel again
 constexpr int kOperandCacheBytes = 192 << 10;
 
 int panels_for(int outputs) { return divide_up(outputs, kWidth); }
@@ -40,6 +40,8 @@ Weights checked(Weights weights, const Shape& shape) {
   };
   const int hidden = shape.hidden_size, queries = shape.heads * shape.head_dim;
   const int projected = panels_for(queries) + 2 * panels_for(shape.kv_heads * shape.head_dim);
+  require(weights.embedding.bytes == weights.embedding.value_bytes() * shape.vocab_size * hidden,
+          "the embedding does not have the shape that the model implies");
   require(!weights.layers.empty(), "a model needs a layer");
   for (const Layer& layer : weights.layers) {
     check_vector(layer.attention_norm, hidden);
@@ -85,7 +87,7 @@ std::vector<Reading> Decoder::run(const Step& step) {
     require(readout.index >= 0 && readout.index < tokens, "a readout is outside the step");
     Sampler::check(readout, shape_.vocab_size);
   }
-  charged_until_ = std::chrono::steady_clock::now();
+  timed_until_ = std::chrono::steady_clock::now();
   attention_.begin(step);
   if (tokens == 0) return {};
 
@@ -96,7 +98,8 @@ std::vector<Reading> Decoder::run(const Step& step) {
   }
   std::vector<Reading> readings(readouts);
   for (int first = 0; first < readouts; first += kReadoutsAtOnce) {
-    read_out(&step.readouts[first], std::min(kReadoutsAtOnce, readouts - first), &readings[first]);
+    logits_and_sample(&step.readouts[first], std::min(kReadoutsAtOnce, readouts - first),
+                      &readings[first]);
   }
   return readings;
 }
@@ -112,56 +115,58 @@ void Decoder::embed(const std::vector<int>& tokens) {
 void Decoder::attention(int index, int tokens) {
   const Layer& layer = weights_.layers[index];
   query_key_value_.reserve(tokens, layer.query_key_value.panels * kWidth);
-  encode(layer.query_key_value, tokens, [&](int token, int thread) {
+  prepare_operand(layer.query_key_value, tokens, [&](int token, int thread) {
     return normalized(hidden_[token], layer.attention_norm, thread);
   });
-  multiply(layer.query_key_value, tokens, Finish::kStore, query_key_value_);
+  multiply(layer.query_key_value, tokens, Epilogue::kStore, query_key_value_);
 
   for_each_row(tokens, [&](int token, int thread) {
-    attention_.prepare(index, layer, token, query_key_value_[token], thread);
+    attention_.rope_and_store_kv(index, layer, token, query_key_value_[token], thread);
   });
   attention_.attend(index);
-  charge(spent_.attention);
+  add_elapsed(timings_.attention);
 
-  encode(layer.attention_output, tokens, [&](int token, int thread) {
-    attention_.collect(token, scratch_[thread], thread);
+  prepare_operand(layer.attention_output, tokens, [&](int token, int thread) {
+    attention_.merge_heads(token, scratch_[thread], thread);
     std::fill(scratch_[thread] + shape_.heads * shape_.head_dim, scratch_[thread + 1], 0.0f);
     return scratch_[thread];
   });
-  multiply(layer.attention_output, tokens, Finish::kAdd, hidden_);
+  multiply(layer.attention_output, tokens, Epilogue::kAdd, hidden_);
 }
 
 void Decoder::mlp(const Layer& layer, int tokens) {
-  inner_.reserve(tokens, layer.down.inputs);  // no product writes its last padding, which stays 0
-  encode(layer.gate_up, tokens,
-         [&](int token, int thread) { return normalized(hidden_[token], layer.mlp_norm, thread); });
-  multiply(layer.gate_up, tokens, Finish::kGate, inner_);
-  encode(layer.down, tokens, [&](int token, int) { return inner_[token]; });
-  multiply(layer.down, tokens, Finish::kAdd, hidden_);
+  inner_.reserve(tokens, layer.down.inputs);  // the padding is never written, and so stays 0
+  prepare_operand(layer.gate_up, tokens, [&](int token, int thread) {
+    return normalized(hidden_[token], layer.mlp_norm, thread);
+  });
+  multiply(layer.gate_up, tokens, Epilogue::kGate, inner_);
+  prepare_operand(layer.down, tokens, [&](int token, int) { return inner_[token]; });
+  multiply(layer.down, tokens, Epilogue::kAdd, hidden_);
 }
 
 // The output layer is the largest matrix, so only the tokens that are read out go through it.
-void Decoder::read_out(const Readout* readouts, int count, Reading* readings) {
-  logits_.reserve(count, (weights_.output.panels | 1) * kWidth);  // odd, to spread over cache sets
-  encode(weights_.output, count, [&](int i, int thread) {
+void Decoder::logits_and_sample(const Readout* readouts, int count, Reading* readings) {
+  // With an odd stride, the rows do not all compete for the same sets of the CPU's cache.
+  logits_.reserve(count, (weights_.output.panels | 1) * kWidth);
+  prepare_operand(weights_.output, count, [&](int i, int thread) {
     return normalized(hidden_[readouts[i].index], weights_.final_norm, thread);
   });
-  multiply(weights_.output, count, Finish::kStore, logits_);
+  multiply(weights_.output, count, Epilogue::kStore, logits_);
 
-  std::atomic<const char*> fault{nullptr};
+  std::atomic<const char*> error{nullptr};
   pool_.run(count, [&](int i, int thread) {
     try {
       if (auto reading = samplers_[thread].read(logits_[i], readouts[i])) {
         readings[i] = std::move(*reading);
       } else {
-        fault = "the model's logits are not finite numbers, or a mask allows no token";
+        error = "the model's logits are not finite numbers, or a mask allows no token";
       }
     } catch (const std::bad_alloc&) {
-      fault = "there is no memory left to sample with";
+      error = "there is no memory left to sample with";
     }
   });
-  charge(spent_.sampling);
-  if (fault) throw std::runtime_error(fault);
+  add_elapsed(timings_.sampling);
+  if (error) throw std::runtime_error(error);
 }
 
 template <class Body>
@@ -176,44 +181,45 @@ void Decoder::for_each_row(int rows, const Body& body) {
 
 // Makes the input of a product with `matrix`. source(row, thread) gives a row, padded with zeros.
 template <class Source>
-void Decoder::encode(const Matrix& matrix, int rows, const Source& source) {
+void Decoder::prepare_operand(const Matrix& matrix, int rows, const Source& source) {
   operands_.reserve(rows, operand_bytes(matrix.format, matrix.inputs));
   for_each_row(rows, [&](int row, int thread) {
-    kernels_.encode(matrix.format, source(row, thread), matrix.inputs, operands_[row]);
+    kernels_.prepare_operand(matrix.format, source(row, thread), matrix.inputs, operands_[row]);
   });
-  charge(spent_.rest);
+  add_elapsed(timings_.rest);
 }
 
 const float* Decoder::normalized(const float* hidden, const std::vector<float>& norm, int thread) {
-  kernels_.normalize(hidden, norm.data(), shape_.hidden_size, shape_.norm_eps, scratch_[thread]);
+  kernels_.rms_norm(hidden, norm.data(), shape_.hidden_size, shape_.norm_eps, scratch_[thread]);
   std::fill(scratch_[thread] + norm.size(), scratch_[thread + 1], 0.0f);
   return scratch_[thread];
 }
 
-// Tasks are runs of panels, in pairs so that a gate stays with its up. Rows are cut too when they
-// would not stay in the cache between one panel and the next, or when there are too few panels to
-// go round.
-void Decoder::multiply(const Matrix& matrix, int rows, Finish finish, const Rows<float>& outputs) {
+// A task takes an even number of panels, so that a gate panel stays with its up panel. The rows are
+// split as well if they would not stay in the CPU's cache from one panel to the next, or if there
+// are too few panels to keep every thread busy.
+void Decoder::multiply(const Matrix& matrix, int rows, Epilogue epilogue,
+                       const Rows<float>& outputs) {
   const int wanted = kTasksPerThread * pool_.threads();
   const int fitting = kTaskBytes / panel_bytes(matrix.format, matrix.inputs);
   const int panels = round_up(std::max(1, std::min(fitting, matrix.panels / wanted)), 2);
   const int runs = divide_up(matrix.panels, panels);
   const int cuts =
       std::max<int>(divide_up(wanted, runs), rows * operands_.stride() / kOperandCacheBytes + 1);
-  const int task_rows = round_up(divide_up(rows, cuts), kLeastTaskRows);
+  const int task_rows = round_up(divide_up(rows, cuts), kMinTaskRows);
 
   pool_.run(runs * divide_up(rows, task_rows), [&](int task, int) {
     const int row = task / runs * task_rows, panel = task % runs * panels;
     kernels_.multiply({matrix, panel, std::min(panel + panels, matrix.panels), operands_[row],
-                       std::min(task_rows, rows - row), finish, outputs[row], outputs.stride()});
+                       std::min(task_rows, rows - row), epilogue, outputs[row], outputs.stride()});
   });
-  charge(spent_.matmul);
+  add_elapsed(timings_.matmul);
 }
 
-void Decoder::charge(double& account) {
+void Decoder::add_elapsed(double& seconds) {
   const auto now = std::chrono::steady_clock::now();
-  account += std::chrono::duration<double>(now - charged_until_).count();
-  charged_until_ = now;
+  seconds += std::chrono::duration<double>(now - timed_until_).count();
+  timed_until_ = now;
 }
 
 }  // namespace paceline

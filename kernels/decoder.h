@@ -1,4 +1,4 @@
-// One step of a dense decoder: tokens in, readings out.
+// One step of a dense decoder: tokens in, sampled tokens and logprobs out.
 #pragma once
 
 #include <chrono>
@@ -8,33 +8,33 @@
 
 namespace paceline {
 
-// Seconds spent so far.
-struct Spent {
+// Seconds spent so far on each kind of work.
+struct Timings {
   double matmul = 0, attention = 0, rest = 0, sampling = 0;
 };
 
-// Runs one step at a time. It borrows the matrices and the cache.
+// Runs one step at a time. It borrows the embedding, the matrices and the cache.
 class Decoder {
  public:
   Decoder(Shape shape, Weights weights, Cache cache, const Kernels& kernels, int threads);
 
   std::vector<Reading> run(const Step& step);
 
-  const Spent& spent() const { return spent_; }
+  const Timings& timings() const { return timings_; }
 
  private:
   void embed(const std::vector<int>& tokens);
   void attention(int layer, int tokens);
   void mlp(const Layer& layer, int tokens);
-  void read_out(const Readout* readouts, int count, Reading* readings);
+  void logits_and_sample(const Readout* readouts, int count, Reading* readings);
 
   template <class Body>
   void for_each_row(int rows, const Body& body);
   template <class Source>
-  void encode(const Matrix& matrix, int rows, const Source& source);
+  void prepare_operand(const Matrix& matrix, int rows, const Source& source);
   const float* normalized(const float* hidden, const std::vector<float>& norm, int thread);
-  void multiply(const Matrix& matrix, int rows, Finish finish, const Rows<float>& outputs);
-  void charge(double& account);
+  void multiply(const Matrix& matrix, int rows, Epilogue epilogue, const Rows<float>& outputs);
+  void add_elapsed(double& seconds);
 
   const Shape shape_;
   const Weights weights_;
@@ -48,8 +48,8 @@ class Decoder {
   Rows<float> scratch_;                           // [thread]
   Rows<std::byte> operands_;                      // the input of the next product
 
-  Spent spent_;
-  std::chrono::steady_clock::time_point charged_until_;
+  Timings timings_;
+  std::chrono::steady_clock::time_point timed_until_;
 };
 
 }  // namespace paceline

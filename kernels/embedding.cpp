@@ -1,7 +1,5 @@
 #include "embedding.h"
 
-#include <unistd.h>
-
 #include <cmath>
 #include <cstring>
 
@@ -23,24 +21,18 @@ float from_half(uint16_t bits) {
   return bits >> 15 ? -size : size;
 }
 
-void read_all(const Embedding& table, int token, size_t bytes, void* out) {
-  if (pread(table.descriptor, out, bytes, table.offset + token * bytes) != ssize_t(bytes)) {
-    throw std::runtime_error("the model's weights file has changed or cannot be read");
-  }
-}
-
 }  // namespace
 
 void read_embedding(const Embedding& table, int token, int size, float* out) {
+  const std::byte* row = table.data + table.value_bytes() * size * token;
   if (table.type == Embedding::Type::kFloat32) {
-    return read_all(table, token, size * sizeof(float), out);
+    std::memcpy(out, row, size * sizeof(float));
+    return;
   }
-  std::vector<uint16_t> stored(size);
-  read_all(table, token, size * sizeof(uint16_t), stored.data());
-  if (table.type == Embedding::Type::kBfloat16) {
-    for (int i = 0; i < size; ++i) out[i] = from_bfloat(stored[i]);
-  } else {
-    for (int i = 0; i < size; ++i) out[i] = from_half(stored[i]);
+  for (int i = 0; i < size; ++i) {
+    uint16_t bits;
+    std::memcpy(&bits, row + i * sizeof bits, sizeof bits);
+    out[i] = table.type == Embedding::Type::kBfloat16 ? from_bfloat(bits) : from_half(bits);
   }
 }
 

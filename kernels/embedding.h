@@ -1,11 +1,11 @@
-// Reads a token's vector from the checkpoint.
+// Looks up a token's vector.
 #pragma once
 
 #include "model.h"
 
 namespace paceline {
 
-// Writes `size` floats, or throws if the file can no longer be read.
+// Writes `size` floats.
 void read_embedding(const Embedding& table, int token, int size, float* out);
 
 }  // namespace paceline

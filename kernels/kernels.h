@@ -8,11 +8,11 @@
 
 namespace paceline {
 
-// What becomes of a product's outputs.
-enum class Finish {
+// What a product does with its outputs.
+enum class Epilogue {
   kStore,
   kAdd,   // to what is there: a residual connection
-  kGate,  // panels alternate between gate and up, and each two give one of silu(gate) * up
+  kGate,  // SwiGLU: a panel of gate and the next, of up, give silu(gate) * up
 };
 
 // Some rows times some of a matrix's panels.
@@ -21,12 +21,12 @@ struct Product {
   int first_panel, end_panel;
   const std::byte* operands;
   int rows;
-  Finish finish;
+  Epilogue epilogue;
   float* outputs;
   size_t output_stride;
 };
 
-// One head's share of one layer in the KV cache. In each block it holds keys as [value][position]
+// One head of one layer in the KV cache. In each block it holds keys as [value][position]
 // and then values as [position][value], so that both of attention's products run along lanes.
 struct CacheHead {
   std::byte* base;
@@ -36,11 +36,12 @@ struct CacheHead {
   int width;  // head_dim, rounded up to whole vectors
 };
 
-// Attention takes positions in fixed segments and merges them in order, so the result is the same
-// whether one thread takes them all or each goes to another.
+// Attention splits the positions into fixed segments, as flash decoding does, and merges their
+// partial results in order. So the result is the same on one thread as on many.
 constexpr int kSegment = 128;
 
-// A softmax over some segments: `width` weighted values, not yet divided, then these two.
+// A partial result is `width` weighted values, not yet divided by the softmax's sum, followed by
+// the largest score and that sum.
 enum { kPartialMax, kPartialSum };
 static constexpr int partial_floats(int width) { return width + kWidth; }
 
@@ -55,7 +56,7 @@ struct Attention {
   float* scratch;   // kSegment floats and a partial for each query
 };
 
-constexpr int kTallyChunk = 256;
+constexpr int kSumChunk = 256;
 
 // Arrays of floats are padded to whole vectors unless they are said not to be.
 struct Kernels {
@@ -63,26 +64,27 @@ struct Kernels {
 
   // Packs 16 rows of `inputs` weights.
   void (*pack)(Format format, const float* rows, int inputs, std::byte* panel);
-  void (*encode)(Format format, const float* row, int inputs, std::byte* operand);
+  // Quantizes a row of activations for an int8 matrix, and copies it for any other.
+  void (*prepare_operand)(Format format, const float* row, int inputs, std::byte* operand);
   void (*multiply)(const Product& product);
 
   // RMS norm of `size` values. The padding holds zeros.
-  void (*normalize)(const float* row, const float* weights, int size, float epsilon, float* out);
-  // Rotary position of one head, times `scale`. `turn` is cosines, then sines. No padding.
-  void (*rotate)(const float* head, const float* turn, int head_dim, float scale, float* out);
-  void (*remember)(const CacheHead& cache, int block, int slot, const float* key,
+  void (*rms_norm)(const float* row, const float* weights, int size, float epsilon, float* out);
+  // Rotary embedding of one head, times `scale`. `cos_sin` is cosines, then sines. No padding.
+  void (*rope)(const float* head, const float* cos_sin, int head_dim, float scale, float* out);
+  void (*store_kv)(const CacheHead& cache, int block, int slot, const float* key,
                    const float* value);
   void (*attend)(const Attention& attention);
-  // Merges `count` partials into the first, and divides. `out` gets `width` values.
-  void (*conclude)(float* partials, int count, size_t stride, int width, float* out);
+  // Merges `count` partials into the first, and writes its `width` values divided by its sum.
+  void (*merge_partials)(float* partials, int count, size_t stride, int width, float* out);
 
   float (*maximum)(const float* values, int count);
   // out = exp((values - shift) * scale), where no value is above `shift`.
   void (*exponentiate)(const float* values, int count, float shift, float scale, float* out);
   // The sum of the values that reach `floor`, in all and for each chunk.
-  double (*tally)(const float* values, int count, float floor, float* chunk_sums);
+  double (*sum_at_least)(const float* values, int count, float floor, float* chunk_sums);
 
-  // The machine's ceilings. They return something so that they cannot be optimised away.
+  // For the benchmarks' roofline. They return something so that they cannot be optimised away.
   int (*only_read)(const std::byte* data, size_t bytes);
   int (*only_multiply)(int64_t multiply_adds);
 };

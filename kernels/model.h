@@ -23,12 +23,14 @@ struct Shape {
   std::vector<float> rope_frequencies;
 };
 
-// The rows of the checkpoint's own table are read when needed, so it takes no memory.
+// A row for each token, in the checkpoint's own type, so that no quantization touches it.
 struct Embedding {
   enum class Type { kBfloat16, kFloat16, kFloat32 };
-  int descriptor;
-  int64_t offset;
   Type type;
+  const std::byte* data;
+  size_t bytes;
+
+  size_t value_bytes() const { return type == Type::kFloat32 ? 4 : 2; }
 };
 
 // Vectors are padded with zeros to whole `Floats`. Those that a family lacks are empty.

@@ -6,7 +6,8 @@
 namespace paceline {
 namespace {
 
-constexpr int kTileTokens = 16;  // that share one reading of the keys; it must divide kSegment
+// A tile's tokens read the keys once for all of them. It must divide kSegment.
+constexpr int kTileTokens = 16;
 constexpr int kTasksPerThread = 4;
 constexpr size_t kPageBytes = 4096;
 
@@ -45,12 +46,12 @@ void PagedAttention::begin(const Step& step) {
   const int tokens = tokens_.size(), half = shape_.head_dim / 2;
   queries_.reserve(size_t{1} * shape_.heads * tokens, width_);
   partials_.reserve(size_t{1} * shape_.kv_heads * partials_per_head_, partial_floats(width_));
-  turns_.reserve(tokens, shape_.head_dim);
+  cos_sin_.reserve(tokens, shape_.head_dim);
   for (int token = 0; token < tokens; ++token) {
     for (int i = 0; i < half; ++i) {
       const float angle = tokens_[token].position * shape_.rope_frequencies[i];
-      turns_[token][i] = std::cos(angle);
-      turns_[token][half + i] = std::sin(angle);
+      cos_sin_[token][i] = std::cos(angle);
+      cos_sin_[token][half + i] = std::sin(angle);
     }
   }
 }
@@ -75,8 +76,9 @@ void PagedAttention::check(const Step& step) const {
   }
 }
 
-// A tile that would be too large a share of the work is halved, and a single token that still is
-// gives each segment a task of its own. So one long request keeps many threads busy.
+// Work is counted in pairs of a query and a key. A tile with more than its fair part is halved. If
+// even one token has more, each of its segments becomes a task, so that one long request can keep
+// many threads busy.
 void PagedAttention::plan(const Step& step) {
   tokens_.clear();
   tasks_.clear();
@@ -103,17 +105,17 @@ void PagedAttention::plan(const Step& step) {
 
 void PagedAttention::plan_tile(int first_token, int tokens, bool by_segment) {
   const int segments = tokens_[first_token].position / kSegment + 1;
-  const int pieces = by_segment ? segments : 1;
+  const int splits = by_segment ? segments : 1;
   for (int kv_head = 0; kv_head < shape_.kv_heads; ++kv_head) {
-    for (int piece = 0; piece < pieces; ++piece) {
-      tasks_.push_back({first_token, tokens, kv_head, piece, by_segment ? piece + 1 : segments,
-                        partials_per_head_ + piece * queries_per_token_});
+    for (int split = 0; split < splits; ++split) {
+      tasks_.push_back({first_token, tokens, kv_head, split, by_segment ? split + 1 : segments,
+                        partials_per_head_ + split * queries_per_token_});
     }
   }
   for (int token = first_token; token < first_token + tokens; ++token) {
     tokens_[token].first_partial = partials_per_head_;
-    tokens_[token].pieces = pieces;
-    partials_per_head_ += pieces * queries_per_token_;
+    tokens_[token].splits = splits;
+    partials_per_head_ += splits * queries_per_token_;
   }
 }
 
@@ -123,15 +125,15 @@ CacheHead PagedAttention::head(int layer, int kv_head) const {
 }
 
 const float* PagedAttention::normalized(const float* head, const std::vector<float>& norm,
-                                        float* spare) const {
+                                        float* scratch) const {
   if (norm.empty()) return head;
-  std::fill(std::copy_n(head, shape_.head_dim, spare), spare + width_, 0.0f);
-  kernels_.normalize(spare, norm.data(), shape_.head_dim, shape_.norm_eps, spare);
-  return spare;
+  std::fill(std::copy_n(head, shape_.head_dim, scratch), scratch + width_, 0.0f);
+  kernels_.rms_norm(scratch, norm.data(), shape_.head_dim, shape_.norm_eps, scratch);
+  return scratch;
 }
 
-void PagedAttention::prepare(int layer, const Layer& weights, int token, float* query_key_value,
-                             int thread) {
+void PagedAttention::rope_and_store_kv(int layer, const Layer& weights, int token,
+                                       float* query_key_value, int thread) {
   const int head_dim = shape_.head_dim, position = tokens_[token].position;
   const std::vector<float>& bias = weights.query_key_value_bias;
   for (size_t i = 0; i < bias.size(); ++i) query_key_value[i] += bias[i];
@@ -139,18 +141,18 @@ void PagedAttention::prepare(int layer, const Layer& weights, int token, float* 
   const float* keys = queries + round_up(shape_.heads * head_dim, kWidth);
   const float* values = keys + round_up(shape_.kv_heads * head_dim, kWidth);
 
-  float *key = scratch_[thread], *value = key + width_, *spare = value + width_;
-  std::fill(key, spare, 0.0f);
+  float *key = scratch_[thread], *value = key + width_, *scratch = value + width_;
+  std::fill(key, scratch, 0.0f);
   const float scale = 1 / std::sqrt(float(head_dim));
   for (int kv_head = 0; kv_head < shape_.kv_heads; ++kv_head) {
     for (int q = 0; q < queries_per_token_; ++q, queries += head_dim) {
-      kernels_.rotate(normalized(queries, weights.query_norm, spare), turns_[token], head_dim,
-                      scale, queries_[(kv_head * tokens_.size() + token) * queries_per_token_ + q]);
+      kernels_.rope(normalized(queries, weights.query_norm, scratch), cos_sin_[token], head_dim,
+                    scale, queries_[(kv_head * tokens_.size() + token) * queries_per_token_ + q]);
     }
-    kernels_.rotate(normalized(keys + kv_head * head_dim, weights.key_norm, spare), turns_[token],
-                    head_dim, 1, key);
+    kernels_.rope(normalized(keys + kv_head * head_dim, weights.key_norm, scratch), cos_sin_[token],
+                  head_dim, 1, key);
     std::copy_n(values + kv_head * head_dim, head_dim, value);
-    kernels_.remember(head(layer, kv_head), tokens_[token].blocks[position / kWidth],
+    kernels_.store_kv(head(layer, kv_head), tokens_[token].blocks[position / kWidth],
                       position % kWidth, key, value);
   }
 }
@@ -168,13 +170,13 @@ void PagedAttention::attend(int layer) {
   });
 }
 
-void PagedAttention::collect(int token, float* out, int thread) {
+void PagedAttention::merge_heads(int token, float* out, int thread) {
   const Token& results = tokens_[token];
   for (size_t kv_head = 0; kv_head < size_t(shape_.kv_heads); ++kv_head) {
     for (int q = 0; q < queries_per_token_; ++q) {
-      kernels_.conclude(partials_[kv_head * partials_per_head_ + results.first_partial + q],
-                        results.pieces, queries_per_token_ * partials_.stride(), width_,
-                        scratch_[thread]);
+      kernels_.merge_partials(partials_[kv_head * partials_per_head_ + results.first_partial + q],
+                              results.splits, queries_per_token_ * partials_.stride(), width_,
+                              scratch_[thread]);
       out = std::copy_n(scratch_[thread], shape_.head_dim, out);
     }
   }

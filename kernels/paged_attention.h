@@ -22,23 +22,24 @@ class PagedAttention {
  public:
   PagedAttention(const Shape& shape, int layers, Cache cache, const Kernels& kernels, Pool& pool);
 
-  // Checks the step's blocks, makes its copies and plans the work that every layer repeats.
+  // Checks the step's blocks, makes its block copies, and plans the tasks that every layer runs.
   void begin(const Step& step);
 
-  // Turns a token's queries and keys by its position, and saves its keys and values.
-  void prepare(int layer, const Layer& weights, int token, float* query_key_value, int thread);
+  // Applies the rotary embedding to a token's queries and keys, and caches its keys and values.
+  void rope_and_store_kv(int layer, const Layer& weights, int token, float* query_key_value,
+                         int thread);
 
-  // Runs once every token is prepared, because a row may read blocks that another row writes.
+  // Runs once every token is cached, because a row may read blocks that another row writes.
   void attend(int layer);
 
-  // Writes a token's heads side by side.
-  void collect(int token, float* out, int thread);
+  // Merges a token's partial results, and writes its heads side by side.
+  void merge_heads(int token, float* out, int thread);
 
  private:
   struct Token {
     const int* blocks;
     int position;
-    int first_partial, pieces;  // its results: one piece, or one for each segment
+    int first_partial, splits;  // 1 split, or one for each segment
   };
 
   struct Task {
@@ -51,7 +52,7 @@ class PagedAttention {
   void plan(const Step& step);
   void plan_tile(int first_token, int tokens, bool by_segment);
   CacheHead head(int layer, int kv_head) const;
-  const float* normalized(const float* head, const std::vector<float>& norm, float* spare) const;
+  const float* normalized(const float* head, const std::vector<float>& norm, float* scratch) const;
 
   const Shape& shape_;
   const Cache cache_;
@@ -63,7 +64,7 @@ class PagedAttention {
   std::vector<Token> tokens_;
   std::vector<Task> tasks_;
   int partials_per_head_ = 0;
-  Rows<float> turns_;     // [token]: cosines and sines
+  Rows<float> cos_sin_;   // [token]: cosines and sines
   Rows<float> queries_;   // [kv head][token][query]
   Rows<float> partials_;  // [kv head][partial]
   Rows<float> scratch_;   // [thread]

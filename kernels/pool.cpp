@@ -38,15 +38,15 @@ void Signal::wait(Condition holds) {
 
 void Signal::notify() {
   if (sleepers_ == 0) return;
-  // A counted sleeper holds the mutex until it really sleeps, so this cannot slip past it.
+  // A waiter holds the mutex from counting itself until it sleeps, so it cannot miss this wake-up.
   std::unique_lock<std::mutex>{mutex_}.unlock();
   changed_.notify_all();
 }
 
-Pool::Pool(int threads) : shares_(threads) {
+Pool::Pool(int threads) : ranges_(threads) {
   try {
     for (int thread = 1; thread < threads; ++thread) {
-      workers_.emplace_back([this, thread] { serve(thread); });
+      workers_.emplace_back([this, thread] { work(thread); });
     }
   } catch (...) {
     stop();
@@ -70,31 +70,31 @@ void Pool::launch(int tasks, const void* body, Call call) {
   body_ = body;
   call_ = call;
   unfinished_ = tasks;
-  const int sharers = tasks < threads() ? tasks : threads();
-  for (int i = 0, begin = 0; i < sharers; begin = shares_[i++].end) {
-    shares_[i].end = static_cast<int>(int64_t{tasks} * (i + 1) / sharers);
-    shares_[i].unclaimed = shares_[i].end - begin;
+  const int busy_threads = tasks < threads() ? tasks : threads();
+  for (int i = 0, begin = 0; i < busy_threads; begin = ranges_[i++].end) {
+    ranges_[i].end = static_cast<int>(int64_t{tasks} * (i + 1) / busy_threads);
+    ranges_[i].unclaimed = ranges_[i].end - begin;
   }
   work_posted_.notify();
   drain(0);
   work_finished_.wait([this] { return unfinished_ == 0; });
 }
 
-void Pool::serve(int thread) {
+void Pool::work(int thread) {
   while (!stopping_) {
-    work_posted_.wait([&] { return shares_[thread].unclaimed > 0 || stopping_; });
+    work_posted_.wait([&] { return ranges_[thread].unclaimed > 0 || stopping_; });
     drain(thread);
   }
 }
 
 void Pool::drain(int thread) {
   for (int offset = 0; offset < threads(); ++offset) {
-    Share& share = shares_[(thread + offset) % threads()];
+    Range& range = ranges_[(thread + offset) % threads()];
     int finished = 0;
-    while (share.unclaimed > 0) {
-      const int left = share.unclaimed--;
+    while (range.unclaimed > 0) {
+      const int left = range.unclaimed--;
       if (left <= 0) break;
-      call_(body_, share.end - left, thread);
+      call_(body_, range.end - left, thread);
       ++finished;
     }
     if (finished > 0 && (unfinished_ -= finished) == 0) {

@@ -1,4 +1,4 @@
-// A thread pool that waits for work to finish, never for threads to arrive.
+// A work-stealing thread pool. A job ends when its tasks do, even if some threads never woke up.
 #pragma once
 
 #include <atomic>
@@ -23,15 +23,15 @@ class Signal {
   std::condition_variable changed_;
 };
 
-// Each thread starts on its own run of neighbouring tasks, which keeps its reads sequential, and
-// then helps with the others' runs. So a thread that the system has set aside in favour of another
-// process holds up only the one task that it has begun.
+// Each thread starts on its own range of neighbouring tasks, which keeps its reads sequential, and
+// then steals from the others' ranges. So a thread that the system has descheduled holds up only
+// the one task that it has begun.
 class Pool {
  public:
   explicit Pool(int threads);
   ~Pool();
 
-  int threads() const { return static_cast<int>(shares_.size()); }
+  int threads() const { return static_cast<int>(ranges_.size()); }
 
   // Calls body(task, thread) for each task in [0, tasks). The caller works too, as thread 0.
   // `body` must not throw.
@@ -45,13 +45,13 @@ class Pool {
  private:
   using Call = void (*)(const void* body, int task, int thread);
 
-  struct alignas(64) Share {
+  struct alignas(64) Range {
     std::atomic<int> unclaimed{0};
     int end = 0;
   };
 
   void launch(int tasks, const void* body, Call call);
-  void serve(int thread);
+  void work(int thread);
   void drain(int thread);
   void stop();
 
@@ -59,7 +59,7 @@ class Pool {
   // until that task does. That is why a late thread needs no generation count.
   const void* body_ = nullptr;
   Call call_ = nullptr;
-  std::vector<Share> shares_;
+  std::vector<Range> ranges_;
   alignas(64) std::atomic<int> unfinished_{0};
   alignas(64) std::atomic<bool> stopping_{false};
   Signal work_posted_;

@@ -7,7 +7,7 @@
 namespace paceline {
 namespace {
 
-constexpr float kLeastTemperature = 1e-5f;  // anything colder is greedy
+constexpr float kMinTemperature = 1e-5f;  // anything colder is greedy
 
 // The finaliser of SplitMix64 (Steele, Lea and Flood, 2014).
 uint64_t mix(uint64_t x) {
@@ -17,7 +17,7 @@ uint64_t mix(uint64_t x) {
   return x ^ x >> 31;
 }
 
-// A number in [0, 1). There is no generator whose state a neighbour or a recomputation could move.
+// A number in [0, 1). It is a hash and has no state, so no batch or preemption can change it.
 double random_fraction(const Draw& draw, uint64_t position, uint64_t attempt) {
   return (mix(mix(mix(mix(draw.seed) ^ draw.choice) ^ position) ^ attempt) >> 11) * 0x1p-53;
 }
@@ -39,7 +39,7 @@ Sampler::Sampler(const Kernels& kernels, int vocab_size)
     : kernels_(kernels),
       vocab_size_(vocab_size),
       padded_size_(round_up(vocab_size, kWidth)),
-      chunk_sums_(divide_up(vocab_size, kTallyChunk)) {
+      chunk_sums_(divide_up(vocab_size, kSumChunk)) {
   weights_.reserve(padded_size_);
 }
 
@@ -66,28 +66,28 @@ std::optional<Reading> Sampler::read(float* logits, const Readout& readout) {
   if (readout.given) {
     reading.token = *readout.given;
   } else {
-    const float* scores = adjusted(logits, readout.draw);
+    const float* scores = process_logits(logits, readout.draw);
     const float highest = kernels_.maximum(scores, padded_size_);
     reading.token =
-        std::isfinite(highest) ? pick(scores, highest, readout.draw, readout.position) : -1;
+        std::isfinite(highest) ? sample(scores, highest, readout.draw, readout.position) : -1;
     if (reading.token < 0) return std::nullopt;
   }
   if (!readout.top) return reading;
 
   const float highest = kernels_.maximum(logits, padded_size_);
   kernels_.exponentiate(logits, padded_size_, highest, 1, weights_.data());
-  const float log_total = std::log(weight_from(0));
+  const float log_total = std::log(weight_at_least(0));
   if (!std::isfinite(log_total)) return std::nullopt;
   const auto logprob = [&](int token) { return logits[token] - highest - log_total; };
   reading.logprob = logprob(reading.token);
-  reading.top = largest(logits, *readout.top);
+  reading.top = top_k(logits, *readout.top);
   for (Entry& entry : reading.top) entry.second = logprob(entry.first);
   for (const int label : readout.labels) reading.labels.push_back(logprob(label));
   return reading;
 }
 
 // The logits after penalties, bias and mask. The model's own are kept for the logprobs.
-const float* Sampler::adjusted(const float* logits, const Draw& draw) {
+const float* Sampler::process_logits(const float* logits, const Draw& draw) {
   if (draw.prompt.empty() && draw.answer.empty() && draw.logit_bias.empty() &&
       draw.allowed.empty()) {
     return logits;
@@ -115,38 +115,38 @@ const float* Sampler::adjusted(const float* logits, const Draw& draw) {
 }
 
 // top_k, top_p and min_p apply in that order, and each only sets a floor under the weights.
-int Sampler::pick(const float* scores, float highest, const Draw& draw, int position) {
-  if (draw.temperature < kLeastTemperature) {
+int Sampler::sample(const float* scores, float highest, const Draw& draw, int position) {
+  if (draw.temperature < kMinTemperature) {
     return std::find(scores, scores + vocab_size_, highest) - scores;
   }
   const float* weights = weights_.data();  // the likeliest token's is exactly 1
   kernels_.exponentiate(scores, padded_size_, highest, 1 / draw.temperature, weights_.data());
   float floor = 0;
-  if (draw.top_k > 0 && draw.top_k < vocab_size_)
-    floor = largest(weights, draw.top_k).back().second;
-  const double nucleus = draw.top_p < 1 ? draw.top_p * weight_from(floor) : 0;
+  if (draw.top_k > 0 && draw.top_k < vocab_size_) floor = top_k(weights, draw.top_k).back().second;
+  const double nucleus = draw.top_p < 1 ? draw.top_p * weight_at_least(floor) : 0;
   floor = std::max(floor, draw.min_p);
 
-  // A token is in the nucleus if the heavier ones do not fill it. If the pick is not, then no
-  // lighter token is either, so try again above it. With top_p 0.9, nine first tries in ten stand.
+  // top_p by rejection sampling. A token is in the nucleus if the heavier ones do not fill it. If
+  // the sampled one is not, no lighter one is either, so the next try is among the heavier ones.
+  // With top_p 0.9, nine first tries in ten are accepted.
   for (int attempt = 0;; ++attempt) {
     const int token = pick_by_weight(floor, random_fraction(draw, position, attempt));
     if (token < 0 || !(draw.top_p < 1)) return token;
     floor = std::nextafter(weights[token], INFINITY);
-    const double heavier = weight_from(floor);
+    const double heavier = weight_at_least(floor);
     if (heavier == 0 || heavier < nucleus) return token;
   }
 }
 
-double Sampler::weight_from(float floor) {
-  return kernels_.tally(weights_.data(), padded_size_, floor, chunk_sums_.data());
+double Sampler::weight_at_least(float floor) {
+  return kernels_.sum_at_least(weights_.data(), padded_size_, floor, chunk_sums_.data());
 }
 
 // The token that lies `fraction` of the way through the weights that reach `floor`; -1 if none do.
 int Sampler::pick_by_weight(float floor, double fraction) {
-  double ahead = fraction * weight_from(floor);
+  double ahead = fraction * weight_at_least(floor);
   if (!std::isfinite(ahead)) return -1;
-  // Rounding may leave a sliver past the last chunk or token, which then takes it.
+  // If rounding carries the walk past the last chunk or token, that last one is taken.
   const auto walk = [&](const float* weights, int first, int end, float least) {
     int last = -1;
     for (int i = first; i < end; ++i) {
@@ -159,13 +159,13 @@ int Sampler::pick_by_weight(float floor, double fraction) {
     }
     return last;
   };
-  const int first = walk(chunk_sums_.data(), 0, chunk_sums_.size(), 0) * kTallyChunk;
+  const int first = walk(chunk_sums_.data(), 0, chunk_sums_.size(), 0) * kSumChunk;
   if (first < 0) return -1;
-  return walk(weights_.data(), first, std::min(first + kTallyChunk, vocab_size_), floor);
+  return walk(weights_.data(), first, std::min(first + kSumChunk, vocab_size_), floor);
 }
 
 // The largest values with their tokens, in order; a lower token wins a tie.
-std::vector<Sampler::Entry> Sampler::largest(const float* values, int count) const {
+std::vector<Sampler::Entry> Sampler::top_k(const float* values, int count) const {
   const auto before = [](const Entry& a, const Entry& b) {
     return a.second > b.second || (a.second == b.second && a.first < b.first);
   };

@@ -14,17 +14,17 @@ class Sampler {
 
   static void check(const Readout& readout, int vocab_size);
 
-  // `logits` has room for whole vectors. Returns nothing if they are not numbers.
+  // `logits` is padded to whole vectors. Returns nothing if they are not numbers.
   std::optional<Reading> read(float* logits, const Readout& readout);
 
  private:
   using Entry = std::pair<int, float>;
 
-  const float* adjusted(const float* logits, const Draw& draw);
-  int pick(const float* logits, float highest, const Draw& draw, int position);
+  const float* process_logits(const float* logits, const Draw& draw);
+  int sample(const float* logits, float highest, const Draw& draw, int position);
   int pick_by_weight(float floor, double fraction);
-  double weight_from(float floor);
-  std::vector<Entry> largest(const float* values, int count) const;
+  double weight_at_least(float floor);
+  std::vector<Entry> top_k(const float* values, int count) const;
 
   const Kernels& kernels_;
   const int vocab_size_, padded_size_;

@@ -20,7 +20,7 @@ PACELINE_INLINE Stored* values_in(const CacheHead& cache, int block) {
 }
 
 template <class Stored>
-void remember_as(const CacheHead& cache, int block, int slot, const float* key,
+void store_kv_as(const CacheHead& cache, int block, int slot, const float* key,
                  const float* value) {
   Stored* keys = keys_in<Stored>(cache, block) + slot;
   Stored* values = values_in<Stored>(cache, block) + slot * cache.width;
@@ -33,47 +33,50 @@ void remember_as(const CacheHead& cache, int block, int slot, const float* key,
   }
 }
 
-void remember(const CacheHead& cache, int block, int slot, const float* key, const float* value) {
-  (cache.half ? remember_as<Half> : remember_as<float>)(cache, block, slot, key, value);
+void store_kv(const CacheHead& cache, int block, int slot, const float* key, const float* value) {
+  (cache.half ? store_kv_as<Half> : store_kv_as<float>)(cache, block, slot, key, value);
 }
 
-// Turns one query's scores into weights. Those past `visible` become exactly 0, so a tile may run
-// on to its last token's position without changing the sums of its earlier tokens.
-PACELINE_INLINE void soften(float* scores, int visible, int blocks, float* statistics) {
+// One query's softmax, not yet divided by its sum. The causal mask makes the weights past `visible`
+// exactly 0, so all of a tile's tokens can run to the last one's position with no change of a sum.
+PACELINE_INLINE void softmax(float* scores, int visible, int blocks, float* statistics) {
   const Floats lanes = by_lane([](int i) { return i; });
   for (int i = visible / kWidth * kWidth; i < blocks * kWidth; i += kWidth) {
-    store(scores + i, if_less(lanes, repeat(visible - i), load(scores + i), repeat(-kInfinity)));
+    store(scores + i,
+          if_less(lanes, broadcast(visible - i), load(scores + i), broadcast(-kInfinity)));
   }
   Floats highest = load(scores), sums{};
   for (int b = 1; b < blocks; ++b) highest = greater(highest, load(scores + b * kWidth));
-  const float maximum = maximum_of(highest);
+  const float maximum = reduce_max(highest);
   for (int b = 0; b < blocks; ++b) {
-    const Floats weights = exponential(load(scores + b * kWidth) - repeat(maximum));
+    const Floats weights = exponential(load(scores + b * kWidth) - broadcast(maximum));
     store(scores + b * kWidth, weights);
     sums = sums + weights;
   }
   statistics[kPartialMax] = maximum;
-  statistics[kPartialSum] = sum_of(sums);
+  statistics[kPartialSum] = reduce_sum(sums);
 }
 
-PACELINE_INLINE void merge(float* into, const float* later, int width) {
+// Online softmax: the side with the smaller maximum is rescaled to the other's before they add up.
+PACELINE_INLINE void merge_partial(float* into, const float* later, int width) {
   float* ours = into + width;
   const float* theirs = later + width;
-  const float lead = ours[kPartialMax] - theirs[kPartialMax];
-  const float shrink = exponential(repeat(-__builtin_fabsf(lead))).part[0][0];
-  const float our_share = lead < 0 ? shrink : 1, their_share = lead < 0 ? 1 : shrink;
+  const float max_difference = ours[kPartialMax] - theirs[kPartialMax];
+  const float rescale = exponential(broadcast(-__builtin_fabsf(max_difference))).part[0][0];
+  const float our_scale = max_difference < 0 ? rescale : 1,
+              their_scale = max_difference < 0 ? 1 : rescale;
   for (int i = 0; i < width; i += kWidth) {
-    store(into + i,
-          multiply_add(load(into + i), repeat(our_share), load(later + i) * repeat(their_share)));
+    store(into + i, multiply_add(load(into + i), broadcast(our_scale),
+                                 load(later + i) * broadcast(their_scale)));
   }
-  ours[kPartialSum] = ours[kPartialSum] * our_share + theirs[kPartialSum] * their_share;
+  ours[kPartialSum] = ours[kPartialSum] * our_scale + theirs[kPartialSum] * their_scale;
   ours[kPartialMax] = greater(ours[kPartialMax], theirs[kPartialMax]);
 }
 
-// scores = queries x keys. It fetches each block's values meanwhile.
+// scores = queries x keys. Meanwhile it prefetches each block's values.
 template <class Stored, int kRows>
-__attribute__((noinline)) void score(const CacheHead& cache, const int* blocks, int count,
-                                     const float* queries, float* scores) {
+__attribute__((noinline)) void attention_scores(const CacheHead& cache, const int* blocks,
+                                                int count, const float* queries, float* scores) {
   in_tiles<tile_columns(kRows)>(0, count, [&](auto columns, int first) PACELINE_LAMBDA {
     const Stored* keys[columns.value];
     for (int c = 0; c < columns.value; ++c) keys[c] = keys_in<Stored>(cache, blocks[first + c]);
@@ -85,11 +88,11 @@ __attribute__((noinline)) void score(const CacheHead& cache, const int* blocks, 
   });
 }
 
-// partials = weights x values. It fetches from `upcoming`, one address a block, meanwhile.
+// partials = weights x values. Meanwhile it prefetches from one address for each block.
 template <class Stored, int kRows>
-__attribute__((noinline)) void weigh(const CacheHead& cache, const int* blocks, int positions,
-                                     const uintptr_t* upcoming, const float* weights,
-                                     float* partials) {
+__attribute__((noinline)) void weighted_values(const CacheHead& cache, const int* blocks,
+                                               int positions, const uintptr_t* prefetch_from,
+                                               const float* weights, float* partials) {
   const int vectors = cache.width / kWidth;
   in_tiles<tile_columns(kRows)>(0, vectors, [&](auto columns, int first) PACELINE_LAMBDA {
     Tile<kRows, columns.value> tile;
@@ -97,7 +100,7 @@ __attribute__((noinline)) void weigh(const CacheHead& cache, const int* blocks, 
       const Stored* values = values_in<Stored>(cache, blocks[b]);
       const auto column = [&](int c) { return values + (first + c) * kWidth; };
       const auto keys = [&](int c) {
-        return upcoming[b] + (first + c) * sizeof(Stored[kWidth][kWidth]);
+        return prefetch_from[b] + (first + c) * sizeof(Stored[kWidth][kWidth]);
       };
       tile.add(weights + b * kWidth, kSegment, column, cache.width,
                lesser(kWidth, positions - b * kWidth), keys);
@@ -115,25 +118,26 @@ void attend_segment(const Attention& work, int segment, float* partials) {
   const int* blocks = work.blocks + segment * kSegmentBlocks;
   float* scores = work.scratch;
 
-  // Next come the keys of the following segment, or else of the following head's first.
-  uintptr_t upcoming[kSegmentBlocks];
+  // The keys that are read next: the next segment's, or after the last one, the next head's.
+  uintptr_t prefetch_from[kSegmentBlocks];
   for (int b = 0; b < count; ++b) {
-    upcoming[b] = kSegment + b * kWidth < remaining
-                      ? address_of(keys_in<Stored>(cache, blocks[kSegmentBlocks + b]))
-                      : address_of(values_in<Stored>(cache, work.blocks[b]) + cache.width * kWidth);
+    prefetch_from[b] =
+        kSegment + b * kWidth < remaining
+            ? address_of(keys_in<Stored>(cache, blocks[kSegmentBlocks + b]))
+            : address_of(values_in<Stored>(cache, work.blocks[b]) + cache.width * kWidth);
   }
 
   in_tiles<kTileRows>(0, queries, [&](auto rows, int first) {
-    score<Stored, rows.value>(cache, blocks, count, work.queries + first * cache.width,
-                              scores + first * kSegment);
+    attention_scores<Stored, rows.value>(cache, blocks, count, work.queries + first * cache.width,
+                                         scores + first * kSegment);
   });
   for (int q = 0; q < queries; ++q) {
     const int visible = work.position + q / work.queries_per_token + 1 - segment * kSegment;
-    soften(scores + q * kSegment, visible, count, partials + q * stride + cache.width);
+    softmax(scores + q * kSegment, visible, count, partials + q * stride + cache.width);
   }
   in_tiles<kTileRows>(0, queries, [&](auto rows, int first) {
-    weigh<Stored, rows.value>(cache, blocks, positions, upcoming, scores + first * kSegment,
-                              partials + first * stride);
+    weighted_values<Stored, rows.value>(cache, blocks, positions, prefetch_from,
+                                        scores + first * kSegment, partials + first * stride);
   });
 }
 
@@ -145,13 +149,14 @@ void attend(const Attention& work) {
   segment_into(work, work.first_segment, work.partials);
   for (int segment = work.first_segment + 1; segment < work.end_segment; ++segment) {
     segment_into(work, segment, later);
-    for (int q = 0; q < queries; ++q) merge(work.partials + q * stride, later + q * stride, width);
+    for (int q = 0; q < queries; ++q)
+      merge_partial(work.partials + q * stride, later + q * stride, width);
   }
 }
 
-void conclude(float* partials, int count, size_t stride, int width, float* out) {
-  for (int i = 1; i < count; ++i) merge(partials, partials + i * stride, width);
-  const Floats inverse = repeat(1 / partials[width + kPartialSum]);
+void merge_partials(float* partials, int count, size_t stride, int width, float* out) {
+  for (int i = 1; i < count; ++i) merge_partial(partials, partials + i * stride, width);
+  const Floats inverse = broadcast(1 / partials[width + kPartialSum]);
   for (int i = 0; i < width; i += kWidth) store(out + i, load(partials + i) * inverse);
 }
 

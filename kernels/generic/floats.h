@@ -43,7 +43,7 @@ PACELINE_INLINE Floats multiply_add(Floats a, Floats b, Floats c) {
 }
 
 PACELINE_INLINE Floats greater(Floats a, Floats b) {
-  return PACELINE_EACH(larger_lanes(a.part[p], b.part[p]));
+  return PACELINE_EACH(max_lanes(a.part[p], b.part[p]));
 }
 
 PACELINE_INLINE Floats magnitude(Floats a) {
@@ -55,7 +55,7 @@ PACELINE_INLINE Floats if_less(Floats a, Floats b, Floats yes, Floats no) {
   return PACELINE_EACH(a.part[p] < b.part[p] ? yes.part[p] : no.part[p]);
 }
 
-PACELINE_INLINE Floats repeat(float value) {
+PACELINE_INLINE Floats broadcast(float value) {
   return from_parts([&](int) PACELINE_LAMBDA { return value - Vector{}; });
 }
 
@@ -76,15 +76,15 @@ PACELINE_INLINE void store(float* to, Floats values) {
 }
 
 PACELINE_INLINE void store(Half* to, Floats values) {
-  const Floats largest = repeat(65504.0f);  // an infinity would turn a weight of 0 into NaN
-  values = greater(if_less(values, largest, values, largest), repeat(-65504.0f));
+  const Floats largest = broadcast(65504.0f);  // an infinity would turn a weight of 0 into NaN
+  values = greater(if_less(values, largest, values, largest), broadcast(-65504.0f));
   PACELINE_UNROLL
   for (int p = 0; p < kParts; ++p) narrow(to + p * kLanes, values.part[p]);
 }
 
 // Lane i takes the value of lane i ^ kDistance.
 template <int kDistance>
-PACELINE_INLINE Floats swap(Floats a) {
+PACELINE_INLINE Floats shuffle_xor(Floats a) {
   if constexpr (kDistance >= kLanes) {
     return PACELINE_EACH(a.part[p ^ (kDistance / kLanes)]);
   } else {
@@ -97,35 +97,35 @@ PACELINE_INLINE Floats swap(Floats a) {
   }
 }
 
-PACELINE_INLINE float sum_of(Floats a) {
-  a = a + swap<8>(a);
-  a = a + swap<4>(a);
-  a = a + swap<2>(a);
-  return (a + swap<1>(a)).part[0][0];
+PACELINE_INLINE float reduce_sum(Floats a) {
+  a = a + shuffle_xor<8>(a);
+  a = a + shuffle_xor<4>(a);
+  a = a + shuffle_xor<2>(a);
+  return (a + shuffle_xor<1>(a)).part[0][0];
 }
 
-PACELINE_INLINE float maximum_of(Floats a) {
-  a = greater(a, swap<8>(a));
-  a = greater(a, swap<4>(a));
-  a = greater(a, swap<2>(a));
-  return greater(a, swap<1>(a)).part[0][0];
+PACELINE_INLINE float reduce_max(Floats a) {
+  a = greater(a, shuffle_xor<8>(a));
+  a = greater(a, shuffle_xor<4>(a));
+  a = greater(a, shuffle_xor<2>(a));
+  return greater(a, shuffle_xor<1>(a)).part[0][0];
 }
 
 // e^x for x <= 0, as 2^n * e^r with a short series for the small r. It is exactly 1 at 0, and
 // exactly 0 below -64, which keeps slow subnormal numbers out of the products that follow.
 PACELINE_INLINE Floats exponential(Floats x) {
-  const Floats rounded = multiply_add(x, repeat(1.44269504f), repeat(kRounder));
-  const Floats n = rounded - repeat(kRounder);
-  const Floats r = multiply_add(n, repeat(-0.693147181f), x);
-  Floats series = multiply_add(repeat(1.0f / 720), r, repeat(1.0f / 120));
-  series = multiply_add(series, r, repeat(1.0f / 24));
-  series = multiply_add(series, r, repeat(1.0f / 6));
-  series = multiply_add(series, r, repeat(1.0f / 2));
-  series = multiply_add(series, r, repeat(1.0f));
-  series = multiply_add(series, r, repeat(1.0f));
+  const Floats rounded = multiply_add(x, broadcast(1.44269504f), broadcast(kRounder));
+  const Floats n = rounded - broadcast(kRounder);
+  const Floats r = multiply_add(n, broadcast(-0.693147181f), x);
+  Floats series = multiply_add(broadcast(1.0f / 720), r, broadcast(1.0f / 120));
+  series = multiply_add(series, r, broadcast(1.0f / 24));
+  series = multiply_add(series, r, broadcast(1.0f / 6));
+  series = multiply_add(series, r, broadcast(1.0f / 2));
+  series = multiply_add(series, r, broadcast(1.0f));
+  series = multiply_add(series, r, broadcast(1.0f));
   const Floats scaled =
       PACELINE_EACH(Vector(BitVector(series.part[p]) + (BitVector(rounded.part[p]) << 23)));
-  return if_less(x, repeat(-64.0f), Floats{}, scaled);
+  return if_less(x, broadcast(-64.0f), Floats{}, scaled);
 }
 
 }  // namespace

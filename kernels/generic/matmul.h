@@ -1,7 +1,7 @@
 // Rows of activations times a packed matrix: nine tenths of a step.
 //
 // A panel is read from memory once and stays in the nearest cache while every tile of rows passes
-// over it. So one row is bound by memory, and a batch gets its further rows for arithmetic alone.
+// over it. So one row is bound by memory, and each further row costs only its arithmetic.
 #pragma once
 
 #include "tile.h"
@@ -9,7 +9,8 @@
 namespace paceline {
 namespace {
 
-constexpr int kPrefetchBytes = 512;  // for each row; further ahead, the CPU's own guesses do better
+// The prefetch distance for each row. Any further ahead, the hardware prefetcher does better.
+constexpr int kPrefetchBytes = 512;
 
 PACELINE_INLINE const std::byte* panel_in(const Matrix& matrix, int panel) {
   return matrix.data + panel * panel_bytes(matrix.format, matrix.inputs);
@@ -20,12 +21,12 @@ PACELINE_INLINE const std::byte* quads_in(const std::byte* panel, int inputs, in
 }
 
 PACELINE_INLINE Floats silu(Floats x) {
-  const Floats one = repeat(1.0f), small = exponential(Floats{} - magnitude(x));
+  const Floats one = broadcast(1.0f), small = exponential(Floats{} - magnitude(x));
   return x * if_less(x, Floats{}, small, one) / (one + small);
 }
 
-void finish(const Product& product, int panel, int first_row, int rows, const float* sums) {
-  const bool gated = product.finish == Finish::kGate;
+void epilogue(const Product& product, int panel, int first_row, int rows, const float* sums) {
+  const bool gated = product.epilogue == Epilogue::kGate;
   float* out = product.outputs + first_row * product.output_stride +
                (gated ? panel / 2 : panel) * size_t{kWidth};
   for (int r = 0; r < rows; ++r, out += product.output_stride) {
@@ -33,13 +34,13 @@ void finish(const Product& product, int panel, int first_row, int rows, const fl
     if (gated) {
       store(out, panel % 2 == 0 ? silu(sum) : load(out) * sum);
     } else {
-      store(out, product.finish == Finish::kAdd ? load(out) + sum : sum);
+      store(out, product.epilogue == Epilogue::kAdd ? load(out) + sum : sum);
     }
   }
 }
 
-// Fetches weights at an even pace, so that memory works while the arithmetic does.
-struct Lookahead {
+// Prefetches weights at an even pace, so that reading memory overlaps with the arithmetic.
+struct Prefetcher {
   uintptr_t address;
   int step;  // bytes for each quad that a tile computes
 
@@ -52,7 +53,7 @@ struct Lookahead {
 // Exact integer products of one group, for kRows rows and 16 outputs.
 template <int kRows>
 PACELINE_INLINE void multiply_group(const std::byte* quads, const QuantizedGroup* rows,
-                                    size_t row_stride, Lookahead& lookahead,
+                                    size_t row_stride, Prefetcher& prefetcher,
                                     IntVector (&totals)[kRows][kParts]) {
   PACELINE_UNROLL
   for (int run = 0; run < kGroup / kQuad / Int8::kQuadsPerRun; ++run) {
@@ -65,7 +66,7 @@ PACELINE_INLINE void multiply_group(const std::byte* quads, const QuantizedGroup
     PACELINE_UNROLL
     for (int i = 0; i < Int8::kQuadsPerRun; ++i) {
       const int q = run * Int8::kQuadsPerRun + i;
-      lookahead.advance();
+      prefetcher.advance();
       Int8::Weights weights[kParts];
       PACELINE_UNROLL
       for (int p = 0; p < kParts; ++p) {
@@ -73,7 +74,7 @@ PACELINE_INLINE void multiply_group(const std::byte* quads, const QuantizedGroup
       }
       PACELINE_UNROLL
       for (int r = 0; r < kRows; ++r) {
-        const IntVector quad = repeat_word(rows[r * row_stride].values + q * kQuad);
+        const IntVector quad = broadcast_word(rows[r * row_stride].values + q * kQuad);
         PACELINE_UNROLL
         for (int p = 0; p < kParts; ++p) sums[r][p] = Int8::add(sums[r][p], weights[p], quad);
       }
@@ -91,22 +92,22 @@ PACELINE_INLINE void multiply_group(const std::byte* quads, const QuantizedGroup
 // Adds one group of a panel, scaled, to kRows rows of `sums`.
 template <int kRows>
 PACELINE_INLINE void add_group(const std::byte* panel, int inputs, int group,
-                               const QuantizedGroup* rows, Lookahead& lookahead, float* sums) {
+                               const QuantizedGroup* rows, Prefetcher& prefetcher, float* sums) {
   const int groups = inputs / kGroup;
   IntVector totals[kRows][kParts] = {};
-  multiply_group<kRows>(quads_in(panel, inputs, group), rows + group, groups, lookahead, totals);
+  multiply_group<kRows>(quads_in(panel, inputs, group), rows + group, groups, prefetcher, totals);
   const Floats weight_scales = load(reinterpret_cast<const Bfloat*>(panel) + group * kWidth);
   PACELINE_UNROLL
   for (int r = 0; r < kRows; ++r) {
     const Floats total = PACELINE_EACH(__builtin_convertvector(totals[r][p], Vector));
-    const Floats scale = weight_scales * repeat(rows[r * groups + group].scale);
+    const Floats scale = weight_scales * broadcast(rows[r * groups + group].scale);
     store(sums + r * kWidth, multiply_add(total, scale, load(sums + r * kWidth)));
   }
 }
 
 template <int kRows>
 __attribute__((noinline)) void multiply_tile(const Product& product, int panel, int first_row,
-                                             Lookahead lookahead) {
+                                             Prefetcher prefetcher) {
   const int inputs = product.matrix.inputs, groups = inputs / kGroup;
   const std::byte* data = panel_in(product.matrix, panel);
   const auto* rows =
@@ -114,21 +115,21 @@ __attribute__((noinline)) void multiply_tile(const Product& product, int panel, 
   alignas(kCacheLine) float sums[kRows * kWidth];
   PACELINE_UNROLL
   for (int r = 0; r < kRows; ++r) store(sums + r * kWidth, Floats{});
-  for (int g = 0; g < groups; ++g) add_group<kRows>(data, inputs, g, rows, lookahead, sums);
-  finish(product, panel, first_row, kRows, sums);
+  for (int g = 0; g < groups; ++g) add_group<kRows>(data, inputs, g, rows, prefetcher, sums);
+  epilogue(product, panel, first_row, kRows, sums);
 }
 
-// A lone tile fetches just ahead of itself. Several share the fetching of the next panel.
+// A single tile prefetches just ahead of itself. Several each prefetch a part of the next panel.
 void multiply_rows(const Product& product) {
   const int inputs = product.matrix.inputs, tiles = divide_up(product.rows, Int8::kRows);
   const size_t ahead = tiles == 1 ? scale_bytes(inputs) + product.rows * kPrefetchBytes
                                   : panel_bytes(Format::kInt8, inputs);
   for (int panel = product.first_panel; panel < product.end_panel; ++panel) {
-    Lookahead lookahead{address_of(panel_in(product.matrix, panel)) + ahead,
-                        tiles == 1 ? kQuadBytes : kQuadBytes / tiles + 1};
+    Prefetcher prefetcher{address_of(panel_in(product.matrix, panel)) + ahead,
+                          tiles == 1 ? kQuadBytes : kQuadBytes / tiles + 1};
     in_tiles<Int8::kRows>(0, product.rows, [&](auto rows, int first) PACELINE_LAMBDA {
-      multiply_tile<rows.value>(product, panel, first, lookahead);
-      lookahead.address += lookahead.step * (inputs / kQuad);
+      multiply_tile<rows.value>(product, panel, first, prefetcher);
+      prefetcher.address += prefetcher.step * (inputs / kQuad);
     });
   }
 }
@@ -143,11 +144,11 @@ void multiply_row(const Product& product) {
     for (int g = 0; g < inputs / kGroup; ++g) {
       for (int i = 0; i < panels; ++i) {
         const std::byte* data = panel_in(product.matrix, first + i);
-        Lookahead lookahead{address_of(quads_in(data, inputs, g)) + kPrefetchBytes, kQuadBytes};
-        add_group<1>(data, inputs, g, row, lookahead, sums[i]);
+        Prefetcher prefetcher{address_of(quads_in(data, inputs, g)) + kPrefetchBytes, kQuadBytes};
+        add_group<1>(data, inputs, g, row, prefetcher, sums[i]);
       }
     }
-    for (int i = 0; i < panels; ++i) finish(product, first + i, 0, 1, sums[i]);
+    for (int i = 0; i < panels; ++i) epilogue(product, first + i, 0, 1, sums[i]);
   }
 }
 
@@ -164,7 +165,7 @@ void multiply_floats(const Product& product) {
       tile.add(rows + size_t{1} * first * inputs, inputs, column, kWidth, inputs, ahead);
       float sums[size.value * kWidth];
       tile.store_to(sums, kWidth);
-      finish(product, panel, first, size.value, sums);
+      epilogue(product, panel, first, size.value, sums);
     });
   }
 }

@@ -15,11 +15,11 @@ template <int kDistance>
 PACELINE_INLINE Floats butterfly(Floats x) {
   // Multiplying by 1 or -1 is exact, so here it makes no difference whether the add is fused.
   const Floats signs = by_lane([](int i) { return i & kDistance ? -1 : 1; });
-  return multiply_add(x, signs, swap<kDistance>(x));
+  return multiply_add(x, signs, shuffle_xor<kDistance>(x));
 }
 
 // The Hadamard transform, unscaled: a product of two such groups is kGroup times too large.
-PACELINE_INLINE Group load_rotated(const float* from) {
+PACELINE_INLINE Group load_hadamard(const float* from) {
   const auto within = [&](int i) PACELINE_LAMBDA {
     return butterfly<8>(butterfly<4>(butterfly<2>(butterfly<1>(load(from + i * kWidth)))));
   };
@@ -27,20 +27,20 @@ PACELINE_INLINE Group load_rotated(const float* from) {
   return {(a + b) + (c + d), (a - b) + (c - d), (a + b) - (c + d), (a - b) - (c - d)};
 }
 
-// Given the two vectors of half a group, added, each lane gets the sum over its strand.
-PACELINE_INLINE Floats strand_sums(Floats x) {
-  x = x + swap<8>(x);
-  x = x + swap<4>(x);
-  return x + swap<1>(x);
+// `x` is the two vectors of half a group, added. Each lane gets the sum over its chain (formats.h).
+PACELINE_INLINE Floats chain_sums(Floats x) {
+  x = x + shuffle_xor<8>(x);
+  x = x + shuffle_xor<4>(x);
+  return x + shuffle_xor<1>(x);
 }
 
-// The least scale at which `peaks` fit in a byte and no strand is longer than `length`.
-PACELINE_INLINE float least_scale(const Group& x, Floats peaks, int length) {
+// The smallest scale at which `peaks` fit in a byte and no chain's L2 norm is above `max_norm`.
+PACELINE_INLINE float min_scale(const Group& x, Floats peaks, int max_norm) {
   const Floats squares =
-      greater(strand_sums(x.a * x.a + x.b * x.b), strand_sums(x.c * x.c + x.d * x.d));
-  const Floats limits =
-      greater(squares * repeat(1.0f / (length * length)), peaks * peaks * repeat(1.0f / 127 / 127));
-  return greater(__builtin_sqrtf(maximum_of(limits)), 1e-18f);  // below this, squares underflow
+      greater(chain_sums(x.a * x.a + x.b * x.b), chain_sums(x.c * x.c + x.d * x.d));
+  const Floats limits = greater(squares * broadcast(1.0f / (max_norm * max_norm)),
+                                peaks * peaks * broadcast(1.0f / 127 / 127));
+  return greater(__builtin_sqrtf(reduce_max(limits)), 1e-18f);  // below this, squares underflow
 }
 
 template <class Measure>
@@ -50,12 +50,12 @@ PACELINE_INLINE Floats largest(const Group& x, Measure measure) {
 
 // Stores x / scale, rounded, and returns the same as floats.
 PACELINE_INLINE Group round_to_bytes(const Group& x, float scale, int8_t* bytes) {
-  const Floats inverse = repeat(1 / scale);
+  const Floats inverse = broadcast(1 / scale);
   float rounded[kGroup];
   const auto round = [&](Floats values, int i) PACELINE_LAMBDA {
-    values = values * inverse + repeat(kRounder);
+    values = values * inverse + broadcast(kRounder);
     store(rounded + i * kWidth, values);
-    return values - repeat(kRounder);
+    return values - broadcast(kRounder);
   };
   const Group whole{round(x.a, 0), round(x.b, 1), round(x.c, 2), round(x.d, 3)};
   for (int i = 0; i < kGroup; ++i) bytes[i] = static_cast<int8_t>(read<uint32_t>(rounded + i));
@@ -63,19 +63,20 @@ PACELINE_INLINE Group round_to_bytes(const Group& x, float scale, int8_t* bytes)
 }
 
 PACELINE_INLINE void quantize_activations(const float* values, QuantizedGroup& out) {
-  const Group x = load_rotated(values);
+  const Group x = load_hadamard(values);
   // AVX2 saturates each pair of products, so the sum of a pair has to fit in a byte as well.
-  const Floats peaks = largest(
-      x, [](Floats v) PACELINE_LAMBDA { return greater(magnitude(v), magnitude(v + swap<1>(v))); });
-  const float scale = least_scale(x, peaks, kActivationLength);
+  const Floats peaks = largest(x, [](Floats v) PACELINE_LAMBDA {
+    return greater(magnitude(v), magnitude(v + shuffle_xor<1>(v)));
+  });
+  const float scale = min_scale(x, peaks, kMaxActivationNorm);
   const Group whole = round_to_bytes(x, scale, out.values);
-  const Floats halves[2] = {strand_sums(whole.a + whole.b), strand_sums(whole.c + whole.d)};
+  const Floats halves[2] = {chain_sums(whole.a + whole.b), chain_sums(whole.c + whole.d)};
   int32_t total = 0;
   for (int half = 0; half < 2; ++half) {
     const IntVector offsets =
         __builtin_convertvector(halves[half].part[0] * float{-kWeightBias}, IntVector);
     for (int pair = 0; pair < 2; ++pair) {
-      out.strand_offsets[half][pair] = static_cast<uint16_t>(offsets[2 * pair]);
+      out.chain_offsets[half][pair] = static_cast<uint16_t>(offsets[2 * pair]);
       total += offsets[2 * pair];
     }
   }
@@ -83,7 +84,7 @@ PACELINE_INLINE void quantize_activations(const float* values, QuantizedGroup& o
   out.scale = scale / kGroup;
 }
 
-void encode(Format format, const float* row, int inputs, std::byte* operand) {
+void prepare_operand(Format format, const float* row, int inputs, std::byte* operand) {
   if (format != Format::kInt8) {
     __builtin_memcpy(operand, row, inputs * sizeof(float));
     return;
@@ -92,11 +93,11 @@ void encode(Format format, const float* row, int inputs, std::byte* operand) {
   for (int g = 0; g < inputs / kGroup; ++g) quantize_activations(row + g * kGroup, groups[g]);
 }
 
-// Writes one output's share of a group: a scale, and four bytes in each quad.
+// Writes one output's part of a group: a scale, and four bytes in each quad.
 void quantize_weights(const float* values, Bfloat& scale, std::byte* quads) {
-  const Group x = load_rotated(values);
+  const Group x = load_hadamard(values);
   const Floats peaks = largest(x, [](Floats v) PACELINE_LAMBDA { return magnitude(v); });
-  const float least = least_scale(x, peaks, kWeightLength);
+  const float least = min_scale(x, peaks, kMaxWeightNorm);
   const uint32_t rounded_up = (read<uint32_t>(&least) + 0xffff) & 0xffff0000;
   scale.bits = rounded_up >> 16;
   int8_t bytes[kGroup];

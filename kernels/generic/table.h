@@ -1,7 +1,7 @@
 // Builds the kernels from what an instruction set's file has defined before including this:
 //
 //   kFloatsInRegisters           how many sums of 16 floats a tile may hold
-//   multiply_add, larger_lanes   on a Vector
+//   multiply_add, max_lanes      on a Vector
 //   widen, narrow                between a Vector and Half or Bfloat
 //   Int8::kRows                  rows in an int8 tile
 //   Int8::load                   a quad of weights for each of a Vector's outputs
@@ -17,9 +17,10 @@
 namespace paceline {
 namespace {
 
-constexpr Kernels kernels_called(const char* name) {
-  return {name,   pack,     encode,  multiply,     normalize, rotate,    remember,
-          attend, conclude, maximum, exponentiate, tally,     only_read, only_multiply};
+constexpr Kernels make_kernels(const char* name) {
+  return {name,         pack,         prepare_operand, multiply,       rms_norm,
+          rope,         store_kv,     attend,          merge_partials, maximum,
+          exponentiate, sum_at_least, only_read,       only_multiply};
 }
 
 }  // namespace

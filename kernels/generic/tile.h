@@ -22,7 +22,8 @@ PACELINE_INLINE void in_tiles(int first, int end, Body body) {
 
 constexpr int kTileRows = kFloatsInRegisters < 6 ? kFloatsInRegisters : 6;
 
-// Few rows take more columns, so that there are enough independent sums to keep the CPU busy.
+// A tile of few rows takes more columns, so that there are enough independent sums to keep the CPU
+// busy.
 constexpr int tile_columns(int rows) {
   const int fitting = (kFloatsInRegisters - 1) / rows;  // several columns need a spare register
   return fitting < 1 ? 1 : fitting > 4 ? 4 : fitting;
@@ -37,19 +38,19 @@ struct Tile {
   }
 
   // sums[r][c] += left[r][k] * column(c)[k], for each k in order. For each vector that it reads
-  // from a column, it fetches one that will be needed later, counting up from upcoming(c).
-  template <class Column, class Upcoming>
+  // from a column, it prefetches one that is needed later, counting up from prefetch_from(c).
+  template <class Column, class PrefetchFrom>
   PACELINE_INLINE void add(const float* left, size_t left_stride, Column column,
-                           size_t column_stride, int depth, Upcoming upcoming) {
+                           size_t column_stride, int depth, PrefetchFrom prefetch_from) {
     for (int k = 0; k < depth; ++k) {
       PACELINE_UNROLL
       for (int c = 0; c < kColumns; ++c) {
         const auto* from = column(c) + k * column_stride;
-        prefetch(upcoming(c) + k * kWidth * sizeof *from);
+        prefetch(prefetch_from(c) + k * kWidth * sizeof *from);
         const Floats right = load(from);
         PACELINE_UNROLL
         for (int r = 0; r < kRows; ++r) {
-          sums[r][c] = multiply_add(repeat(left[r * left_stride + k]), right, sums[r][c]);
+          sums[r][c] = multiply_add(broadcast(left[r * left_stride + k]), right, sums[r][c]);
         }
       }
     }

@@ -46,7 +46,7 @@ PACELINE_INLINE Result from_lanes(Lane lane) {
   return from_lanes<Result>(lane, std::make_integer_sequence<int, kLanes>{});
 }
 
-PACELINE_INLINE IntVector repeat_word(const void* word) {
+PACELINE_INLINE IntVector broadcast_word(const void* word) {
   return IntVector{} + read<int32_t>(word);
 }
 

@@ -5,16 +5,17 @@
 namespace paceline {
 namespace {
 
-// Sums stay in 16 bits for a whole strand. They may wrap on the way, but their ends fit.
+// Sums stay in 16 bits for a whole chain (formats.h). They may wrap on the way, but the result
+// fits.
 struct Int8 {
-  static constexpr int kRows = 4, kQuadsPerRun = kStrandQuads;
+  static constexpr int kRows = 4, kQuadsPerRun = kChainQuads;
   using Weights = __m256i;
   using Sums = __m256i;
 
   static PACELINE_INLINE Weights load(const std::byte* from) { return read<Weights>(from); }
 
   static PACELINE_INLINE Sums begin(const QuantizedGroup& group, int run) {
-    return Sums(repeat_word(group.strand_offsets[run]));
+    return Sums(broadcast_word(group.chain_offsets[run]));
   }
 
   static PACELINE_INLINE Sums add(Sums sums, Weights weights, IntVector quad) {
@@ -32,5 +33,5 @@ struct Int8 {
 #include "../generic/table.h"
 
 namespace paceline {
-extern const Kernels kAvx2 = kernels_called("avx2");
+extern const Kernels kAvx2 = make_kernels("avx2");
 }

@@ -16,7 +16,7 @@ constexpr uint16_t kAll = 0xffff;
 PACELINE_INLINE Vector multiply_add(Vector a, Vector b, Vector c) {
   return _mm512_fmadd_ps(a, b, c);
 }
-PACELINE_INLINE Vector larger_lanes(Vector a, Vector b) { return _mm512_maskz_max_ps(kAll, a, b); }
+PACELINE_INLINE Vector max_lanes(Vector a, Vector b) { return _mm512_maskz_max_ps(kAll, a, b); }
 
 PACELINE_INLINE Vector widen(const Half* from) {
   return _mm512_maskz_cvtph_ps(kAll, read<__m256i>(from));
@@ -38,7 +38,7 @@ struct Int8 {
   static PACELINE_INLINE Weights load(const std::byte* from) { return read<Weights>(from); }
 
   static PACELINE_INLINE Sums begin(const QuantizedGroup& group, int) {
-    return Sums(repeat_word(&group.offset));
+    return Sums(broadcast_word(&group.offset));
   }
 
   static PACELINE_INLINE Sums add(Sums sums, Weights weights, IntVector quad) {
@@ -54,5 +54,5 @@ struct Int8 {
 #include "../generic/table.h"
 
 namespace paceline {
-extern const Kernels kAvx512Vnni = kernels_called("avx512-vnni");
+extern const Kernels kAvx512Vnni = make_kernels("avx512-vnni");
 }

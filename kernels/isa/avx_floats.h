@@ -14,7 +14,7 @@ constexpr int kFloatsInRegisters = 6;
 PACELINE_INLINE Vector multiply_add(Vector a, Vector b, Vector c) {
   return _mm256_fmadd_ps(a, b, c);
 }
-PACELINE_INLINE Vector larger_lanes(Vector a, Vector b) { return _mm256_max_ps(a, b); }
+PACELINE_INLINE Vector max_lanes(Vector a, Vector b) { return _mm256_max_ps(a, b); }
 PACELINE_INLINE Vector widen(const Half* from) { return _mm256_cvtph_ps(read<__m128i>(from)); }
 
 PACELINE_INLINE Vector widen(const Bfloat* from) {

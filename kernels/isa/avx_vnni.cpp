@@ -13,7 +13,7 @@ struct Int8 {
   static PACELINE_INLINE Weights load(const std::byte* from) { return read<Weights>(from); }
 
   static PACELINE_INLINE Sums begin(const QuantizedGroup& group, int) {
-    return Sums(repeat_word(&group.offset));
+    return Sums(broadcast_word(&group.offset));
   }
 
   static PACELINE_INLINE Sums add(Sums sums, Weights weights, IntVector quad) {
@@ -29,5 +29,5 @@ struct Int8 {
 #include "../generic/table.h"
 
 namespace paceline {
-extern const Kernels kAvxVnni = kernels_called("avx-vnni");
+extern const Kernels kAvxVnni = make_kernels("avx-vnni");
 }

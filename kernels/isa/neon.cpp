@@ -5,9 +5,9 @@
 namespace paceline {
 namespace {
 
-// Each 16-bit lane sums half a strand, which cannot be longer than a whole one.
+// Each 16-bit lane sums half a chain (formats.h), which the whole chain's bound covers.
 struct Int8 {
-  static constexpr int kRows = 2, kQuadsPerRun = kStrandQuads;
+  static constexpr int kRows = 2, kQuadsPerRun = kChainQuads;
   using Weights = int8x16_t;
   struct Sums {
     int16x8_t low, high;
@@ -34,5 +34,5 @@ struct Int8 {
 #include "../generic/table.h"
 
 namespace paceline {
-extern const Kernels kNeon = kernels_called("neon");
+extern const Kernels kNeon = make_kernels("neon");
 }

@@ -26,5 +26,5 @@ struct Int8 {
 #include "../generic/table.h"
 
 namespace paceline {
-extern const Kernels kNeonDot = kernels_called("neon-dot");
+extern const Kernels kNeonDot = make_kernels("neon-dot");
 }

@@ -12,7 +12,7 @@ namespace {
 constexpr int kFloatsInRegisters = 6;
 
 PACELINE_INLINE Vector multiply_add(Vector a, Vector b, Vector c) { return vfmaq_f32(c, a, b); }
-PACELINE_INLINE Vector larger_lanes(Vector a, Vector b) { return vmaxq_f32(a, b); }
+PACELINE_INLINE Vector max_lanes(Vector a, Vector b) { return vmaxq_f32(a, b); }
 PACELINE_INLINE Vector widen(const Half* from) { return vcvt_f32_f16(read<float16x4_t>(from)); }
 
 PACELINE_INLINE Vector widen(const Bfloat* from) {

@@ -12,7 +12,7 @@ constexpr int kFloatsInRegisters = 3;
 
 // Rounds twice where the others round once, which is the only way that their results differ.
 PACELINE_INLINE Vector multiply_add(Vector a, Vector b, Vector c) { return a * b + c; }
-PACELINE_INLINE Vector larger_lanes(Vector a, Vector b) { return a > b ? a : b; }
+PACELINE_INLINE Vector max_lanes(Vector a, Vector b) { return a > b ? a : b; }
 
 using Narrow = uint16_t __attribute__((vector_size(2 * kLanes)));
 
@@ -31,15 +31,15 @@ PACELINE_INLINE Vector widen(const Half* from) {
 // Adding 2^13 times a value's leading power of two rounds away the bits that a half lacks.
 PACELINE_INLINE void narrow(Half* to, Vector values) {
   const BitVector bits = BitVector(values);
-  const Vector rounder = larger_lanes(Vector(bits & 0x7f800000) * 0x1p13f, Vector{} + 0.5f);
+  const Vector rounder = max_lanes(Vector(bits & 0x7f800000) * 0x1p13f, Vector{} + 0.5f);
   const Vector rounded = (Vector(bits & 0x7fffffff) + rounder) - rounder;
   const BitVector halves = (bits >> 16 & 0x8000) | BitVector(rounded * 0x1p-112f) >> 13;
   write(to, __builtin_convertvector(halves, Narrow));
 }
 
-// Each 16-bit lane sums one strand.
+// Each 16-bit lane sums one chain (formats.h).
 struct Int8 {
-  static constexpr int kRows = 2, kQuadsPerRun = kStrandQuads;
+  static constexpr int kRows = 2, kQuadsPerRun = kChainQuads;
   using Sums = int16_t __attribute__((vector_size(4 * kLanes)));
   using Pairs = uint16_t __attribute__((vector_size(4 * kLanes)));
   struct Weights {
@@ -69,5 +69,5 @@ struct Int8 {
 #include "../generic/table.h"
 
 namespace paceline {
-extern const Kernels kPortable = kernels_called("portable");
+extern const Kernels kPortable = make_kernels("portable");
 }

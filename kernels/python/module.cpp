@@ -11,6 +11,7 @@
 #include <cmath>
 
 #include "../decoder.h"
+#include "mapped_file.h"
 #include "records.h"
 
 namespace nb = nanobind;
@@ -61,10 +62,10 @@ class BoundDecoder {
   nb::dict seconds() {
     std::lock_guard<std::mutex> lock(running_);
     nb::dict seconds;
-    seconds["matmul"] = decoder_.spent().matmul;
-    seconds["attention"] = decoder_.spent().attention;
-    seconds["rest"] = decoder_.spent().rest;
-    seconds["sampling"] = decoder_.spent().sampling;
+    seconds["matmul"] = decoder_.timings().matmul;
+    seconds["attention"] = decoder_.timings().attention;
+    seconds["rest"] = decoder_.timings().rest;
+    seconds["sampling"] = decoder_.timings().sampling;
     return seconds;
   }
 
@@ -112,9 +113,9 @@ void multiply(nb::handle packed, Array<const float, 2> rows, Array<float, 2> out
   Rows<std::byte> operands;
   operands.reserve(rows.shape(0), operand_bytes(matrix.format, matrix.inputs));
   for (size_t row = 0; row < rows.shape(0); ++row) {
-    kernels.encode(matrix.format, &rows(row, 0), matrix.inputs, operands[row]);
+    kernels.prepare_operand(matrix.format, &rows(row, 0), matrix.inputs, operands[row]);
   }
-  kernels.multiply({matrix, 0, matrix.panels, operands[0], int(rows.shape(0)), Finish::kStore,
+  kernels.multiply({matrix, 0, matrix.panels, operands[0], int(rows.shape(0)), Epilogue::kStore,
                     outputs.data(), outputs.shape(1)});
 }
 
@@ -160,6 +161,15 @@ NB_MODULE(_native, module) {
   module.def("multiply", multiply, "matrix"_a, "rows"_a, "outputs"_a.noconvert(),
              "instruction_set"_a);
   module.def("sample", sample);
+  module.def("take_lease", take_lease);
+  module.def("holds_lease", holds_lease);
+  module.def("release_lease", release_lease);
+  module.def(
+      "replace_with_copy",
+      [](const Array<const uint8_t, 1>& mapping, int descriptor) {
+        return replace_with_copy(const_cast<uint8_t*>(mapping.data()), mapping.size(), descriptor);
+      },
+      "mapping"_a.noconvert(), "descriptor"_a, nb::call_guard<nb::gil_scoped_release>());
   module.def(
       "only_read",
       [](const Array<const uint8_t, 1>& data) {

@@ -40,13 +40,16 @@ std::vector<float> read_vector(nb::handle record, const char* name) {
   return {array.data(), array.data() + array.size()};
 }
 
-Embedding read_embedding_table(nb::handle tensor) {
-  const auto type = field<std::string>(tensor, "dtype");
+Embedding read_embedding_table(nb::handle from) {
+  const auto type = field<std::string>(from, "dtype");
   require(type == "BF16" || type == "F16" || type == "F32", "the embedding's type is unknown");
-  return {field<int>(tensor.attr("file"), "descriptor"), field<int64_t>(tensor, "offset"),
-          type == "BF16"  ? Embedding::Type::kBfloat16
+  nb::ndarray<const uint8_t, nb::ndim<1>, nb::c_contig> stored;
+  require(nb::try_cast(from.attr("stored"), stored, /*convert=*/false),
+          "the embedding must be contiguous bytes");
+  return {type == "BF16"  ? Embedding::Type::kBfloat16
           : type == "F16" ? Embedding::Type::kFloat16
-                          : Embedding::Type::kFloat32};
+                          : Embedding::Type::kFloat32,
+          reinterpret_cast<const std::byte*>(stored.data()), stored.size()};
 }
 
 // The logits after each of a row's tokens score the next one, as far as the prompt goes.

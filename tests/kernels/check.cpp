@@ -35,10 +35,10 @@ class RandomModel {
   RandomModel(const Kernels& kernels, Format format) : kernels_(kernels), format_(format) {
     const int hidden = kShape.hidden_size, queries = kShape.heads * kShape.head_dim;
     const int projected = round_up(queries, kWidth) + 2 * round_up(2 * kShape.head_dim, kWidth);
-    const std::vector<float> table = values(kShape.vocab_size * hidden, 1);
-    std::fwrite(table.data(), sizeof(float), table.size(), file_);
-    std::fflush(file_);
-    weights = {{fileno(file_), 0, Embedding::Type::kFloat32}, {}, values(hidden, 1), {}};
+    table_ = values(kShape.vocab_size * hidden, 1);
+    weights.embedding = {Embedding::Type::kFloat32, reinterpret_cast<std::byte*>(table_.data()),
+                         sizeof(float) * kShape.vocab_size * hidden};
+    weights.final_norm = values(hidden, 1);
     weights.output = matrix(kShape.vocab_size, hidden);
     for (int layer = 0; layer < 2; ++layer) {
       weights.layers.push_back(
@@ -48,8 +48,6 @@ class RandomModel {
            matrix(hidden, kShape.intermediate_size)});
     }
   }
-
-  ~RandomModel() { std::fclose(file_); }
 
   Weights weights;
   std::deque<std::vector<std::byte>> packed;
@@ -78,7 +76,7 @@ class RandomModel {
   const Kernels& kernels_;
   const Format format_;
   std::mt19937 random_{1};
-  std::FILE* file_ = std::tmpfile();
+  std::vector<float> table_;
 };
 
 // Every logprob after every token. A second sequence keeps the first one company.

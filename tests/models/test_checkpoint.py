@@ -1,5 +1,4 @@
 import json
-import os
 import random
 import shutil
 from contextlib import suppress
@@ -66,18 +65,6 @@ def test_rows_of_a_large_real_tensor(smol):
         expected = file.get_slice("model.embed_tokens.weight")[48_000:].float().numpy()
     embedding = smol.checkpoint.embedding
     np.testing.assert_array_equal(embedding.read(slice(48_000, 99_999)), expected)
-    np.testing.assert_array_equal(embedding.take([49_151, 48_001]), expected[[-1, 1]])
-    with pytest.raises(IndexError):
-        embedding.take([49_152])
-
-
-def test_the_fingerprint_follows_the_weights(folder, tiny_model):
-    weights = folder / "model.safetensors"
-    before, status = load_model(folder).checkpoint.fingerprint, weights.stat()
-    assert load_model(f"{folder}/.").checkpoint.fingerprint == before
-    shutil.copyfile(tiny_model(seed=1) / weights.name, weights)
-    os.utime(weights, ns=(status.st_atime_ns, status.st_mtime_ns))  # as `cp -p` might
-    assert load_model(folder).checkpoint.fingerprint != before
 
 
 @pytest.mark.parametrize(

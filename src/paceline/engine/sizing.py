@@ -83,7 +83,7 @@ def _cpu_cache_tokens(
 ) -> int:
     granted = granted_memory_bytes()
     token_bytes = cache_bytes_per_token(model, quantization)
-    needed = _PROGRAM_BYTES + int(model.parameters * _BYTES_PER_WEIGHT[quantization])
+    needed = _PROGRAM_BYTES + _weight_bytes(model, quantization)
     free_tokens = (granted - needed) // token_bytes
     if free_tokens < (least_tokens := _least_cache_tokens(config, context)):
         int8 = ", --quantization int8" if quantization == "none" else ""
@@ -93,6 +93,13 @@ def _cpu_cache_tokens(
         )
     _check_given_cache(config, token_bytes, free_tokens, f"the {size_text(granted)} granted")
     return _cache_tokens(config, context, min(free_tokens, granted // 4 // token_bytes))
+
+
+def _weight_bytes(model: ModelDescription, quantization: Quantization) -> int:
+    """The embedding is kept beside the matrices as it is stored, which is in 16 bits as a rule."""
+    embedding = model.vocab_size * model.hidden_size
+    in_matrices = model.parameters - (0 if model.tied_output else embedding)
+    return int(in_matrices * _BYTES_PER_WEIGHT[quantization]) + 2 * embedding
 
 
 def _gpu_cache_tokens(

@@ -1,13 +1,10 @@
 """A model's tensors by their job, each checked against the description."""
 
-import hashlib
-import os
 from dataclasses import dataclass
 from pathlib import Path
 
 from paceline.errors import PacelineError
 from paceline.models.description import ModelDescription
-from paceline.models.files import weight_files
 from paceline.models.tensors import STORED_AS, Tensor, WeightsFile
 
 _EMBEDDING = "model.embed_tokens.weight"
@@ -37,20 +34,17 @@ class Checkpoint:
     layers: tuple[Layer, ...]
     final_norm: Tensor
     output: Tensor  # the very same object as `embedding` when the two are stored once
-    fingerprint: str  # changes when the weights do, without reading them
 
 
-def open_checkpoint(entry: Path, description: ModelDescription, model: str) -> Checkpoint:
-    """Read the headers of a weights file, or of an index's shards, and none of their values."""
-    files = [WeightsFile(path) for path in weight_files(entry)]
-    unclaimed = _Unclaimed(files, model)
+def open_checkpoint(paths: list[Path], description: ModelDescription, model: str) -> Checkpoint:
+    """Read the headers of the weights' files, and none of their values."""
+    unclaimed = _Unclaimed([WeightsFile(path) for path in paths], model)
     embedding, output = _claim_tables(unclaimed, description)
     checkpoint = Checkpoint(
         embedding=embedding,
         layers=tuple(_claim_layer(unclaimed, description, i) for i in range(description.layers)),
         final_norm=unclaimed.claim("model.norm.weight", description.hidden_size),
         output=output,
-        fingerprint=_fingerprint(files),
     )
     unclaimed.refuse_the_rest()
     return checkpoint
@@ -127,12 +121,3 @@ def _claim_layer(unclaimed: _Unclaimed, description: ModelDescription, index: in
         query_norm=claim_head_norm("self_attn.q_norm"),
         key_norm=claim_head_norm("self_attn.k_norm"),
     )
-
-
-def _fingerprint(files: list[WeightsFile]) -> str:
-    # Unlike the modification time, the change time cannot be set back by `cp -p` or an archive.
-    identity = [
-        (os.path.realpath(file.path), file.status.st_size, file.status.st_ctime_ns)
-        for file in files
-    ]
-    return hashlib.sha256(repr(identity).encode()).hexdigest()[:32]

@@ -2,7 +2,9 @@
 
 import json
 import os
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from io import FileIO
 from pathlib import Path
 from typing import Any
 
@@ -18,13 +20,27 @@ WEIGHTS = "model.safetensors"
 WEIGHTS_INDEX = "model.safetensors.index.json"
 
 
-def read_text(path: Path) -> str:
-    """Read UTF-8, or what a Windows editor made of it: a byte-order mark, or UTF-16."""
+@contextmanager
+def opened(path: Path) -> Iterator[FileIO]:
     try:
-        data = path.read_bytes()
-        return data.decode(json.detect_encoding(data))
+        with path.open("rb", buffering=0) as file:
+            yield file
+    except FileNotFoundError:
+        raise PacelineError(f"{path} is missing; copy or download it again") from None
     except OSError as error:
         raise PacelineError(f"cannot read {path}: {error.strerror}") from None
+
+
+def read_bytes(path: Path) -> bytes:
+    with opened(path) as file:
+        return file.readall()
+
+
+def read_text(path: Path) -> str:
+    """Read UTF-8, or what a Windows editor made of it: a byte-order mark, or UTF-16."""
+    data = read_bytes(path)
+    try:
+        return data.decode(json.detect_encoding(data))
     except UnicodeDecodeError:
         raise PacelineError(f"{path} is not Unicode text; save it as UTF-8") from None
 

@@ -102,7 +102,7 @@ def _explain(error: BaseException, model: str) -> str:
     if isinstance(error, OSError) and error.strerror and not isinstance(error, ConnectionError):
         return (
             f"cannot store {model} in {constants.HF_HUB_CACHE}: {error.strerror}; "
-            "set HF_HOME to a writable folder with room"
+            "set HF_HOME to a writable folder with enough space"
         )
     reason = str(error.__cause__ or error).strip().partition("\n")[0] or type(error).__name__
     return (

@@ -10,6 +10,7 @@ from paceline.models.checkpoint import Checkpoint, open_checkpoint
 from paceline.models.description import ModelDescription, read_description
 from paceline.models.generation import read_end_tokens, read_sampling_defaults
 from paceline.models.hub import find_folder
+from paceline.models.identity import Identity
 from paceline.models.tokenizer import Tokenizer
 
 
@@ -17,8 +18,9 @@ from paceline.models.tokenizer import Tokenizer
 class Model:
     name: str  # the id or folder, as it was given
     folder: Path
+    identity: Identity
     description: ModelDescription
-    checkpoint: Checkpoint
+    checkpoint: Checkpoint  # a runner reads it once, within `identity.unchanged()`
     tokenizer: Tokenizer
     end_tokens: frozenset[int]
     sampling_defaults: Mapping[str, float]  # by the names that a request uses
@@ -28,12 +30,12 @@ def load_model(id_or_folder: str | os.PathLike[str]) -> Model:
     """Find or download a model, and check it. The weights stay on disk until they are read."""
     name = os.fspath(id_or_folder)
     folder = find_folder(name)
-    names = files.names_in(folder)
-    files.require(files.CONFIG, names, name)
-    description = read_description(folder / files.CONFIG, name)
-    checkpoint = open_checkpoint(folder / files.weights_entry(names, name), description, name)
-    files.require(files.TOKENIZER, names, name)
-    tokenizer = Tokenizer(folder, description.vocab_size)
-    end_tokens = read_end_tokens(folder, tokenizer.end_token)
-    defaults = read_sampling_defaults(folder)
-    return Model(name, folder, description, checkpoint, tokenizer, end_tokens, defaults)
+    identity = Identity(name, folder)
+    with identity.unchanged():
+        description = read_description(folder / files.CONFIG, name)
+        checkpoint = open_checkpoint(identity.weight_files, description, name)
+        files.require(files.TOKENIZER, files.names_in(folder), name)
+        tokenizer = Tokenizer(folder, description.vocab_size)
+        end_tokens = read_end_tokens(folder, tokenizer.end_token)
+        defaults = read_sampling_defaults(folder)
+    return Model(name, folder, identity, description, checkpoint, tokenizer, end_tokens, defaults)

@@ -8,8 +8,6 @@ this module reads it with `pread` instead, and nothing stays behind.
 import json
 import math
 import os
-import weakref
-from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -18,6 +16,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from paceline.errors import PacelineError
+from paceline.models.files import opened
 
 # NumPy has no bfloat16. It is the upper half of a float32, so we read it as an integer and shift.
 STORED_AS: dict[str, np.dtype[Any]] = {
@@ -31,18 +30,12 @@ _ALL_ROWS = slice(None)
 
 
 class WeightsFile:
-    """An open safetensors file, which any number of threads may read."""
+    """A safetensors file, which any number of threads may read. It is open only meanwhile."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        try:
-            self.descriptor = os.open(path, os.O_RDONLY)
-        except FileNotFoundError:
-            raise PacelineError(f"{path} is missing; copy or download it again") from None
-        except OSError as error:
-            raise PacelineError(f"cannot read {path}: {error.strerror}") from None
-        weakref.finalize(self, os.close, self.descriptor)
-        self.status = os.fstat(self.descriptor)
+        with opened(path) as file:
+            self._size_bytes = os.fstat(file.fileno()).st_size
 
     def tensors(self) -> dict[str, "Tensor"]:
         """Every tensor by name, after checking that the file really holds all their values."""
@@ -59,10 +52,8 @@ class WeightsFile:
             raise self._damaged("has a damaged header") from None
 
     def read(self, offset: int, size: int) -> bytes:
-        try:
-            data = os.pread(self.descriptor, size, offset)
-        except OSError as error:
-            raise PacelineError(f"cannot read {self.path}: {error.strerror}") from None
+        with opened(self.path) as file:
+            data = os.pread(file.fileno(), size, offset)
         if len(data) < size:
             raise self._damaged("is cut off")
         return data
@@ -73,8 +64,8 @@ class WeightsFile:
             raise ValueError("sizes and offsets must be whole numbers")
         if dtype in STORED_AS and end - begin != math.prod(shape) * STORED_AS[dtype].itemsize:
             raise ValueError("the shape does not fill the offsets")
-        if base + end > self.status.st_size:
-            raise self._damaged(f"is cut off after {self.status.st_size:,} bytes")
+        if base + end > self._size_bytes:
+            raise self._damaged(f"is cut off after {self._size_bytes:,} bytes")
         return Tensor(self, base + begin, dtype, tuple(shape))
 
     def _damaged(self, how: str) -> PacelineError:
@@ -92,29 +83,19 @@ class Tensor:
     dtype: str  # as the file names it
     shape: tuple[int, ...]
 
+    @property
+    def size_bytes(self) -> int:
+        return math.prod(self.shape) * STORED_AS[self.dtype].itemsize
+
     def read(self, rows: slice = _ALL_ROWS) -> NDArray[np.float32]:
-        """A run of rows, in a new array."""
-        start, stop, step = rows.indices(self.shape[0])
-        if step != 1:
-            raise ValueError("read() takes adjacent rows; use take() for others")
+        """Adjacent rows, in a new array."""
+        start, stop, _ = rows.indices(self.shape[0])
         result = np.empty((max(stop - start, 0), *self.shape[1:]), np.float32)
         values = result.reshape(-1)
         first = start * math.prod(self.shape[1:])
         for done in range(0, values.size, _CHUNK_VALUES):
             chunk = values[done : done + _CHUNK_VALUES]
             self._convert(self.stored(first + done, chunk.size), chunk)
-        return result
-
-    def take(self, row_ids: Iterable[int]) -> NDArray[np.float32]:
-        """The given rows, in the given order."""
-        width = math.prod(self.shape[1:])
-        rows = []
-        for row in map(int, row_ids):
-            if not 0 <= row < self.shape[0]:
-                raise IndexError(f"row {row} is outside a tensor of {self.shape[0]} rows")
-            rows.append(self.stored(row * width, width))
-        result = np.empty((len(rows), *self.shape[1:]), np.float32)
-        self._convert(b"".join(rows), result.reshape(-1))
         return result
 
     def stored(self, first: int, count: int) -> bytes:

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Protocol
 from paceline.config import EngineConfig, Quantization, SchedulerConfig
 from paceline.models import Model, ModelDescription
 from paceline.records import Step, StepResult
-from paceline.runners.cpu import runner as cpu
+from paceline.runners.cpu import runner as cpu_runner
 from paceline.runners.gpu.choice import choose_device
 
 if TYPE_CHECKING:
@@ -32,20 +32,20 @@ def cache_bytes_per_token(
     model: ModelDescription, quantization: Quantization, device: str = "cpu"
 ) -> int:
     if device == "cuda":
-        return (
-            model.layers * 2 * model.kv_heads * model.head_dim * 2
-        )  # keys and values, in bfloat16
-    return cpu.cache_bytes_per_token(model, quantization)
+        bfloat16_bytes = 2
+        return model.layers * 2 * model.kv_heads * model.head_dim * bfloat16_bytes
+    return cpu_runner.cache_bytes_per_token(model, quantization)
 
 
 def open_cpu_runner(model: Model, config: EngineConfig) -> Runner:
-    return cpu.CpuRunner(model, config.quantization, config.kv_cache_tokens, config.threads)
+    return cpu_runner.CpuRunner(model, config.quantization, config.kv_cache_tokens, config.threads)
 
 
 def open_gpu_runner(model: Model, config: SchedulerConfig) -> "GpuRunner":
     """A runner that has its weights, and has yet to be given a cache."""
     from paceline.runners.gpu.runner import GpuRunner  # imports PyTorch, which takes seconds
 
-    runner = GpuRunner(model, config)
+    with model.identity.unchanged():
+        runner = GpuRunner(model, config)
     runner.check_kernels()
     return runner

@@ -1,6 +1,5 @@
 """Native code refuses whatever would make it touch memory that is not its own."""
 
-import shutil
 from dataclasses import replace
 
 import pytest
@@ -53,14 +52,9 @@ def test_weights_must_fit_the_description(model):
     wider = replace(model, description=replace(model.description, intermediate_size=256))
     with pytest.raises(ValueError, match="does not have the shape"):
         CpuRunner(wider, "int8", 64, threads=1)
-
-
-def test_a_checkpoint_cut_off_while_serving_fails_the_step(model, tmp_path):
-    folder = shutil.copytree(model.folder, tmp_path / "model")
-    runner = CpuRunner(load_model(folder), "int8", 64, threads=1)
-    (folder / "model.safetensors").write_bytes(b"")
-    with pytest.raises(RuntimeError, match="weights file has changed"):
-        runner.run(Step([GOOD]))
+    shorter = replace(model, description=replace(model.description, vocab_size=319))
+    with pytest.raises(ValueError, match="the embedding does not have the shape"):
+        CpuRunner(shorter, "int8", 64, threads=1)
 
 
 def test_an_impossible_cache_or_instruction_set_is_named(model, monkeypatch):

@@ -1,6 +1,7 @@
 """Choosing the device, sizing the cache and calibrating."""
 
 import logging
+import shutil
 import subprocess
 import sys
 
@@ -15,7 +16,7 @@ from paceline.engine.launch import launch, summary
 from paceline.engine.sizing import open_fitted
 from paceline.errors import PacelineError
 from paceline.models import load_model
-from paceline.runners import choose_device
+from paceline.runners import choose_device, open_gpu_runner
 from paceline.runners.gpu import choice, readouts
 from paceline.runners.gpu.decoder import Decoder
 from paceline.settings import Settings
@@ -67,6 +68,17 @@ def test_a_gpu_that_cannot_be_used_gets_one_line(machine, caplog, fault, advice)
     with caplog.at_level(logging.INFO, "paceline"):
         assert choose_device(Settings()) == "cpu"
     assert (advice in caplog.text) == ("visible" not in advice)
+
+
+def test_weights_that_change_on_their_way_to_the_gpu_are_refused(
+    tiny_model, tmp_path, stand_in, monkeypatch
+):
+    monkeypatch.setattr("paceline.runners.gpu.runner.Device", lambda: stand_in)
+    folder = shutil.copytree(tiny_model(), tmp_path / "model")
+    model = load_model(folder)
+    shutil.copyfile(tiny_model(seed=1) / "model.safetensors", folder / "model.safetensors")
+    with pytest.raises(PacelineError, match="changed while it was being loaded"):
+        open_gpu_runner(model, Settings(**FEW).resolved())
 
 
 def test_without_a_gpu_nothing_imports_torch(tiny_model):

@@ -141,7 +141,6 @@ def test_waiting_requests_share_steps_with_each_other_and_chat(serve, tiny_model
 
 def test_health_names_the_models_files_by_their_hashes(server, smol, serve, tiny_model):
     for served, folder in ((server, smol.folder), (serve(tiny_model()), tiny_model())):
-        wait_until(lambda: "fingerprint" in served.http.get("/health").json())  # noqa: B023
         health = served.http.get("/health").json()
         names = ["config.json", "model.safetensors", "tokenizer.json", "tokenizer_config.json"]
         hashes = {name: hashlib.sha256((folder / name).read_bytes()).hexdigest() for name in names}

@@ -6,7 +6,6 @@ A step streams through all the weights, and with small pages it misses the TLB e
 import contextlib
 import mmap
 import sys
-from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
@@ -19,20 +18,14 @@ Bytes = NDArray[np.uint8]
 def reserve(size: int, purpose: str) -> Bytes:
     """Zeros that take up memory only once they are touched."""
     try:
-        return _as_array(mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS))
+        return as_array(mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS))
     except (OSError, OverflowError):
         raise PacelineError(
             f"the system refused {size / 2**20:,.0f} MiB of memory for {purpose}"
         ) from None
 
 
-def map_file(path: Path) -> Bytes:
-    """A file's bytes, read-only. Every process that maps it shares one copy."""
-    with path.open("rb") as file:
-        return _as_array(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
-
-
-def _as_array(memory: mmap.mmap) -> Bytes:
+def as_array(memory: mmap.mmap) -> Bytes:
     if sys.platform == "linux":
         with contextlib.suppress(OSError):  # a kernel built without huge pages
             memory.madvise(mmap.MADV_HUGEPAGE)

@@ -1,8 +1,9 @@
-"""Lays a checkpoint's matrices out as the kernels read them. See kernels/formats.h."""
+"""Lays a checkpoint's weights out as the kernels read them. See kernels/formats.h."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,12 +13,12 @@ from paceline._native import GROUP_INPUTS, PANEL_OUTPUTS, Format
 from paceline.config import Quantization
 from paceline.models import Layer, Model, Tensor
 from paceline.runners.cpu.memory import Bytes, reserve
-from paceline.runners.cpu.weight_cache import cached
+from paceline.runners.cpu.weight_cache import Packed, cached
 
 Vector = NDArray[np.float32]
 
 _PIECE_WEIGHTS = 1 << 19  # read at a time, so that loading needs little beyond the packed size
-_MOST_THREADS = 8  # each holds a piece, and more would only wait for the disk
+_MAX_THREADS = 8  # each holds a piece, and more would only wait for the disk
 
 
 class Matrix:
@@ -42,30 +43,45 @@ class Matrix:
     def place(self, memory: Bytes) -> None:
         self.panels = memory.reshape(-1, self._panel_bytes)
 
-    def pieces(self) -> Iterator["_Piece"]:
+    def fillers(self, memory: Bytes) -> Iterator[Callable[[], None]]:
+        """Calls that each pack a piece of the matrix into `memory`, on any thread."""
+        whole = memory.reshape(-1, self._panel_bytes)
         step = max(1, _PIECE_WEIGHTS // (PANEL_OUTPUTS * self.inputs))
         for index, (part, count) in enumerate(zip(self._parts, self._panel_counts, strict=True)):
             if self._alternate:
-                panels = self.panels[index :: len(self._parts)]
+                panels = whole[index :: len(self._parts)]
             else:
-                panels = self.panels[sum(self._panel_counts[:index]) :][:count]
+                panels = whole[sum(self._panel_counts[:index]) :][:count]
             for first in range(0, count, step):
                 rows = slice(first * PANEL_OUTPUTS, (first + step) * PANEL_OUTPUTS)
-                yield _Piece(part, rows, self.format, panels[first : first + step])
+                yield partial(self._pack, part, rows, panels[first : first + step])
+
+    def _pack(self, tensor: Tensor, rows: slice, panels: Bytes) -> None:
+        packed = np.empty(panels.shape, np.uint8)
+        if not _native.pack(tensor.read(rows), self.format, packed):
+            raise tensor.not_numbers()
+        panels[:] = packed
 
 
-@dataclass(frozen=True, slots=True)
-class _Piece:
-    tensor: Tensor
-    rows: slice
-    format: Format
-    panels: Bytes
+class Embedding:
+    """The table as the checkpoint stores it, so that a token's vector is exact."""
 
-    def pack(self) -> None:
-        packed = np.empty(self.panels.shape, np.uint8)
-        if not _native.pack(self.tensor.read(self.rows), self.format, packed):
-            raise self.tensor.not_numbers()
-        self.panels[:] = packed
+    stored: Bytes  # once the table has its place in memory
+
+    def __init__(self, tensor: Tensor) -> None:
+        self._tensor = tensor
+        self.dtype = tensor.dtype
+        self.size = tensor.size_bytes
+
+    def place(self, memory: Bytes) -> None:
+        self.stored = memory
+
+    def fillers(self, memory: Bytes) -> Iterator[Callable[[], None]]:
+        for at in range(0, self.size, _PIECE_WEIGHTS):
+            yield partial(self._copy, at, memory[at : at + _PIECE_WEIGHTS])
+
+    def _copy(self, at: int, piece: Bytes) -> None:
+        piece.data[:] = self._tensor.file.read(self._tensor.offset + at, piece.size)
 
 
 class PackedLayer:
@@ -87,7 +103,8 @@ class PackedLayer:
 
 @dataclass(frozen=True, slots=True)
 class PackedWeights:
-    embedding: Tensor
+    memory: Packed
+    embedding: Embedding
     layers: list[PackedLayer]
     final_norm: Vector
     output: Matrix
@@ -96,27 +113,29 @@ class PackedWeights:
 def packed_weights(model: Model, quantization: Quantization, threads: int) -> PackedWeights:
     """The matrices lie one after another, in the order in which a step reads them."""
     checkpoint = model.checkpoint
-    layers = [PackedLayer(layer, quantization) for layer in checkpoint.layers]
-    output = Matrix(quantization, checkpoint.output)
-    matrices = [matrix for layer in layers for matrix in layer.matrices()] + [output]
-    size = sum(matrix.size for matrix in matrices)
+    with model.identity.unchanged():
+        layers = [PackedLayer(layer, quantization) for layer in checkpoint.layers]
+        final_norm = _vector(checkpoint.final_norm)
+    output, embedding = Matrix(quantization, checkpoint.output), Embedding(checkpoint.embedding)
+    matrices = [matrix for layer in layers for matrix in layer.matrices()]
+    parts: list[Matrix | Embedding] = [*matrices, output, embedding]
+    ends = np.cumsum([part.size for part in parts]).tolist()
+    threads = min(threads, _MAX_THREADS)
+
+    def divide(memory: Bytes) -> Iterator[tuple[Matrix | Embedding, Bytes]]:
+        return zip(parts, np.split(memory, ends[:-1]), strict=True)
 
     def pack() -> Bytes:
-        memory = reserve(size, "the weights")
-        _place(matrices, memory)
-        pieces = [piece for matrix in matrices for piece in matrix.pieces()]
-        with ThreadPoolExecutor(min(threads, _MOST_THREADS)) as pool:
-            list(pool.map(_Piece.pack, pieces))
+        memory = reserve(ends[-1], "the weights")
+        fillers = [filler for part, place in divide(memory) for filler in part.fillers(place)]
+        with model.identity.unchanged(), ThreadPoolExecutor(threads) as pool:
+            list(pool.map(lambda fill: fill(), fillers))
         return memory
 
-    _place(matrices, cached(model, quantization, size, pack))
-    return PackedWeights(checkpoint.embedding, layers, _vector(checkpoint.final_norm), output)
-
-
-def _place(matrices: list[Matrix], memory: Bytes) -> None:
-    for matrix in matrices:
-        matrix.place(memory[: matrix.size])
-        memory = memory[matrix.size :]
+    packed = cached(model.identity.cache_folder(), quantization, ends[-1], pack, threads)
+    for part, place in divide(packed.bytes):
+        part.place(place)
+    return PackedWeights(packed, embedding, layers, final_norm, output)
 
 
 def _vector(tensor: Tensor) -> Vector:

@@ -39,9 +39,11 @@ class CpuRunner:
         self.instruction_set = _instruction_set()
         token_bytes = cache_bytes_per_token(model.description, quantization)
         blocks = -(-cache_tokens // BLOCK_TOKENS)
+        weights = packed_weights(model, quantization, threads)
+        self._weights_in_use = weights.memory.in_use
         self._decoder = _native.Decoder(
             model.description,
-            packed_weights(model, quantization, threads),
+            weights,
             cache=reserve(blocks * BLOCK_TOKENS * token_bytes, "the KV cache (--kv-cache-tokens)"),
             half_cache=quantization == "int8",
             instruction_set=self.instruction_set,
@@ -49,7 +51,8 @@ class CpuRunner:
         )
 
     def run(self, step: Step) -> StepResult:
-        readings = iter(self._decoder.run(step))
+        with self._weights_in_use():
+            readings = iter(self._decoder.run(step))
         result = StepResult({})
         for row in step.rows:
             if row.prompt_logprobs is not None:
@@ -68,7 +71,8 @@ class CpuRunner:
         return self._decoder.seconds()
 
     def close(self) -> None:
-        vars(self).pop("_decoder", None)
+        for holder_of_weights in ("_decoder", "_weights_in_use"):
+            vars(self).pop(holder_of_weights, None)
 
 
 def _logprobs(reading: _native.Reading) -> Logprobs:

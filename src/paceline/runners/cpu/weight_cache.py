@@ -1,59 +1,81 @@
-"""Keeps packed weights on disk, so that only a model's first launch has to pack them."""
+"""Keeps packed weights on disk, so that only a model's first launch has to pack them.
 
-import fcntl
-import hashlib
+A file is named after the hash of its contents, which every launch checks.
+"""
+
 import logging
-import os
 from collections.abc import Callable
-from functools import cache
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager, nullcontext
+from functools import cache, partial
 from pathlib import Path
+from typing import NamedTuple
 
-from paceline import _native
-from paceline.machine import cache_dir
-from paceline.models import Model
-from paceline.runners.cpu.memory import Bytes, map_file
+from filelock import FileLock
+from xxhash import xxh3_128
+
+from paceline._native import FORMAT_VERSION
+from paceline.disk import replacing, writing
+from paceline.errors import DiskTrouble
+from paceline.runners.cpu.mapped_file import MappedFile
+from paceline.runners.cpu.memory import Bytes
+
+_HASHED_PIECE_BYTES = 1 << 24
 
 _log = logging.getLogger(__name__)
 
 
-def cached(model: Model, quantization: str, size: int, pack: Callable[[], Bytes]) -> Bytes:
-    """The `size` bytes that `pack` makes of this checkpoint. A cache that fails is done without."""
+class Packed(NamedTuple):
+    bytes: Bytes
+    in_use: Callable[[], AbstractContextManager[None]] = nullcontext  # must surround every step
+
+
+def cached(
+    folder: Path, quantization: str, size: int, pack: Callable[[], Bytes], threads: int
+) -> Packed:
+    """The `size` bytes that `pack` makes. A cache that fails is done without."""
     pack = cache(pack)
-    source = hashlib.sha256(os.fsencode(model.folder.resolve())).hexdigest()[:16]
-    home = cache_dir() / "weights" / f"{source}-{quantization}"
-    path = home / f"{model.checkpoint.fingerprint}-v{_native.FORMAT_VERSION}.bin"
+
+    def name_for(data: Bytes) -> str:
+        return f"{quantization}-v{FORMAT_VERSION}-{_hash(data, threads)}.bin"
+
+    def has_contents(path: Path, data: Bytes) -> bool:
+        return path.name == name_for(data)
+
+    def find() -> Packed | None:
+        for path in folder.glob(f"{quantization}-v{FORMAT_VERSION}-*.bin"):
+            if path.stat().st_size == size:
+                file = MappedFile(path, partial(has_contents, path))
+                if file.intact:
+                    return Packed(file.bytes, file.in_use)
+        return None
+
     try:
-        if not _is_whole(path, size):
-            home.mkdir(parents=True, exist_ok=True)
-            with (home / "lock").open("w") as lock:
-                fcntl.flock(lock, fcntl.LOCK_EX)  # of servers that start together, one packs
-                if not _is_whole(path, size):
-                    _replace_contents(path, pack())
-        return map_file(path)
-    except OSError as error:
+        with writing(folder):
+            if found := find():
+                return found
+            with FileLock(folder / "lock"):  # of servers that start together, one packs
+                if found := find():
+                    return found
+                for unusable in folder.glob(f"*{quantization}-*"):
+                    _log.warning("%s is damaged or outdated, so it is made again", unusable)
+                    unusable.unlink()
+                with replacing(folder / name_for(pack())) as file:
+                    file.write(pack().data)
+                pack.cache_clear()  # or the weights would be in memory twice
+                if found := find():
+                    return found
+    except DiskTrouble as error:
         _log.warning(
-            "cannot keep packed weights in %s (%s), so each launch packs them again; "
-            "PACELINE_CACHE_DIR chooses another folder",
-            home,
-            error.strerror,
+            "%s, so each launch packs the weights again; PACELINE_CACHE_DIR chooses another folder",
+            error,
         )
-        return pack()
+    return Packed(pack())
 
 
-def _is_whole(path: Path, size: int) -> bool:
-    return path.is_file() and path.stat().st_size == size
-
-
-def _replace_contents(path: Path, data: Bytes) -> None:
-    """Make `path` its folder's only weights. After a crash it is either whole or absent."""
-    for outdated in path.parent.glob("*.bin"):
-        outdated.unlink()
-    partial = path.with_name("partial")
-    try:
-        with partial.open("wb") as file:
-            file.write(data.data)
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
+def _hash(data: Bytes, threads: int) -> str:
+    """The hash of its pieces' hashes, so that threads can share the work."""
+    pieces = (data[at:][:_HASHED_PIECE_BYTES] for at in range(0, data.size, _HASHED_PIECE_BYTES))
+    with ThreadPoolExecutor(threads) as pool:
+        digests = pool.map(lambda piece: xxh3_128(piece.data).digest(), pieces)
+        return xxh3_128(b"".join(digests)).hexdigest()

@@ -1,0 +1,67 @@
+"""A cache folder for each checkpoint, which goes when the checkpoint does."""
+
+import hashlib
+import json
+import os
+import re
+import shutil
+import time
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
+
+from filelock import FileLock
+
+from paceline.machine import cache_dir
+
+Stamps = dict[str, str | None]
+"""By path: a text that changes when the file does, or None if there is no such file."""
+
+_UNUSED_SECONDS = 30 * 24 * 3600
+_STAMPS_FILE = "stamps.json"
+# Nothing else is ever removed: the cache may have been put in a folder that has other uses.
+_ENTRY_NAME = re.compile(r"[0-9a-f]{16}-([0-9a-f]{32}|int8|none)")
+
+
+def stamps(paths: Iterable[Path]) -> Stamps:
+    return {str(path.absolute()): _stamp(path) for path in paths}
+
+
+def are_current(taken: Stamps) -> bool:
+    return stamps(map(Path, taken)) == taken
+
+
+def open_entry(origin: Path, key: str, checkpoint: Stamps) -> Path:
+    """The folder for one version of the weights from `origin`. It may not be writable."""
+    root = cache_dir() / "weights"
+    prefix = hashlib.sha256(os.fsencode(origin.resolve())).hexdigest()[:16]
+    entry = root / f"{prefix}-{key[:32]}"
+    with suppress(OSError), FileLock(root / "lock"):
+        for other in root.iterdir():
+            is_other_entry = other != entry and _ENTRY_NAME.fullmatch(other.name)
+            if is_other_entry and (other.name.startswith(prefix) or not _is_wanted(other)):
+                shutil.rmtree(other, ignore_errors=True)  # a running server keeps its open file
+        entry.mkdir(exist_ok=True)
+        (entry / _STAMPS_FILE).write_text(json.dumps(checkpoint))  # its date is the last use
+    return entry
+
+
+def _is_wanted(entry: Path) -> bool:
+    """Whether it was used lately, and its checkpoint is still as it was."""
+    path = entry / _STAMPS_FILE
+    try:
+        recent = time.time() - path.stat().st_mtime < _UNUSED_SECONDS
+        return recent and are_current(json.loads(path.read_bytes()))
+    except (FileNotFoundError, ValueError, TypeError):  # damaged, or of an older layout
+        return False
+    except OSError:  # another user's
+        return True
+
+
+def _stamp(path: Path) -> str | None:
+    try:
+        status = path.stat()
+    except OSError:
+        return None
+    # Unlike the modification time, the change time cannot be set back by `cp -p` or an archive.
+    return f"{os.path.realpath(path)} {status.st_size} {status.st_ctime_ns}"

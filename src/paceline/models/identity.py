@@ -1,0 +1,113 @@
+"""Tells one model from another: for `/health`, for a job's results, and for the cache.
+
+All of it is read while the model loads, because afterwards the files may hold another model.
+"""
+
+import hashlib
+import json
+import os
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from functools import cached_property
+from pathlib import Path
+from typing import get_args
+
+from paceline.config import Quantization
+from paceline.disk import replacing
+from paceline.errors import PacelineError
+from paceline.models import cache, files
+
+_IN_FINGERPRINT = (files.CONFIG, files.TOKENIZER, files.TOKENIZER_CONFIG, files.CHAT_TEMPLATE)
+
+# Stored results hold a job's digest, so these three and their order must never change.
+_IN_JOB_DIGEST = (files.CONFIG, files.GENERATION_CONFIG, *_IN_FINGERPRINT[1:])
+_SAMPLES = 512
+_SAMPLE_BYTES = 1024
+
+
+class Identity:
+    def __init__(self, model: str, folder: Path) -> None:
+        """Make it before any of the files is read, and read them within `unchanged`."""
+        self._model = model
+        # All the versions of a hub id have one origin, so a new one replaces the old in the cache.
+        self._origin = folder if os.path.isdir(os.path.expanduser(model)) else folder.parent
+        watched = (*_IN_JOB_DIGEST, files.SPECIAL_TOKENS, files.WEIGHTS, files.WEIGHTS_INDEX)
+        self._stamps = cache.stamps(folder / name for name in watched)
+        names = files.names_in(folder)
+        files.require(files.CONFIG, names, model)
+        self.weight_files = files.weight_files(folder / files.weights_entry(names, model))
+        self._weight_stamps = cache.stamps(self.weight_files)
+        samples = self._read_samples()
+        self._samples_hash = _sha256(samples)
+        small = {name: files.read_bytes(folder / name) for name in _IN_JOB_DIGEST if name in names}
+        self._small_hashes = {name: _sha256(small[name]) for name in small.keys() & _IN_FINGERPRINT}
+        # By contents alone, so that a job can resume on a copy or on another machine.
+        self.job_digests = {
+            quantization: _sha256(quantization.encode(), *small.values(), samples)[:16]
+            for quantization in get_args(Quantization)
+        }
+
+    @contextmanager
+    def unchanged(self) -> Iterator[None]:
+        """Refuse what was read within, if a file has changed since this identity was taken.
+
+        That takes the place of any other error, which a half-copied file would explain.
+        """
+        try:
+            yield
+        finally:
+            # A single long write sets a file's stamp only as it begins, but shows in the samples.
+            if not (
+                cache.are_current(self._stamps | self._weight_stamps)
+                and _sha256(self._read_samples()) == self._samples_hash
+            ):
+                raise PacelineError(
+                    f"the files of {self._model} changed while it was being loaded; "
+                    "launch again once they are all written"
+                ) from None
+
+    def cache_folder(self) -> Path:
+        """Where to keep what is made from these very weights."""
+        key = _sha256(repr([*self._weight_stamps.values(), self._samples_hash]).encode())
+        return cache.open_entry(self._origin, key, self._weight_stamps)
+
+    @cached_property
+    def file_hashes(self) -> dict[str, str]:
+        """The SHA-256 of each file that an answer depends on, by name. Ask during the launch."""
+        return dict(sorted((self._small_hashes | self._weight_hashes()).items()))
+
+    @property
+    def fingerprint(self) -> str:
+        """One hash for them all: that of what `sha256sum` prints for these files."""
+        return _sha256(*(os.fsencode(f"{sha}  {name}\n") for name, sha in self.file_hashes.items()))
+
+    def _weight_hashes(self) -> dict[str, str]:
+        """Gigabytes take seconds to hash, so only the first launch does it."""
+        saved = self.cache_folder() / "sha256.json"
+        with suppress(PacelineError):
+            return files.read_json(saved)
+        with self.unchanged(), ThreadPoolExecutor() as pool:
+            hashes = dict(pool.map(_hash_file, self.weight_files))
+        with suppress(PacelineError), replacing(saved) as file:
+            file.write(json.dumps(hashes).encode())
+        return hashes
+
+    def _read_samples(self) -> bytes:
+        """Enough to know the weights by, since training changes nearly all of a tensor."""
+        samples = []
+        for path in self.weight_files:
+            with files.opened(path) as file:
+                size_bytes = os.fstat(file.fileno()).st_size
+                offsets = (sample * size_bytes // _SAMPLES for sample in range(_SAMPLES))
+                samples += [os.pread(file.fileno(), _SAMPLE_BYTES, offset) for offset in offsets]
+        return b"".join(samples)
+
+
+def _hash_file(path: Path) -> tuple[str, str]:
+    with files.opened(path) as file:
+        return path.name, hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def _sha256(*parts: bytes) -> str:
+    return hashlib.sha256(b"".join(parts)).hexdigest()
