@@ -74,6 +74,13 @@ def test_a_table_comes_back_with_a_column_for_each_question(decide, odds, data, 
     assert all(0 < float(row[3]) < 1 and row[3] != row[2] for row in rows)
 
 
+def test_a_stray_byte_costs_only_its_row(decide, odds):
+    Path("in.csv").write_bytes(TABLE.encode() + "4,The café\n".encode("cp1252"))
+    *good, stray = cells(decide(ASK).out)[1:]
+    assert [row[1:3] for row in good] == [[text, f"{p:.6f}"] for text, p in odds.items()]
+    assert stray == ["4", "The caf?", "", "line 6: the text is not UTF-8; save the file as UTF-8"]
+
+
 def test_a_plain_list_of_texts_needs_no_quotes(decide):
     Path("in.csv").write_text('text\nThanks, all good\n"Fine" he said\n')
     assert [row[0] for row in cells(decide(ASK).out)[1:]] == ["Thanks, all good", '"Fine" he said']

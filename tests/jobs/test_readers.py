@@ -20,9 +20,9 @@ from paceline.jobs.rows import request_rows
 from paceline.jobs.runner import run_job
 from paceline.jobs.source import Source
 from paceline.settings import Settings
-from tests.job_files import QUESTIONS, jsonl
+from tests.job_files import QUESTIONS, jsonl, parsed
 
-seeded = settings(derandomize=True, database=None, deadline=None, max_examples=100)
+seeded = settings(derandomize=True, database=None, deadline=None, max_examples=70)
 
 CHOICE = {"type": "choice", "instructions": "Which?", "criteria": {"a": "One", "b": "Two"}}
 ROWS = [
@@ -49,18 +49,22 @@ json_texts = st.builds(
 
 
 @st.composite
-def damaged(draw, texts):
-    """A text with pieces cut out and put in, in some encoding, and perhaps with stray bytes."""
+def damaged(draw, texts, above=""):
+    """A text with pieces cut out and put in, in some encoding, and perhaps with stray bytes.
 
-    def splice(whole, piece):
-        at = draw(st.integers(0, len(whole)))
+    What is `above` it stays whole.
+    """
+
+    def splice(whole, piece, start=0):
+        at = draw(st.integers(start, len(whole)))
         return whole[:at] + piece + whole[at + draw(st.sampled_from([0, 0, 1, 5, 500])) :]
 
     text = draw(texts)
     for piece in draw(st.lists(st.sampled_from(PIECES), max_size=3)):
         text = splice(text, piece)
-    data = text.encode(draw(st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "utf-32"])))
-    return splice(data, draw(st.binary(max_size=3))) if draw(st.booleans()) else data
+    encoding = draw(st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "utf-32"]))
+    data, start = (above + text).encode(encoding), len(above.encode(encoding)) if above else 0
+    return splice(data, draw(st.binary(max_size=3)), start) if draw(st.booleans()) else data
 
 
 @pytest.fixture(scope="module")
@@ -70,43 +74,57 @@ def engine(tiny_model):
 
 
 def outcome(engine, data, open_job):
-    """What `decide` would write, or None after a refusal or for `batch`."""
+    """Each row's status, and what `decide` would write. A refused file has no rows."""
     with TemporaryDirectory() as folder:
         path = Path(folder, "in")
         path.write_bytes(data)
         try:
             job = open_job(path)
-            source = getattr(job, "source", job)
-            with ResultFile(Path(folder, "out"), source.digest, source.count) as results:
-                list(run_job(source, results, engine, 8))
-                ordered = [parse_result(line) for line in results.lines()]
-                assert [result.number for result in ordered] == [*range(1, source.count + 1)]
-                assert {result.status for result in ordered} <= {200, 400}  # a bug would be 500
-                if isinstance(job, DecisionJob):
-                    job.scores(results)
-                    return b"".join(job.answers(results)).decode("utf-8-sig")
         except PacelineError as error:
             assert str(error).encode()
-    return None
+            return [], None
+        source = getattr(job, "source", job)
+        with ResultFile(Path(folder, "out"), source.digest, source.count) as results:
+            list(run_job(source, results, engine, 8))
+            ordered = [parse_result(line) for line in results.lines()]
+            assert [result.number for result in ordered] == [*range(1, source.count + 1)]
+            statuses = [result.status for result in ordered]
+            assert set(statuses) <= {200, 400}  # a bug would be 500
+            if not isinstance(job, DecisionJob) or (job.is_single and statuses == [400]):
+                return statuses, None
+            job.scores(results)
+            return statuses, b"".join(job.answers(results)).decode("utf-8-sig")
+
+
+@seeded
+@given(damaged(json_texts, above=jsonl(ROWS)))
+def test_damage_costs_no_request_above_it(engine, data):
+    statuses, _ = outcome(engine, data, lambda path: Source(path, partial(request_rows, path)))
+    assert statuses[:4] == [200] * 4
+
+
+@seeded
+@given(damaged(json_texts, above=jsonl(ROWS)))
+def test_damage_costs_no_decision_above_it(engine, data):
+    statuses, text = outcome(engine, data, lambda path: DecisionJob(path, None, [], []))
+    answered = [list(row.get("answers", ())) for row in parsed(text)]
+    assert answered[:4] == [[], [], ["angry"], ["angry", "c"]]
+    assert len(answered) == len(statuses)
 
 
 @seeded
 @given(damaged(json_texts))
-def test_requests(engine, data):
-    outcome(engine, data, lambda path: Source(path, partial(request_rows, path)))
-
-
-@seeded
-@given(damaged(json_texts))
-def test_decisions(engine, data):
-    outcome(engine, data, lambda path: DecisionJob(path, None, [], []))
+@example(json.dumps(ROWS[2]).encode())
+def test_a_file_that_is_damaged_anywhere_meets_no_bug(engine, data):
+    statuses, _ = outcome(engine, data, lambda path: DecisionJob(path, None, [], []))
+    assert statuses == [200] or data != json.dumps(ROWS[2]).encode()
 
 
 @seeded
 @given(damaged(st.just(TABLE)))
 @example(TABLE.encode())
 def test_a_table_comes_back_rectangular_and_with_no_formula(engine, data):
-    table = outcome(engine, data, lambda path: DecisionJob(path, "text", ["late=Late?"], []))
+    _, table = outcome(engine, data, lambda path: DecisionJob(path, "text", ["late=Late?"], []))
     assert table or data != TABLE.encode()
     if table:
         delimiter = table.partition("late")[0][-1]

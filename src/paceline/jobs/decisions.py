@@ -18,9 +18,10 @@ from paceline.jobs.table import TextTable
 from paceline.protocols.decisions import DecisionRequest
 from paceline.protocols.decisions.shapes import Answer
 from paceline.protocols.wire import to_json
-from paceline.textfiles import JsonReader, open_text
+from paceline.textfiles import UNICODE, json_opening, open_text
 
 _ANSWERS = TypeAdapter(dict[str, Answer])
+_OPENING_CHARACTERS = 2**16  # enough to get past any comments
 
 
 class DecisionJob:
@@ -30,10 +31,9 @@ class DecisionJob:
         self, path: Path, column: str | None, questions: Sequence[str], truths: Sequence[str]
     ) -> None:
         require_file(path)
-        with open_text(path) as file:
-            reader = JsonReader(file)
-            is_json = reader.starts_with_object()
-            is_array = reader.in_array
+        with open_text(path, UNICODE) as file:
+            opening = json_opening(file.read(_OPENING_CHARACTERS))
+        is_json = opening is not None
         self.table: TextTable | None = None
         self.is_single = False
         if column and questions and not is_json:
@@ -48,7 +48,7 @@ class DecisionJob:
             )
         else:
             self.source = _requests(path, is_json)
-            is_list = is_array or path.suffix.lower() in (".jsonl", ".ndjson")
+            is_list = opening == "[" or path.suffix.lower() in (".jsonl", ".ndjson")
             self.is_single = self.source.count == 1 and not is_list
         if self.is_single:
             DecisionRequest.of(next(self.source.rows()).body)

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from paceline.errors import InvalidRequest
-from paceline.textfiles import JsonReader, JsonRecord, open_text
+from paceline.textfiles import UNICODE, JsonRecord, json_records, open_text
 
 CHAT = "/v1/chat/completions"
 COMPLETIONS = "/v1/completions"
@@ -51,8 +51,8 @@ def default_id(number: int) -> str:
 
 def request_rows(path: Path, only_url: str | None = None) -> Iterator[JobRow]:
     """A row for each line in OpenAI's Batch format, and for each that is just a request body."""
-    with open_text(path) as file:
-        for number, record in enumerate(JsonReader(file, MAX_ROW_CHARACTERS), 1):
+    with open_text(path, UNICODE) as file:
+        for number, record in enumerate(json_records(file, MAX_ROW_CHARACTERS), 1):
             row = JobRow(number, record.line, default_id(number))
             try:
                 _fill(row, record, only_url)

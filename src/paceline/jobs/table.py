@@ -13,12 +13,12 @@ from paceline.jobs.rows import DECISIONS, MAX_ROW_CHARACTERS, JobRow, Result, de
 from paceline.protocols.decisions import DecisionRequest
 from paceline.protocols.decisions.requests import MAX_ID_CHARACTERS
 from paceline.textfiles import (
+    UNICODE_OR_1252,
     CsvRecord,
     column_key,
     csv_records,
+    encoding_problem,
     find_header,
-    has_stray_bytes,
-    mend,
     open_text,
 )
 
@@ -35,7 +35,10 @@ class TextTable:
         self, path: Path, column: str, questions: Sequence[str], truths: Sequence[str] = ()
     ) -> None:
         self.path = path
-        self.is_legacy = False  # whether any of it, so far, had to be read as Windows-1252
+        with open_text(path, UNICODE_OR_1252) as file:
+            self._encoding = file.encoding
+            # Plain ASCII can pass for Windows-1252, and deserves no notice.
+            self.is_legacy = self._encoding == "cp1252" and not all(map(str.isascii, file))
         self._questions = _questions(questions)
         self._skipped, self._delimiter = self._find_header(column)
         self._header = next(self._all_records()).cells
@@ -78,11 +81,10 @@ class TextTable:
             cells = [*cells, error] if any_failed else cells
             # A spreadsheet would run a cell such as =1+1, and whoever wrote a text chose it.
             safe = ["'" + cell if _FORMULA.match(cell) else cell for cell in cells]
-            return str(writer.writerow(safe)).encode()
+            return str(writer.writerow(safe)).encode(errors="replace")
 
-        with open_text(self.path) as file:
-            if self.is_legacy or file.read(1) == "\ufeff":
-                yield codecs.BOM_UTF8  # without which Excel takes UTF-8 for Windows-1252
+        if self.is_legacy or self._encoding in ("utf-8-sig", "utf-16"):
+            yield codecs.BOM_UTF8  # without which Excel takes UTF-8 for Windows-1252
         error_column = "paceline_error" if self._indices("error") else "error"
         yield line([*self._header, *self._questions], error_column)
         for record, result in zip(self._records(), results, strict=True):
@@ -116,10 +118,8 @@ class TextTable:
         return found[0]
 
     def _lines(self) -> Iterator[str]:
-        with open_text(self.path) as file:
-            for line in file:
-                self.is_legacy |= has_stray_bytes(line)
-                yield mend(line)
+        with open_text(self.path, UNICODE_OR_1252) as file:
+            yield from (line.replace("\ufeff", "") for line in file)
 
     def _all_records(self) -> Iterator[CsvRecord]:
         return csv_records(self._lines(), self._delimiter, self._skipped, MAX_ROW_CHARACTERS)
@@ -139,6 +139,7 @@ class TextTable:
                     f"put quotes round any value that contains {self._delimiter!r}"
                 )
                 cells = [*cells[: width - 1], self._delimiter.join(cells[width - 1 :])]
+            problem = problem or encoding_problem(record.text, self._encoding)
             yield record._replace(cells=(cells + [""] * width)[:width], problem=problem)
 
 

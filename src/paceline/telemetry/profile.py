@@ -53,9 +53,10 @@ class Profile:
 
     @classmethod
     def load(cls, path: Path) -> "Profile":
-        text = textfiles.read_text(path)
-        values = list(textfiles.json_values(str(path), text)) if textfiles.is_json(text) else []
-        document = values[0][1] if len(values) == 1 else None
+        return cls._of_document(textfiles.read_document(path), path)
+
+    @classmethod
+    def _of_document(cls, document: object, path: Path) -> "Profile":
         if not isinstance(document, dict) or not {"version", "cost"} <= document.keys():
             raise PacelineError(f"{path} is not a profile; `paceline calibrate -o` writes one")
         try:
@@ -117,10 +118,13 @@ def saved_path(key: str) -> Path:
 
 def read_saved(path: Path) -> Profile | None:
     """Nobody asked for this file by name, so a damaged one is passed over with a warning."""
+    if not os.path.isfile(path):
+        return None
     try:
-        return Profile.load(path) if os.path.isfile(path) else None
-    except PacelineError as error:
-        _log.warning("ignoring a saved profile: %s", error)
+        # Paceline wrote it, so every launch is spared the cost of finding its encoding.
+        return Profile._of_document(json.loads(path.read_bytes()), path)
+    except (PacelineError, OSError, ValueError, RecursionError) as error:
+        _log.warning("ignoring the saved profile %s: %s", path, error)
         return None
 
 

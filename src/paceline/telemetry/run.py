@@ -232,11 +232,10 @@ class Run:
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "Run":
         """Read a run file of this version or an earlier one."""
-        text = textfiles.read_text(Path(path))
-        values = list(textfiles.json_values(str(path), text)) if textfiles.is_json(text) else []
-        if len(values) != 1 or not is_run(values[0][1]):
+        document = textfiles.read_document(Path(path))
+        if not is_run(document):
             raise PacelineError(f"{path} is not a run file; `paceline simulate -o` writes one")
-        return run_of_document(values[0][1], str(path))
+        return run_of_document(document, str(path))
 
 
 def run_of_document(document: dict[str, Any], source: str) -> Run:

@@ -13,7 +13,7 @@ _KEYS = ("prompt", "messages", "turns", "text", "question", "instruction", "cont
 
 def read_prompts(path: Path) -> tuple[str, ...]:
     source, text = str(path), textfiles.read_text(path)
-    if textfiles.is_json(text) or path.suffix.lower() in (".json", ".jsonl"):
+    if textfiles.json_opening(text) or path.suffix.lower() in (".json", ".jsonl"):
         prompts = [
             _of_json(source, place, item)
             for place, value in textfiles.json_values(source, text)

@@ -34,13 +34,13 @@ class _Prefixes:
         self._numbers: dict[tuple[int, Hashable], int] = {}
 
     def number(self, parts: Iterable[tuple[Hashable, int]], prompt_tokens: int) -> Prefix:
-        prefix, part, room = [], 0, prompt_tokens
+        prefix, part, tokens_left = [], 0, prompt_tokens
         for key, tokens in parts:
-            if room <= 0:
+            if tokens_left <= 0:
                 break
             part = self._numbers.setdefault((part, key), len(self._numbers) + 1)
-            prefix.append((part, min(tokens, room)))
-            room -= tokens
+            prefix.append((part, min(tokens, tokens_left)))
+            tokens_left -= tokens
         return tuple(prefix)
 
 
@@ -191,10 +191,10 @@ def read_workload(path: Path) -> Workload:
 
 def read_file(path: Path) -> Workload | Run:
     source, text = str(path), textfiles.read_text(path)
-    if not textfiles.is_json(text):
+    if not textfiles.json_opening(text):
         known = [name for form in _FORMATS for name in form.required] + ["prompt"]
         return _workload(tables.table_of_csv(source, text, known + list(_OWN.optional)))
-    values = list(textfiles.json_values(source, text))
+    values = textfiles.json_values(source, text)
     if len(values) == 1 and is_run(values[0][1]):
         return run_of_document(values[0][1], source)
     return _workload(tables.table_of_objects(source, values))
