@@ -167,7 +167,7 @@ def compare(shape: str, folder: Path, device: str, load: Load, bandwidth: float)
     in_own_process(save_random_model, folder, SHAPES[shape], device)
     answers = in_own_process(answer_for_checking, folder, device, 30 * load.prompt_tokens)
     error = in_own_process(error_of, answers, folder, device)
-    print(f"{shape}: logprobs differ from transformers' by {error:.3f} of their spread.")
+    print(f"{shape}: logprobs differ from transformers' by {error:.3f} of their tasks_to_fill.")
     if not error <= MOST_ERROR:
         raise SystemExit(f"That is more than {MOST_ERROR}, so the answers are wrong.")
     names = [name for name in ENGINES if name != "vLLM" or find_spec("vllm")]

@@ -111,7 +111,7 @@ def _replicas(model: str, share: Share, keeps_jobs: bool, **options: Any) -> ser
 
 
 def clear_leftovers(listener: socket.socket) -> None:
-    """A server that was killed left its replicas on the cluster, where they hold our room."""
+    """A server that was killed left its replicas on the cluster, where they hold its cores."""
     logging.getLogger("ray.serve").disabled = True
     if _name(listener) in serve.status().applications:
         serve.delete(_name(listener))

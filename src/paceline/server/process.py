@@ -18,7 +18,7 @@ from paceline.engine.engine import Engine
 from paceline.errors import PacelineError, Unavailable
 from paceline.server.app import create_app
 from paceline.server.http.access import exposure_warning
-from paceline.server.http.connection import Connection, Crowd, connection_limit
+from paceline.server.http.connection import Connection, ConnectionSet, connection_limit
 from paceline.server.http.request_log import RequestLog
 from paceline.server.http.sockets import BACKLOG, url_of
 from paceline.server.relay import Relay
@@ -73,11 +73,11 @@ class DrainingServer(uvicorn.Server):
         self._replies = replies
         self._drain_seconds = drain_seconds
         self._stopping = asyncio.Event()
-        crowd = Crowd(connection_limit(settings.max_concurrent_requests))
+        peers = ConnectionSet(connection_limit(settings.max_concurrent_requests))
         config = uvicorn.Config(
             RequestLog(app, settings.request_log),
             loop="uvloop",
-            http=partial(Connection, crowd=crowd),  # type: ignore[arg-type]
+            http=partial(Connection, peers=peers),  # type: ignore[arg-type]
             ws="none",
             lifespan="off",
             log_config=None,

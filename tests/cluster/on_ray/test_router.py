@@ -1,4 +1,4 @@
-"""The router's choices, among stand-ins: Ray would replace an unwell replica within seconds."""
+"""The router's choices, among stand-ins: Ray would replace an unhealthy replica within seconds."""
 
 import asyncio
 from unittest.mock import Mock
@@ -10,20 +10,20 @@ from paceline.scheduling.routing import Memory
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")  # importing Ray gives many
 
 
-def ranking(**unwell):
+def ranking(**unhealthy):
     """Of replicas of which `busy` has a request open."""
     from paceline.cluster.serve.router import AffinityRouter
 
     router = AffinityRouter.__new__(AffinityRouter)  # the base class would need a running Ray
     router.initialize_state()
-    router._memories, router._sent = {name: Memory(1) for name in unwell}, {"earlier": "busy"}
+    router._memories, router._sent = {name: Memory(1) for name in unhealthy}, {"earlier": "busy"}
     replicas = [
         Mock(
             replica_id=Mock(unique_id=name),
             replica_metadata={"queue_limit": 8},
-            routing_stats={"is_unwell": is_unwell},
+            routing_stats={"is_unhealthy": is_unhealthy},
         )
-        for name, is_unwell in unwell.items()
+        for name, is_unhealthy in unhealthy.items()
     ]
     ranks = asyncio.run(router.choose_replicas(replicas, Mock(args=[[]])))
     return [replica.replica_id.unique_id for (replica,) in ranks]

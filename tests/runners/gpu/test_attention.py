@@ -81,8 +81,8 @@ def test_tasks_cover_each_context_once_and_fit_what_graphs_and_sums_have_room_fo
     attention = Attention(shape(7, 1, 2), StandIn(processors))
     starts, counts = np.array(rows).T
     tasks, merges = attention.plan(starts, counts, starts)
-    assert len(tasks) <= counts.sum() + attention.spread
-    assert merges[:, 1].max() <= attention.spread
+    assert len(tasks) <= counts.sum() + attention.tasks_to_fill
+    assert merges[:, 1].max() <= attention.tasks_to_fill
     seen, sums = np.zeros(counts.sum(), int), []
     for first, tokens, position, _, parts, first_sum, begin, end in tasks:
         visible = np.minimum(end, position + np.arange(tokens) + 1) - begin

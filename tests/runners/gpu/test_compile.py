@@ -18,11 +18,11 @@ def test_the_launch_compiles_every_kernel_for_sm_90_and_steps_need_no_more(
     report = json.loads(printed)
     kernels = report["kernels"]
     assert sorted(kernel["name"] for kernel in kernels) == [
-        *("_adjust", "_attend", "_attend", "_gate", "_merge", "_pick"),
-        *("_rms_norm", "_rotate_and_cache"),
+        *("_merge_partials", "_paged_attention", "_paged_attention", "_pick", "_process_logits"),
+        *("_rms_norm", "_rope_and_store_kv", "_silu_and_mul"),
     ]
     assert report["at_launch"] == len(kernels)
     for kernel in kernels:
         assert kernel["binary_bytes"] > 0
         assert kernel["shared_bytes"] <= LEAST_SHARED_BYTES
-        assert kernel["tensor_cores"] == (kernel["name"] == "_attend")
+        assert kernel["tensor_cores"] == (kernel["name"] == "_paged_attention")

@@ -54,18 +54,18 @@ def test_sound_kernels_pass(gpu, model):
 
 FAULTS = [
     ("RMS norm", fused, "_rms_norm", "values, 1) / WIDTH", "values, 1) / COLUMNS"),
-    ("SiLU", fused, "_gate", "tl.exp(-opening)", "tl.exp2(-opening)"),
-    ("rope", fused, "_rotate_and_cache", "low * cosine - high", "low * cosine + high"),
-    ("rope", fused, "_rotate_and_cache", "head < HEADS, 0, 2 * HALF", "head < HEADS, 2 * HALF, 0"),
-    ("the KV cache", fused, "_rotate_and_cache", "cached, turned_low", "cached, low"),
-    ("attention in decode", attention, "_attend", "total * fade +", "total +"),
-    ("attention in decode", attention, "_merge", "weights[:, None] * part_sums", "part_sums"),
-    ("attention in prefill", attention, "_attend", "(first_position +", "(end - 1 + 0 *"),
-    ("sampling", sampling, "_adjust", "score / repetition", "score"),
-    ("sampling", sampling, "_adjust", "tl.where(times > 0", "tl.where(times < 0"),
-    ("sampling", sampling, "_adjust", "score - times *", "score -"),
-    ("sampling", sampling, "_adjust", "0.0) + bias", "0.0) - bias"),
-    ("sampling", sampling, "_adjust", "HAS_MASK) != 0", "HAS_MASK) > 1"),
+    ("SiLU", fused, "_silu_and_mul", "tl.exp(-gate)", "tl.exp2(-gate)"),
+    ("rope", fused, "_rope_and_store_kv", "low * cosine - high", "low * cosine + high"),
+    ("rope", fused, "_rope_and_store_kv", "HEADS, 0, 2 * HALF", "HEADS, 2 * HALF, 0"),
+    ("the KV cache", fused, "_rope_and_store_kv", "cached, turned_low", "cached, low"),
+    ("attention in decode", attention, "_paged_attention", "total * rescale +", "total +"),
+    ("attention in decode", attention, "_merge_partials", "weights[:, None] * part_sums", "part_sums"),
+    ("attention in prefill", attention, "_paged_attention", "first_position +", "end - 1 + 0 *"),
+    ("sampling", sampling, "_process_logits", "score / repetition", "score"),
+    ("sampling", sampling, "_process_logits", "tl.where(times > 0", "tl.where(times < 0"),
+    ("sampling", sampling, "_process_logits", "score - times *", "score -"),
+    ("sampling", sampling, "_process_logits", "0.0) + bias", "0.0) - bias"),
+    ("sampling", sampling, "_process_logits", "HAS_MASK) != 0", "HAS_MASK) > 1"),
     ("sampling", sampling, "_pick", "highest) / temperature", "highest)"),
     ("sampling", sampling, "_pick", "if top_k > 0", "if top_k < 0"),
     ("sampling", sampling, "_pick", "if top_p < 1", "if top_p < 0"),
@@ -90,6 +90,6 @@ def test_a_launch_with_a_wrong_kernel_stops_with_one_line(launch, miscompile):
 
 
 def test_so_does_one_with_a_kernel_that_does_not_compile(launch, miscompile):
-    miscompile(fused, "_gate", "tl.exp(-opening)", "tl.unknown(-opening)")
+    miscompile(fused, "_silu_and_mul", "tl.exp(-gate)", "tl.unknown(-gate)")
     with pytest.raises(PacelineError, match=r"^the kernels do not run .*; give --device cpu$"):
         launch()

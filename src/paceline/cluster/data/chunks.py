@@ -1,4 +1,4 @@
-"""A job's rows in small parcels, and a worker that answers parcels. Neither knows of Ray.
+"""A job's rows in small chunks, and a worker that answers chunks. Neither knows of Ray.
 
 A chunk's results come back together or not at all, so a chunk can simply be run again.
 """
@@ -27,10 +27,10 @@ _CHUNK_BYTES = 2**15  # and fewer go in a chunk
 _values = attrgetter(*(member.name for member in fields(JobRow)))
 
 
-def chunks(rows: Iterable[JobRow], most_rows: int) -> Iterator[bytes]:
+def chunks(rows: Iterable[JobRow], max_rows: int) -> Iterator[bytes]:
     """Rows that start alike go out together, so that they meet in a worker's prefix cache."""
     for stretch in _groups(map(_packed, rows), SORTED_ROWS, _SORTED_BYTES):
-        for chunk in _groups(sorted(stretch), most_rows, _CHUNK_BYTES):
+        for chunk in _groups(sorted(stretch), max_rows, _CHUNK_BYTES):
             yield marshal.dumps([row for _, row in chunk])
 
 
@@ -44,13 +44,13 @@ def _packed(row: JobRow) -> tuple[str, bytes]:
 
 
 def _groups(
-    packed: Iterable[tuple[str, bytes]], most_rows: int, most_bytes: int
+    packed: Iterable[tuple[str, bytes]], max_rows: int, max_bytes: int
 ) -> Iterator[list[tuple[str, bytes]]]:
     group, size_bytes = [], 0
     for text, row in packed:
         group.append((text, row))
         size_bytes += len(row)
-        if len(group) >= most_rows or size_bytes >= most_bytes:
+        if len(group) >= max_rows or size_bytes >= max_bytes:
             yield group
             group, size_bytes = [], 0
     if group:

@@ -27,18 +27,18 @@ from paceline.errors import PacelineError
 from paceline.jobs.results import ResultFile
 from paceline.jobs.source import Source
 
-MOST_CHUNK_ROWS = 8
+_MAX_CHUNK_ROWS = 8
 """A task costs the driver milliseconds, but a chunk's results all wait for its slowest row."""
 
 PASS_CHUNKS = 20_000
 """Ray Data keeps a record of every block until its dataset ends, so a long job takes several."""
 
-_CHUNKS_PER_PLACE = 4  # the least, before chunks grow; so that a short job is spread evenly
+_MIN_CHUNKS_PER_SEAT = 4  # a short job gets smaller chunks, so that it is spread evenly
 _RESTARTS = 3  # of one worker; with no limit, a row that exhausts memory would loop for ever
 _BYTES_UNDER_WAY = 16 * 2**20  # for each worker: its chunks, those read ahead, and replies
-_MOST_UNWRITTEN_REPLIES = 64
-_TURN_SECONDS = 0.25
-_ROLL_CALL_SECONDS = 2
+_MAX_UNWRITTEN_REPLIES = 64
+_POLL_SECONDS = 0.25
+_NODE_CHECK_SECONDS = 2
 
 _log = logging.getLogger(__name__)
 
@@ -80,7 +80,7 @@ def _log_once(level: int, text: str) -> None:
 
 def _configure(replicas: int) -> None:
     logging.getLogger("ray.data").setLevel(logging.CRITICAL)
-    warnings.filterwarnings("ignore", module=r"ray\.|paceline\.cluster\.jobs")
+    warnings.filterwarnings("ignore", module=r"ray\.|paceline\.cluster\.data\.jobs")
     context = ray.data.DataContext.get_current()
     context.enable_progress_bars = False
     context.target_max_block_size = 1  # so each chunk is a block, and each block a task
@@ -94,13 +94,13 @@ def _configure(replicas: int) -> None:
 def _dataset(source: Source, results: ResultFile, model: str, share: Share) -> ray.data.Dataset:
     seats, left = share.settings.resolved().max_num_seqs, source.count - results.tally.done
     rows_each = max(-(-left // share.replicas), 1)
-    chunk_rows = min(max(rows_each // (seats * _CHUNKS_PER_PLACE), 1), MOST_CHUNK_ROWS)
+    chunk_rows = min(max(rows_each // (seats * _MIN_CHUNKS_PER_SEAT), 1), _MAX_CHUNK_ROWS)
     # A worker holds a chunk for each seat, so its batch is full even if each is down to one row.
-    places = min(max(seats, 2 * seats // chunk_rows), -(-rows_each // chunk_rows))
+    concurrent_chunks = min(max(seats, 2 * seats // chunk_rows), -(-rows_each // chunk_rows))
     workers = ray.data.ActorPoolStrategy(
         size=min(share.replicas, max(left, 1)),
-        max_concurrent_calls_per_actor=places,
-        max_tasks_in_flight_per_actor=places,
+        max_concurrent_calls_per_actor=concurrent_chunks,
+        max_tasks_in_flight_per_actor=concurrent_chunks,
         enable_true_multi_threading=True,
     )
     undone = ray.data.from_items([0]).map_batches(
@@ -120,14 +120,14 @@ def _dataset(source: Source, results: ResultFile, model: str, share: Share) -> r
 
 
 def _read(
-    source: Source, done: bytes, chunk_rows: int, folder: str, most_chunks: int, _: object
+    source: Source, done: bytes, chunk_rows: int, folder: str, max_chunks: int, _: object
 ) -> Iterator[pyarrow.Table]:
     """Runs on the driver's machine, so no other needs the file. An error travels as a chunk."""
     os.chdir(folder)
     rows = (row for row in source.rows() if not done[row.number - 1])
     try:
         yield _block(NO_ROWS)  # its reply says that a worker is up, and with which model
-        yield from map(_block, islice(chunks(rows, chunk_rows), most_chunks))
+        yield from map(_block, islice(chunks(rows, chunk_rows), max_chunks))
     except PacelineError as error:
         yield _block(ChunkResult(error=str(error)))
 
@@ -148,11 +148,11 @@ def _contents(block: pyarrow.Table) -> list[Any]:
 
 def _replies(dataset: ray.data.Dataset) -> Generator[ChunkResult, None, None]:
     """The replies of one pass, and empty ones while it waits. Losing a worker's node ends it early,
-    because Ray would keep that node's chunks for a worker that it may have no room to restart."""
+    because Ray would keep that node's chunks for a worker that it may have no cores to restart."""
     # Ray's public iterators cannot be stopped while they wait, so this holds their executor.
     executor = dataset._create_executor()
     bundles = dataset._build_bundle_iterator(executor)
-    arrived: Queue[ChunkResult | Exception | None] = Queue(_MOST_UNWRITTEN_REPLIES)
+    arrived: Queue[ChunkResult | Exception | None] = Queue(_MAX_UNWRITTEN_REPLIES)
 
     def fetch() -> None:
         try:
@@ -166,11 +166,11 @@ def _replies(dataset: ray.data.Dataset) -> Generator[ChunkResult, None, None]:
             arrived.put(error)
 
     threading.Thread(target=fetch, name="paceline-replies", daemon=True).start()
-    lost_before, called_at = _lost_nodes(), time.monotonic()
+    lost_before, checked_at = _lost_nodes(), time.monotonic()
     try:
         while True:
             try:
-                reply = arrived.get(timeout=_TURN_SECONDS)
+                reply = arrived.get(timeout=_POLL_SECONDS)
             except Empty:
                 reply = ChunkResult()
             if reply is None:
@@ -178,11 +178,11 @@ def _replies(dataset: ray.data.Dataset) -> Generator[ChunkResult, None, None]:
             if isinstance(reply, Exception):
                 raise _explained(reply)
             yield reply
-            if time.monotonic() - called_at >= _ROLL_CALL_SECONDS:
+            if time.monotonic() - checked_at >= _NODE_CHECK_SECONDS:
                 if _lost_nodes() - lost_before and _a_worker_has_died():
                     _log.warning("A node has left the cluster; its rows go to the others.")
                     return
-                called_at = time.monotonic()
+                checked_at = time.monotonic()
     finally:
         executor.shutdown(force=True)
 

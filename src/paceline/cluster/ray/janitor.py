@@ -12,7 +12,7 @@ from contextlib import suppress
 
 import psutil
 
-_PATIENCE_SECONDS = 10
+_TIMEOUT_SECONDS = 10
 
 
 def main(folder: str) -> None:
@@ -24,7 +24,7 @@ def main(folder: str) -> None:
     for process in processes:
         with suppress(psutil.Error):
             process.kill()
-    deadline = time.monotonic() + _PATIENCE_SECONDS
+    deadline = time.monotonic() + _TIMEOUT_SECONDS
     while any(map(_is_alive, processes)) and time.monotonic() < deadline:
         time.sleep(0.01)
     shutil.rmtree(folder, ignore_errors=True)

@@ -55,7 +55,8 @@ def ray_session(
             '--replicas and --ray-address need Ray; run pip install ".[ray]" in Paceline\'s '
             'folder, or pip install "paceline[ray] @ git+URL" with its repository\'s URL'
         )
-    # Ray's C++ prints advice as errors. Each worker announces this cure, so it is not for all.
+    # Ray's C++ prints advice as errors. Raising its level stops that, but each worker then
+    # announces the level, so we do it only where the workers' output is hidden.
     quiet = _QUIET if log_to_driver else _QUIET | {"RAY_BACKEND_LOG_LEVEL": "fatal"}
     if settings.ray_address:
         with _environment(quiet), _joined(settings.ray_address, log_to_driver):
@@ -168,7 +169,7 @@ def _janitor(folder: str) -> Iterator[Callable[[], None]]:
 
 @contextmanager
 def _uninterrupted() -> Iterator[None]:
-    """Whoever presses Ctrl-C again wants what is already under way."""
+    """A second Ctrl-C must not break off the shutdown that the first one began."""
     on_interrupt = signal.signal(signal.SIGINT, signal.SIG_IGN)
     try:
         yield

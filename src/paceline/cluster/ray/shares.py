@@ -81,25 +81,29 @@ def cluster_share(settings: Settings, nodes: Sequence[Mapping[str, float]]) -> S
         has_gpus = any("GPU" in node for node in nodes)  # even if they are all in use
         device = "cuda" if has_gpus and settings.quantization != "int8" else "cpu"
 
-    def places(threads: int) -> list[int]:
+    def replicas_by_node(threads: int) -> list[int]:
         by_cores = [int(node.get("CPU", 0)) // threads for node in nodes]
         by_gpus = [int(node.get("GPU", 0)) for node in nodes]
         return list(map(min, by_cores, by_gpus)) if device == "cuda" else by_cores
 
-    fitting = (count for count in range(max(places(1)), 0, -1) if sum(places(count)) >= replicas)
+    fitting = (
+        count
+        for count in range(max(replicas_by_node(1)), 0, -1)
+        if sum(replicas_by_node(count)) >= replicas
+    )
     threads = settings.threads or (1 if device == "cuda" else next(fitting, 1))
-    if (room := sum(places(threads))) < replicas:
+    if (placed := sum(replicas_by_node(threads))) < replicas:
         _log.warning(
             "The cluster has room for %d of the %d replicas; the rest wait for more.",
-            room,
+            placed,
             replicas,
         )
-    per_machine = min(max(places(threads)) or replicas, replicas)
+    per_machine = min(max(replicas_by_node(threads)) or replicas, replicas)
     return Share(replicas, replace(settings, device=device, threads=threads), per_machine)
 
 
 class FirstReplicaWait:
-    """Ray waits for room in silence, and room that was free a moment ago may have been taken."""
+    """Ray waits for cores in silence, and those that were free a moment ago may be taken."""
 
     def __init__(self, share: Share) -> None:
         self._due = time.monotonic() + SILENT_SECONDS if share.settings.ray_address else math.inf

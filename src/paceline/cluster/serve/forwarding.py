@@ -14,14 +14,15 @@ from yarl import URL
 from paceline.cluster.serve.roster import SECRET_HEADER, TICKET_HEADER, Address
 from paceline.errors import Aborted, PacelineError, Unavailable
 from paceline.server.http.failures import error_response
+from paceline.server.http.responses import wait_for_disconnect
 
 REPLICA_HEADER = "x-replica"
 
-Journey = Callable[["Trip"], Coroutine[Any, Any, None]]
+Dispatch = Callable[["ProxiedRequest"], Coroutine[Any, Any, None]]
 
 # The front has dealt with the rest: what marks a browser, the body's encoding, the connection.
 _REQUEST_HEADERS = ("authorization", "content-type", "host", "range", "if-range")
-_HEADERS_OF_THE_HOP = (b"connection", b"transfer-encoding", b"date", b"server")
+_HOP_BY_HOP_HEADERS = (b"connection", b"transfer-encoding", b"date", b"server")
 _EVENT_END = b"\n\n"
 
 
@@ -59,8 +60,8 @@ class ReplicaLost(Unavailable):
         )
 
 
-class Trip:
-    """One request's way there and back. With no `body`, it is passed on as it arrives."""
+class ProxiedRequest:
+    """A request to a replica, and its reply. With no `body`, that is passed on as it arrives."""
 
     def __init__(self, request: Request, body: bytes | None, send: Send) -> None:
         self._request = request
@@ -71,12 +72,12 @@ class Trip:
         self._replying = self._streaming = self._complete = False
         self.reached_a_replica = False
 
-    async def run(self, journey: Journey) -> PacelineError | None:
-        """Run `journey`, which calls `visit`. If it is ended early, tell the client why."""
-        main = self.beside(journey(self))
+    async def run(self, dispatch: Dispatch) -> PacelineError | None:
+        """Run `dispatch`, which calls `send_to`. If it is ended early, tell the client why."""
+        main = self.spawn(dispatch(self))
         either: list[asyncio.Future[Any]] = [main, self._error]
         if self._body is not None:
-            self.beside(self._watch_the_client())
+            self.spawn(self._watch_the_client())
         try:
             await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
         finally:
@@ -89,8 +90,8 @@ class Trip:
         await self._report(self._error.result())
         return self._error.result()
 
-    def beside(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
-        """Run `work` for no longer than the trip."""
+    def spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+        """Run `work` until this request ends."""
         self._tasks.append(asyncio.create_task(work))
         return self._tasks[-1]
 
@@ -98,7 +99,7 @@ class Trip:
         if not self._error.done():
             self._error.set_result(error)
 
-    async def visit(
+    async def send_to(
         self, session: aiohttp.ClientSession, address: Address, ticket: str = ""
     ) -> None:
         request, body = self._request, self._body
@@ -120,7 +121,7 @@ class Trip:
 
     async def _pass_back(self, reply: aiohttp.ClientResponse, address: Address) -> None:
         lowered = ((name.lower(), value) for name, value in reply.raw_headers)
-        headers = [header for header in lowered if header[0] not in _HEADERS_OF_THE_HOP]
+        headers = [header for header in lowered if header[0] not in _HOP_BY_HOP_HEADERS]
         headers.append((REPLICA_HEADER.encode(), address.name.encode()))
         self._replying, self._streaming = True, reply.content_type == "text/event-stream"
         await self._send(
@@ -156,6 +157,5 @@ class Trip:
         raise ConnectionAbortedError  # or the replica would take what it has for the whole
 
     async def _watch_the_client(self) -> None:
-        while (await self._request.receive())["type"] != "http.disconnect":
-            pass
+        await wait_for_disconnect(self._request.receive)
         self.end(Aborted("the client closed the connection"))

@@ -23,7 +23,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from paceline.cluster.serve import overview
 from paceline.cluster.serve.affinity import marks_of
-from paceline.cluster.serve.forwarding import Journey, ReplicaLost, Trip, open_session
+from paceline.cluster.serve.forwarding import Dispatch, ProxiedRequest, ReplicaLost, open_session
 from paceline.cluster.serve.roster import Address, roster
 from paceline.errors import Aborted, PacelineError, Unavailable
 from paceline.scheduling.routing import Marks
@@ -36,7 +36,7 @@ from paceline.server.http.request_log import LOGGED_ELSEWHERE, note_ending
 from paceline.server.routes.exposition import Series
 from paceline.settings import Settings
 
-REPLICA_WAIT_SECONDS = 30.0  # while there is none
+REPLICA_WAIT_SECONDS = 30.0  # how long a request waits while no replica is running
 
 _NAMED = "paceline.replica"
 _ONE_REPLICA = re.compile(r"/replicas/([0-9A-Za-z]+)(/.*)")
@@ -53,7 +53,7 @@ class Front:
     ) -> None:
         self._hold = replicas.options(method_name="hold", stream=True)
         self._keeps_jobs = keeps_jobs
-        self._trips: set[Trip] = set()
+        self._open: set[ProxiedRequest] = set()
         self._empty = asyncio.Event()
         self._refusal: str | None = None
         self._refusals = Counter({"503": 0})
@@ -65,9 +65,8 @@ class Front:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         """Guards and error shapes go by the path, so they see it as the replica will."""
-        scope["path"] = "/" + scope["path"].removeprefix(scope.pop("root_path", "")).removeprefix(
-            "/"
-        )
+        path = scope["path"].removeprefix(scope.pop("root_path", ""))
+        scope["path"] = "/" + path.removeprefix("/")
         if named := _ONE_REPLICA.fullmatch(scope["path"]):
             scope[_NAMED], scope["path"] = named.groups()
         await self._app(scope, receive, send)
@@ -90,7 +89,7 @@ class Front:
         body = None if is_upload else await read_body(request)
         if name:
             return partial(
-                self._forward, body, lambda trip: trip.visit(self._session, replicas[name])
+                self._forward, body, lambda proxied: proxied.send_to(self._session, replicas[name])
             )
         text = body or b""
         marks = await text_work(request, partial(marks_of, text), len(text) > SHORT_BODY_BYTES)
@@ -114,32 +113,32 @@ class Front:
         return None
 
     async def _forward(
-        self, body: bytes | None, journey: Journey, scope: Scope, receive: Receive, send: Send
+        self, body: bytes | None, dispatch: Dispatch, scope: Scope, receive: Receive, send: Send
     ) -> None:
         if self._refusal:
             raise Unavailable(self._refusal)
-        trip = Trip(Request(scope, receive), body, send)
-        self._trips.add(trip)
+        proxied = ProxiedRequest(Request(scope, receive), body, send)
+        self._open.add(proxied)
         try:
-            error = await trip.run(journey)
+            error = await proxied.run(dispatch)
         finally:
-            self._trips.remove(trip)
-            if not self._trips:
+            self._open.remove(proxied)
+            if not self._open:
                 self._empty.set()
-        if error is None or (trip.reached_a_replica and isinstance(error, Aborted)):
+        if error is None or (proxied.reached_a_replica and isinstance(error, Aborted)):
             scope[LOGGED_ELSEWHERE] = True
-        elif trip.reached_a_replica:
+        elif proxied.reached_a_replica:
             note_ending(scope, error)
             self._failed += isinstance(error, ReplicaLost)
         else:
             self._count_refusal(499 if isinstance(error, Aborted) else 503)
 
-    async def _route(self, marks: Marks, trip: Trip) -> None:
+    async def _route(self, marks: Marks, proxied: ProxiedRequest) -> None:
         hold: Any = self._hold.remote(marks)
         try:
             address, ticket = await asyncio.wait_for(anext(hold), REPLICA_WAIT_SECONDS)
         except (TimeoutError, RayError, RayServeException):
-            trip.end(Unavailable("no replica is ready; try again shortly"))
+            proxied.end(Unavailable("no replica is ready; try again shortly"))
             return
 
         async def watch_the_replica() -> None:
@@ -147,10 +146,10 @@ class Front:
             try:
                 await anext(hold, None)
             except RayError:
-                trip.end(ReplicaLost(address))
+                proxied.end(ReplicaLost(address))
 
-        trip.beside(watch_the_replica())
-        await trip.visit(self._session, address, ticket)
+        proxied.spawn(watch_the_replica())
+        await proxied.send_to(self._session, address, ticket)
 
     @cached_property
     def _session(self) -> aiohttp.ClientSession:
@@ -169,20 +168,20 @@ class Front:
 
     @property
     def open_requests(self) -> int:
-        return len(self._trips)
+        return len(self._open)
 
     def refuse_more(self, reason: str) -> None:
         self._refusal = reason
 
     async def wait_until_empty(self, seconds: float) -> None:
-        if self._trips:
+        if self._open:
             self._empty.clear()
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(self._empty.wait(), seconds)
 
     def end_all(self, error: PacelineError) -> None:
-        for trip in self._trips:
-            trip.end(error)
+        for proxied in self._open:
+            proxied.end(error)
 
     async def close(self) -> None:
         await self._session.close()

@@ -37,7 +37,7 @@ _log = logging.getLogger(__name__)
 
 
 @dataclass(slots=True)
-class _Visit:
+class _Ticketed:
     arrived: asyncio.Event = field(default_factory=asyncio.Event)
     ended: asyncio.Event = field(default_factory=asyncio.Event)
 
@@ -63,7 +63,7 @@ class Replica:
 
         listener = listen(get_node_ip_address(), 0)  # type: ignore[no-untyped-call]
         self._address = Address(name, url_of(listener), secrets.token_hex(32))
-        self._visits: dict[str, _Visit] = {}
+        self._by_ticket: dict[str, _Ticketed] = {}
         self._server = _QuietServer(self._engine, keeps_jobs=keeps_jobs)
         self._app = cast(ASGIApp, self._server.config.app)
         self._server.config.app, self._server.config.interface = self._admit, "asgi3"
@@ -75,14 +75,14 @@ class Replica:
         So Ray's autoscaler sees every request, and Ray waits for them before it stops a replica.
         """
         ticket = secrets.token_hex(8)
-        visit = self._visits[ticket] = _Visit()
+        request = self._by_ticket[ticket] = _Ticketed()
         try:
             yield self._address, ticket
             with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(visit.arrived.wait(), _ARRIVAL_SECONDS)
-                await visit.ended.wait()
+                await asyncio.wait_for(request.arrived.wait(), _ARRIVAL_SECONDS)
+                await request.ended.wait()
         finally:
-            del self._visits[ticket]
+            del self._by_ticket[ticket]
 
     async def summary(self) -> list[str]:
         return summary(self._engine)
@@ -94,12 +94,12 @@ class Replica:
             message = "this port is a replica's own; use the address that the server printed"
             await refusal(scope, 403, message)(scope, receive, send)
             return
-        visit = self._visits.get(headers.get(TICKET_HEADER, "")) or _Visit()
-        visit.arrived.set()
+        request = self._by_ticket.get(headers.get(TICKET_HEADER, "")) or _Ticketed()
+        request.arrived.set()
         try:
             await self._app(scope, receive, send)
         finally:
-            visit.ended.set()
+            request.ended.set()
 
     # What Ray calls.
 
@@ -113,11 +113,11 @@ class Replica:
         }
 
     async def record_routing_stats(self) -> dict[str, Any]:
-        return {"is_unwell": bool(self._engine.trouble())}
+        return {"is_unhealthy": bool(self._engine.trouble())}
 
     async def check_health(self) -> None:
         if trouble := self._engine.trouble() or (self._serving.done() and "HTTP has stopped"):
-            _log.warning("Replica %s is unwell: %s.", self._address.name, trouble)
+            _log.warning("Replica %s is unhealthy: %s.", self._address.name, trouble)
             raise RuntimeError(trouble)
 
     async def __del__(self) -> None:

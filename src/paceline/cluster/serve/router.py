@@ -33,9 +33,11 @@ class AffinityRouter(RequestRouter):
         request_id, marks = pending_request.metadata.internal_request_id, _marks(pending_request)
         self._unsent.pop(request_id, None)
         loads = Counter([*self._unsent.values(), *self._sent.values()])
-        # One that fails every request at once has none open, and would draw them all.
-        well = [each for each in candidate_replicas if not each.routing_stats.get("is_unwell")]
-        usable = well or candidate_replicas
+        # A replica that fails every request at once looks idle, and would attract them all.
+        healthy = [
+            each for each in candidate_replicas if not each.routing_stats.get("is_unhealthy")
+        ]
+        usable = healthy or candidate_replicas
         shuffled = random.sample(usable, len(usable))  # to break ties
         replicas = {replica.replica_id.unique_id: replica for replica in shuffled}
         names = ranked(
@@ -62,13 +64,13 @@ class AffinityRouter(RequestRouter):
 
     def update_replicas(self, replicas: list[RunningReplica]) -> None:
         super().update_replicas(replicas)
-        self._take_stock()
+        self._publish_replicas()
 
     def on_replica_actor_died(self, replica_id: ReplicaID) -> None:
         super().on_replica_actor_died(replica_id)
-        self._take_stock()
+        self._publish_replicas()
 
-    def _take_stock(self) -> None:
+    def _publish_replicas(self) -> None:
         told = {key.unique_id: each.replica_metadata for key, each in self.curr_replicas.items()}
         self._memories = {
             name: self._memories.get(name) or Memory(facts["cache_blocks"])

@@ -1,4 +1,4 @@
-"""Paged attention: one kernel for prompts and streams, reading the cache through block tables.
+"""Paged attention: one kernel for prefill and decode, reading the cache through block tables.
 
 The host cuts a step into *tasks*. A task is a few adjacent tokens of one row, against one span of
 their context. Its queries, with all the heads that share a key head, are the rows of one matrix, so
@@ -29,27 +29,27 @@ _TASK_FIELDS = tl.constexpr(TASK_FIELDS)
 _BLOCK_TOKENS = tl.constexpr(BLOCK_TOKENS)
 _PARTS_AT_ONCE = tl.constexpr(16)
 
-_LEAST_DOT = 16  # tensor cores multiply nothing smaller, so narrower sizes are padded with zeros
-_CHUNK_ROWS = 64
+_MIN_DOT_SIZE = 16  # tensor cores multiply nothing smaller, so narrower sizes are padded with zeros
+_PREFILL_ROWS = 64
 _SPAN_UNIT = 128  # a shorter span is not worth a merge
 _PROGRAMS_PER_PROCESSOR = 4  # so that one computes while the others wait for memory
-_MOST_HEAD_DIM = 256  # a task must fit in 99 KiB, the least shared memory of any GPU since Ampere
+_MAX_HEAD_DIM = 256  # so that a task fits in 99 KiB of shared memory, as every GPU since Ampere has
 
 
 class Attention:
     def __init__(self, model: ModelDescription, device: Device) -> None:
         self._model = model
         self._group = model.heads // model.kv_heads
-        if model.head_dim > _MOST_HEAD_DIM or self._group > _CHUNK_ROWS:
+        if model.head_dim > _MAX_HEAD_DIM or self._group > _PREFILL_ROWS:
             raise PacelineError(
-                f"the GPU runs heads of at most {_MOST_HEAD_DIM} values, in groups of at most "
-                f"{_CHUNK_ROWS}; give --device cpu for this model"
+                f"the GPU runs heads of at most {_MAX_HEAD_DIM} values, in groups of at most "
+                f"{_PREFILL_ROWS}; give --device cpu for this model"
             )
-        self._columns = max(_LEAST_DOT, triton.next_power_of_2(model.head_dim))
+        self._columns = max(_MIN_DOT_SIZE, triton.next_power_of_2(model.head_dim))
         # How many tasks fill the device. Splitting adds at most this many to a step.
-        self.spread = math.ceil(_PROGRAMS_PER_PROCESSOR * device.processors / model.kv_heads)
-        # A split context has under twice as many parts as it has whole spans.
-        parts = 2 * self.spread * (_CHUNK_ROWS // self._group)
+        self.tasks_to_fill = math.ceil(_PROGRAMS_PER_PROCESSOR * device.processors / model.kv_heads)
+        # Only a context of more than one span is split, so rounding up at most doubles its parts.
+        parts = 2 * self.tasks_to_fill * (_PREFILL_ROWS // self._group)
         self._sums = torch.empty(
             parts, model.heads, model.head_dim, dtype=torch.float32, device=device.place
         )
@@ -57,12 +57,12 @@ class Attention:
 
     def plan(self, starts: Ints, counts: Ints, table_starts: Ints) -> tuple[Ints, Ints]:
         """The rows' tasks, and for each token its first partial sum and how many it has."""
-        tile_tokens = _CHUNK_ROWS // self._group
+        tile_tokens = _PREFILL_ROWS // self._group
         row, index = numbered(-(-counts // tile_tokens))
         tokens = np.minimum(counts[row] - index * tile_tokens, tile_tokens)
         position = starts[row] + index * tile_tokens
         context = position + tokens
-        span = math.ceil(context.sum() / self.spread / _SPAN_UNIT) * _SPAN_UNIT
+        span = math.ceil(context.sum() / self.tasks_to_fill / _SPAN_UNIT) * _SPAN_UNIT
         parts = -(-context // span)
         first_sum = offsets(np.where(parts > 1, parts * tokens, 0))
 
@@ -72,7 +72,8 @@ class Attention:
         tasks = np.stack([*(of[tile] for of in of_tile), first_sum[tile] + part, begin, end], 1)
         tile, token = numbered(tokens)
         merges = np.stack([first_sum[tile] + token * parts[tile], parts[tile]], 1)
-        return tasks[np.argsort(begin - end)], merges  # a long task that began last would end alone
+        # Longest first, or the device would stand mostly idle while a late, long task finishes.
+        return tasks[np.argsort(begin - end)], merges
 
     def attend(
         self,
@@ -81,20 +82,24 @@ class Attention:
         tables: torch.Tensor,
         tasks: torch.Tensor,
         merges: torch.Tensor,
-        has_chunks: bool,
+        has_prefill: bool,
         attended: torch.Tensor,
     ) -> None:
         """Fill the rows of `attended` that a task covers. A task of no tokens is padding."""
         model, columns = self._model, self._columns
-        rows = _CHUNK_ROWS if has_chunks else max(_LEAST_DOT, triton.next_power_of_2(self._group))
-        _attend[(len(tasks) // TASK_FIELDS * model.kv_heads,)](
+        rows = (
+            _PREFILL_ROWS
+            if has_prefill
+            else max(_MIN_DOT_SIZE, triton.next_power_of_2(self._group))
+        )
+        _paged_attention[(len(tasks) // TASK_FIELDS * model.kv_heads,)](
             queries, cache, tables, tasks, attended, self._sums, self._scales,
             model.head_dim**-0.5 * math.log2(math.e), model.kv_heads, self._group, model.head_dim,
             rows, columns, KEYS=64 if columns <= 128 else 32, num_warps=4, num_stages=3,
         )  # fmt: skip
-        _merge[(len(queries), model.heads)](
+        _merge_partials[(len(queries), model.heads)](
             self._sums, self._scales, merges, attended, model.heads, model.head_dim,
-            triton.next_power_of_2(self.spread), columns,
+            triton.next_power_of_2(self.tasks_to_fill), columns,
         )  # fmt: skip
 
 
@@ -110,7 +115,7 @@ def numbered(sizes: Ints) -> tuple[Ints, Ints]:
 
 
 @triton.jit
-def _attend(
+def _paged_attention(
     queries: tl.tensor,
     cache: tl.tensor,
     tables: tl.tensor,
@@ -148,9 +153,9 @@ def _attend(
 
     # Softmax in one pass: when a higher score turns up, what has been summed is scaled down.
     # The start is finite, since a token may lie before its task's span and see no key at all.
-    highest = tl.full([ROWS], -1e30, tl.float32)
+    max_score = tl.full([ROWS], -1e30, tl.float32)
     total = tl.zeros([ROWS], tl.float32)
-    mixed = tl.zeros([ROWS, COLUMNS], tl.float32)
+    weighted = tl.zeros([ROWS, COLUMNS], tl.float32)
     for first_key in range(begin, end, KEYS):
         position = first_key + tl.arange(0, KEYS)
         block = tl.load(table + position // _BLOCK_TOKENS, position < end, 0).to(tl.int64)
@@ -164,33 +169,33 @@ def _attend(
         scores = tl.dot(query, tl.trans(keys), input_precision="ieee") * SCALE
         visible = position[None, :] <= (first_position + token)[:, None]
         scores = tl.where(visible, scores, float("-inf"))
-        new_highest = tl.maximum(highest, tl.max(scores, 1))
-        fade = tl.exp2(highest - new_highest)
-        weights = tl.exp2(scores - new_highest[:, None])
-        highest = new_highest
-        total = total * fade + tl.sum(weights, 1)
-        mixed = tl.dot(
-            weights.to(values.dtype), values, mixed * fade[:, None], input_precision="ieee"
+        new_max = tl.maximum(max_score, tl.max(scores, 1))
+        rescale = tl.exp2(max_score - new_max)
+        weights = tl.exp2(scores - new_max[:, None])
+        max_score = new_max
+        total = total * rescale + tl.sum(weights, 1)
+        weighted = tl.dot(
+            weights.to(values.dtype), values, weighted * rescale[:, None], input_precision="ieee"
         )
 
     if parts == 1:
-        tl.store(attended + place, mixed / total[:, None], inside)
+        tl.store(attended + place, weighted / total[:, None], inside)
     else:
         own = (first_sum + token * parts) * (KV_HEADS * GROUP) + head
-        tl.store(sums + own[:, None] * HEAD_DIM + column, mixed, inside)
-        tl.store(scales + 2 * own, highest, token < tokens)
+        tl.store(sums + own[:, None] * HEAD_DIM + column, weighted, inside)
+        tl.store(scales + 2 * own, max_score, token < tokens)
         tl.store(scales + 2 * own + 1, total, token < tokens)
 
 
 @triton.jit
-def _merge(
+def _merge_partials(
     sums: tl.tensor,
     scales: tl.tensor,
     merges: tl.tensor,
     attended: tl.tensor,
     HEADS: tl.constexpr,
     HEAD_DIM: tl.constexpr,
-    MOST_PARTS: tl.constexpr,
+    PART_SLOTS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
     """Bring the parts of one token's head to a common scale, and add them up."""
@@ -200,19 +205,19 @@ def _merge(
         return
     head = tl.program_id(1)
     first = tl.load(merges + 2 * token) * HEADS + head
-    every = tl.arange(0, MOST_PARTS)
-    highest = tl.max(tl.load(scales + 2 * (first + every * HEADS), every < parts, -1e30))
+    every = tl.arange(0, PART_SLOTS)
+    max_score = tl.max(tl.load(scales + 2 * (first + every * HEADS), every < parts, -1e30))
 
     column = tl.arange(0, COLUMNS)
     totals = tl.zeros([_PARTS_AT_ONCE], tl.float32)
-    mixed = tl.zeros([_PARTS_AT_ONCE, COLUMNS], tl.float32)
+    weighted = tl.zeros([_PARTS_AT_ONCE, COLUMNS], tl.float32)
     for first_part in range(0, parts, _PARTS_AT_ONCE):
         part = first_part + tl.arange(0, _PARTS_AT_ONCE)
         own = first + part * HEADS
-        weights = tl.exp2(tl.load(scales + 2 * own, part < parts, -1e30) - highest)
+        weights = tl.exp2(tl.load(scales + 2 * own, part < parts, -1e30) - max_score)
         totals += weights * tl.load(scales + 2 * own + 1, part < parts, 0.0)
         inside = (part < parts)[:, None] & (column < HEAD_DIM)[None, :]
         part_sums = tl.load(sums + own[:, None] * HEAD_DIM + column[None, :], inside, 0.0)
-        mixed += weights[:, None] * part_sums
+        weighted += weights[:, None] * part_sums
     place = (token.to(tl.int64) * HEADS + head) * HEAD_DIM + column
-    tl.store(attended + place, tl.sum(mixed, 0) / tl.sum(totals), column < HEAD_DIM)
+    tl.store(attended + place, tl.sum(weighted, 0) / tl.sum(totals), column < HEAD_DIM)

@@ -9,7 +9,7 @@ from paceline.errors import PacelineError
 from paceline.settings import Settings
 
 _DRIVER_FILES = ("/dev/nvidiactl", "/dev/dxg")  # the second under WSL
-_LEAST_CAPABILITY = (8, 0)  # Ampere, the first to compute in bfloat16
+_MIN_CAPABILITY = (8, 0)  # Ampere, the first to compute in bfloat16
 
 _log = logging.getLogger(__name__)
 
@@ -53,6 +53,6 @@ def _software_obstacle() -> str | None:
             f"PyTorch finds no GPU for CUDA {torch.version.cuda}; update the NVIDIA driver, "
             "check CUDA_VISIBLE_DEVICES"
         )
-    if torch.cuda.get_device_capability() < _LEAST_CAPABILITY:
+    if torch.cuda.get_device_capability() < _MIN_CAPABILITY:
         return f"the {torch.cuda.get_device_name()} has no bfloat16; use an Ampere or newer GPU"
     return None

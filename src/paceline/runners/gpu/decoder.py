@@ -9,7 +9,7 @@ from paceline.models import Model
 from paceline.records import BLOCK_TOKENS
 from paceline.runners.gpu.attention import Attention
 from paceline.runners.gpu.device import Device
-from paceline.runners.gpu.fused import gate, rms_norm, rotate_and_cache
+from paceline.runners.gpu.fused import rms_norm, rope_and_store_kv, silu_and_mul
 from paceline.runners.gpu.inputs import Inputs
 from paceline.runners.gpu.weights import load_weights
 
@@ -39,15 +39,15 @@ class Decoder:
         for layer, layer_cache in zip(self.weights.layers, cache, strict=True):
             normed = rms_norm(hidden, layer.attention_norm, eps)
             projected = linear(normed, layer.query_key_value, layer.query_key_value_bias)
-            queries = rotate_and_cache(
+            queries = rope_and_store_kv(
                 model, projected, layer.query_key_norm, cosines, sines, inputs.slots, layer_cache
             )
             self.attention.attend(
                 queries, layer_cache, inputs.tables, inputs.tasks, inputs.merges,
-                inputs.has_chunks, attended,
+                inputs.has_prefill, attended,
             )  # fmt: skip
             hidden.addmm_(attended, layer.attention_output.T)  # the product adds the residual too
 
             normed = rms_norm(hidden, layer.mlp_norm, eps)
-            hidden.addmm_(gate(linear(normed, layer.gate_up)), layer.down.T)
+            hidden.addmm_(silu_and_mul(linear(normed, layer.gate_up)), layer.down.T)
         return rms_norm(hidden, self.weights.final_norm, eps)

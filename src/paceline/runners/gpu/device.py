@@ -12,9 +12,7 @@ import torch
 from numpy.typing import NDArray
 
 HostData = bytes | NDArray[np.int32]
-Captured = tuple[
-    Callable[[], None], torch.Tensor
-]  # a graph's replay, and where it leaves its result
+Captured = tuple[Callable[[], None], torch.Tensor]  # a graph's replay, and its output tensor
 
 
 class Device:
@@ -60,7 +58,7 @@ class Device:
         torch.cuda.current_stream(self.place).synchronize()
 
     def capture(self, works: Sequence[Callable[[], torch.Tensor]]) -> list[Captured]:
-        """Record each work's launches as a CUDA graph. Give the hungriest work first.
+        """Record each work's launches as a CUDA graph. Give the largest work first.
 
         The graphs share their memory, so a result lasts only until any of them is next replayed.
         """

@@ -65,7 +65,7 @@ class _Record:
         self._counted = row.prompt_tokens
 
     def continues_in(self, row: Row) -> bool:
-        """A sequence's own list of tokens only ever grows."""
+        """Whether the counts so far hold for `row`. They do if it has the same, growing list."""
         same = row.readout is self._draw and row.tokens is self._tokens
         return same and row.start + row.count >= self._counted
 

@@ -1,8 +1,8 @@
 """The small operations between a layer's matrix products, each group of them as one kernel.
 
 A kernel reads its input once, computes in float32 and writes once. In all of this package's kernels
-the model's sizes are constants and the step's are never specialised on, so whatever a step may need
-is compiled at launch.
+the model's sizes are compile-time constants and the step's are not, so no step needs a kernel that
+the launch did not compile.
 """
 
 import torch
@@ -47,19 +47,19 @@ def _rms_norm(
     tl.store(normed + token * WIDTH + column, values * scale * gain, inside)
 
 
-def gate(gate_up: torch.Tensor) -> torch.Tensor:
+def silu_and_mul(gate_up: torch.Tensor) -> torch.Tensor:
     """SiLU of each row's first half, times its second half."""
     tokens, width = len(gate_up), gate_up.shape[1] // 2
     gated = gate_up.new_empty(tokens, width)
     columns = min(triton.next_power_of_2(width), _TILE_VALUES)
     rows = _TILE_VALUES // columns
     grid = (triton.cdiv(tokens, rows), triton.cdiv(width, columns))
-    _gate[grid](gate_up, gated, tokens, width, rows, columns)
+    _silu_and_mul[grid](gate_up, gated, tokens, width, rows, columns)
     return gated
 
 
 @triton.jit(do_not_specialize=["tokens"])
-def _gate(
+def _silu_and_mul(
     gate_up: tl.tensor,
     gated: tl.tensor,
     tokens: tl.tensor,
@@ -71,12 +71,12 @@ def _gate(
     column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
     inside = (token < tokens) & (column < WIDTH)
     source = gate_up + token * (2 * WIDTH) + column
-    opening = tl.load(source, inside, 0.0).to(tl.float32)
+    gate = tl.load(source, inside, 0.0).to(tl.float32)
     up = tl.load(source + WIDTH, inside, 0.0).to(tl.float32)
-    tl.store(gated + token * WIDTH + column, opening / (1 + tl.exp(-opening)) * up, inside)
+    tl.store(gated + token * WIDTH + column, gate / (1 + tl.exp(-gate)) * up, inside)
 
 
-def rotate_and_cache(
+def rope_and_store_kv(
     model: ModelDescription,
     query_key_value: torch.Tensor,
     query_key_norm: torch.Tensor | None,
@@ -94,7 +94,7 @@ def rotate_and_cache(
     queries = query_key_value.new_empty(tokens, model.heads * model.head_dim)
     columns = triton.next_power_of_2(model.head_dim // 2)
     rows = triton.cdiv(_TILE_VALUES, columns)
-    _rotate_and_cache[(triton.cdiv(tokens * (model.heads + 2 * model.kv_heads), rows),)](
+    _rope_and_store_kv[(triton.cdiv(tokens * (model.heads + 2 * model.kv_heads), rows),)](
         query_key_value, query_key_norm, cosines, sines, slots, queries, cache, tokens,
         model.norm_eps, model.heads, model.kv_heads, model.head_dim // 2, rows, columns,
     )  # fmt: skip
@@ -102,7 +102,7 @@ def rotate_and_cache(
 
 
 @triton.jit(do_not_specialize=["tokens"])
-def _rotate_and_cache(
+def _rope_and_store_kv(
     query_key_value: tl.tensor,
     query_key_norm: tl.tensor,
     cosines: tl.tensor,

@@ -14,7 +14,7 @@ import torch
 from paceline.runners.gpu.device import Device
 from paceline.runners.gpu.inputs import Inputs, Layout, Shape
 
-_MOST_TOKENS = 512  # a larger step keeps the GPU busy while Python launches it
+_MAX_GRAPH_TOKENS = 512  # a larger step keeps the GPU busy while Python launches it
 
 
 class Graphs:
@@ -30,10 +30,13 @@ class Graphs:
     ) -> None:
         """Capturing runs `forward` on zeros, so the cache must not yet hold anything of value."""
         self._forward, self._device = forward, device
-        most = {False: min(seats, step_tokens), True: min(max(seats, _MOST_TOKENS), step_tokens)}
+        max_tokens = {
+            False: min(seats, step_tokens),
+            True: min(max(seats, _MAX_GRAPH_TOKENS), step_tokens),
+        }
         self._shapes = {
-            has_chunks: [Shape(size, size + extra_tasks, has_chunks) for size in _sizes(tokens)]
-            for has_chunks, tokens in most.items()
+            has_prefill: [Shape(size, size + extra_tasks, has_prefill) for size in _sizes(tokens)]
+            for has_prefill, tokens in max_tokens.items()
         }
         shapes = sorted([*self._shapes[False], *self._shapes[True]], reverse=True)
         size = shapes[0].size(table_entries)
@@ -43,7 +46,7 @@ class Graphs:
 
     def run(self, layout: Layout) -> torch.Tensor:
         """Queue the step, from a graph if one fits. The result lasts until the next call."""
-        shapes = self._shapes[layout.shape.has_chunks]
+        shapes = self._shapes[layout.shape.has_prefill]
         index = bisect_left(shapes, layout.shape)
         if index == len(shapes) or shapes[index].size(len(layout.tables)) > len(self._buffer):
             packed = self._device.upload(layout.packed(layout.shape))
@@ -55,7 +58,7 @@ class Graphs:
         return result
 
 
-def _sizes(most: int) -> list[int]:
-    """Doubling while padding is free, because reading the weights is all that such a step costs."""
-    sizes = [1, 2, 4, 8, 16, *range(32, 256, 32), *range(256, most, 64)]
-    return [*(size for size in sizes if size < most), most]
+def _sizes(max_tokens: int) -> list[int]:
+    """Small sizes double, since such a step only waits for the weights and its padding is free."""
+    sizes = [1, 2, 4, 8, 16, *range(32, 256, 32), *range(256, max_tokens, 64)]
+    return [*(size for size in sizes if size < max_tokens), max_tokens]

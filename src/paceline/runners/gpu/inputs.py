@@ -28,7 +28,7 @@ class Inputs(NamedTuple):
     merges: torch.Tensor
     tasks: torch.Tensor
     tables: torch.Tensor  # the rows' blocks, end to end
-    has_chunks: bool
+    has_prefill: bool
 
 
 class Shape(NamedTuple):
@@ -36,7 +36,7 @@ class Shape(NamedTuple):
 
     tokens: int
     tasks: int
-    has_chunks: bool  # whether any row has more than one token
+    has_prefill: bool  # whether any row has more than one token
 
     def sections(self) -> list[slice]:
         """Where the fields of `Inputs` lie. The tables come last, and take whatever is left."""
@@ -49,7 +49,7 @@ class Shape(NamedTuple):
         return int(self.sections()[-1].start) + table_entries
 
     def inputs(self, packed: torch.Tensor) -> Inputs:
-        return Inputs._make([*(packed[section] for section in self.sections()), self.has_chunks])
+        return Inputs._make([*(packed[section] for section in self.sections()), self.has_prefill])
 
 
 @dataclass(frozen=True, slots=True)
@@ -76,7 +76,7 @@ class Layout:
         return packed
 
 
-class Arranger:
+class InputBuilder:
     """Python touches each row once here, and NumPy does the rest."""
 
     def __init__(self, attention: Attention, vocab_size: int, seats: int) -> None:
@@ -84,7 +84,7 @@ class Arranger:
         self._vocab_size = vocab_size
         self._tables: Memo[tuple[list[int], bytes]] = Memo(seats)
 
-    def arrange(self, rows: list[Row], cache_blocks: int) -> Layout:
+    def build(self, rows: list[Row], cache_blocks: int) -> Layout:
         token_list: list[int] = []
         for row in rows:
             token_list += row.tokens[row.start : row.start + row.count]
@@ -105,11 +105,11 @@ class Arranger:
         blocks = tables[table_starts[of_row] + positions // BLOCK_TOKENS]
         slots = blocks * BLOCK_TOKENS + positions % BLOCK_TOKENS
         tasks, merges = self._attention.plan(starts, counts, table_starts)
-        shape = Shape(len(tokens), len(tasks), has_chunks=len(tokens) > len(rows))
+        shape = Shape(len(tokens), len(tasks), has_prefill=len(tokens) > len(rows))
         return Layout(shape, tokens, positions, slots, merges, tasks, tables)
 
     def _table(self, row: Row) -> bytes:
-        """A table changes once in sixteen steps, and is far quicker to compare than to convert."""
+        """A table seldom changes, and is far quicker to compare than to convert again."""
         known = self._tables.get(row.sequence_id)
         if known is None or known[0] != row.blocks:
             converted = array("i", row.blocks).tobytes()

@@ -41,10 +41,10 @@ class Readouts:
             first += row.count
             if row.readout is not None:
                 drawing.append((first - 1, row))
-        most = _READOUTS_AT_ONCE
+        size = _READOUTS_AT_ONCE
         return [
-            *(self._draw(hidden, drawing[at : at + most]) for at in range(0, len(drawing), most)),
-            *(self._score(hidden, scoring[at : at + most]) for at in range(0, len(scoring), most)),
+            *(self._draw(hidden, drawing[at : at + size]) for at in range(0, len(drawing), size)),
+            *(self._score(hidden, scoring[at : at + size]) for at in range(0, len(scoring), size)),
         ]
 
     def _draw(self, hidden: torch.Tensor, drawing: list[tuple[int, Row]]) -> Finish:

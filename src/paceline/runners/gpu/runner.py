@@ -15,7 +15,7 @@ from paceline.records import BLOCK_TOKENS, Draw, Row, Step, StepResult
 from paceline.runners.gpu.decoder import Decoder
 from paceline.runners.gpu.device import Device
 from paceline.runners.gpu.graphs import Graphs
-from paceline.runners.gpu.inputs import Arranger, are_below, require
+from paceline.runners.gpu.inputs import InputBuilder, are_below, require
 from paceline.runners.gpu.readouts import Readouts
 from paceline.runners.gpu.selfcheck import check_kernels
 
@@ -48,7 +48,9 @@ class GpuRunner:
                     f"has {free_bytes / 2**30:.1f} GiB free; use a smaller model, or --device cpu"
                 )
             self._decoder = Decoder(model, gpu, dtype)
-        self._arranger = Arranger(self._decoder.attention, self._model.vocab_size, self._seats)
+        self._input_builder = InputBuilder(
+            self._decoder.attention, self._model.vocab_size, self._seats
+        )
         self._readouts = Readouts(self._decoder.weights.output, gpu, self._seats)
 
     def check_kernels(self) -> None:
@@ -87,7 +89,7 @@ class GpuRunner:
                 self._cache[:, target].copy_(self._cache[:, source])
             finishes = []
             if step.rows:
-                hidden = self._graphs.run(self._arranger.arrange(step.rows, blocks))
+                hidden = self._graphs.run(self._input_builder.build(step.rows, blocks))
                 finishes = self._readouts.queue(hidden, step.rows)  # while the GPU runs the layers
             queued = time.perf_counter()
             self._gpu.wait()
@@ -103,7 +105,7 @@ class GpuRunner:
         return dict(self._seconds)
 
     def close(self) -> None:
-        self._drop("_graphs", "_cache", "_readouts", "_arranger", "_decoder")
+        self._drop("_graphs", "_cache", "_readouts", "_input_builder", "_decoder")
 
     def _allocate(self, blocks: int) -> None:
         """The graphs hold the cache's address, so they are made anew with it."""
@@ -115,7 +117,7 @@ class GpuRunner:
             seats=self._seats,
             step_tokens=self._step_tokens,
             table_entries=min(self._seats, self._step_tokens) * -(-self._context // BLOCK_TOKENS),
-            extra_tasks=self._decoder.attention.spread,
+            extra_tasks=self._decoder.attention.tasks_to_fill,
         )
 
     def _largest_step(self) -> Step:

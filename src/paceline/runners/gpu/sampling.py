@@ -28,7 +28,7 @@ from paceline.runners.gpu.draws import (
 
 _CHUNK_TOKENS = 8192
 _PAIRS_AT_ONCE = tl.constexpr(1024)
-_LEAST_TEMPERATURE = tl.constexpr(1e-5)  # anything colder is greedy
+_MIN_TEMPERATURE = tl.constexpr(1e-5)  # anything colder is greedy
 _BITS_OF_ONE = tl.constexpr(0x3F800000)
 
 
@@ -39,13 +39,13 @@ def sample(logits: torch.Tensor, records: torch.Tensor) -> torch.Tensor:
     tokens = records.new_empty(rows)
     chunk = min(_CHUNK_TOKENS, triton.next_power_of_2(vocab_size))
     chunks = triton.next_power_of_2(triton.cdiv(vocab_size, chunk))
-    _adjust[(rows,)](scores, records, vocab_size, chunk, num_warps=16)
+    _process_logits[(rows,)](scores, records, vocab_size, chunk, num_warps=16)
     _pick[(rows,)](scores, records, tokens, vocab_size, chunk, chunks, num_warps=16)
     return tokens
 
 
 @triton.jit
-def _adjust(
+def _process_logits(
     all_scores: tl.tensor, records: tl.tensor, VOCAB: tl.constexpr, CHUNK: tl.constexpr
 ) -> None:
     """Penalties, bias and mask, in that order. A barrier lets all threads see each one's result."""
@@ -92,10 +92,10 @@ def _pick(
     scores = all_scores + tl.program_id(0).to(tl.int64) * VOCAB
     record = records + tl.load(records + tl.program_id(0))
     temperature = _as_float(tl.load(record + TEMPERATURE))
-    highest, picked = _likeliest(scores, VOCAB, CHUNK)
+    highest, picked = _argmax(scores, VOCAB, CHUNK)
     if tl.abs(highest) == float("inf"):
         picked = -1
-    elif temperature >= _LEAST_TEMPERATURE:
+    elif temperature >= _MIN_TEMPERATURE:
         for first in range(0, VOCAB, CHUNK):  # scores become weights, of which the highest is 1
             token = first + tl.arange(0, CHUNK)
             score = tl.load(scores + token, token < VOCAB, 0.0)
@@ -106,7 +106,7 @@ def _pick(
 
 
 @triton.jit
-def _likeliest(
+def _argmax(
     scores: tl.tensor, VOCAB: tl.constexpr, CHUNK: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
     """The highest score and its token, the lowest of any that tie. NaN counts as infinite."""
@@ -136,11 +136,11 @@ def _draw(
     floor = tl.full([], 0, tl.int32)
     if top_k > 0:
         floor = _floor_of_top(weights, top_k, VOCAB, CHUNK)
-    chunk_sums = _tally(weights, floor, VOCAB, CHUNK, CHUNKS)
+    chunk_sums = _chunk_sums(weights, floor, VOCAB, CHUNK, CHUNKS)
     nucleus = top_p * tl.sum(chunk_sums)
     if tl.load(record + MIN_P) > floor:
         floor = tl.load(record + MIN_P)
-        chunk_sums = _tally(weights, floor, VOCAB, CHUNK, CHUNKS)
+        chunk_sums = _chunk_sums(weights, floor, VOCAB, CHUNK, CHUNKS)
 
     # A token is in the nucleus if the heavier ones do not fill it. If the pick is not, then no
     # lighter token is either, so try again above it. The floor rises each time, so this ends.
@@ -154,7 +154,7 @@ def _draw(
         attempt += 1
         if top_p < 1:
             floor = _as_bits(tl.load(weights + picked)) + 1
-            chunk_sums = _tally(weights, floor, VOCAB, CHUNK, CHUNKS)
+            chunk_sums = _chunk_sums(weights, floor, VOCAB, CHUNK, CHUNKS)
             total = tl.sum(chunk_sums)
         else:
             total = 0.0
@@ -188,7 +188,7 @@ def _floor_of_top(
 
 
 @triton.jit
-def _tally(
+def _chunk_sums(
     weights: tl.tensor,
     floor: tl.tensor,
     VOCAB: tl.constexpr,

@@ -19,7 +19,7 @@ from paceline.runners.gpu import fused
 from paceline.runners.gpu.attention import Attention
 from paceline.runners.gpu.device import Device
 from paceline.runners.gpu.draws import DrawWriter, mix
-from paceline.runners.gpu.inputs import Arranger
+from paceline.runners.gpu.inputs import InputBuilder
 from paceline.runners.gpu.readouts import Readouts
 from paceline.runners.gpu.sampling import sample
 
@@ -55,20 +55,21 @@ class Comparisons:
     def _norm_and_gate(self) -> Iterator[Comparison]:
         width, eps = self._model.hidden_size, self._model.norm_eps
         hidden, gain = 4 * self._normal(3, width), self._normal(width)
-        normed = fused.rms_norm(self._there(hidden), self._there(gain), eps)
-        yield "RMS norm", self._back(normed), functional.rms_norm(hidden, [width], gain, eps)
+        normed = fused.rms_norm(self._upload(hidden), self._upload(gain), eps)
+        yield "RMS norm", self._download(normed), functional.rms_norm(hidden, [width], gain, eps)
         gate_up = self._normal(3, 2 * self._model.intermediate_size)
         gate, up = gate_up.chunk(2, 1)
-        yield "SiLU", self._back(fused.gate(self._there(gate_up))), functional.silu(gate) * up
+        gated = fused.silu_and_mul(self._upload(gate_up))
+        yield "SiLU", self._download(gated), functional.silu(gate) * up
 
     def _rope(self) -> Iterator[Comparison]:
         model, slots = self._model, torch.tensor([BLOCK_TOKENS + 2, 5, -1])  # the last is padding
         projected = self._normal(3, model.heads + 2 * model.kv_heads, model.head_dim)
         gains, angles = self._normal(2, model.head_dim), self._normal(3, model.head_dim // 2)
         cache = self._normal(2, 2 * model.kv_heads, BLOCK_TOKENS, model.head_dim)
-        written, place = self._there(cache), self._device.place
-        queries = fused.rotate_and_cache(
-            model, self._there(projected), self._there(gains) if model.query_key_norm else None,
+        written, place = self._upload(cache), self._device.place
+        queries = fused.rope_and_store_kv(
+            model, self._upload(projected), self._upload(gains) if model.query_key_norm else None,
             angles.cos().to(place), angles.sin().to(place), slots.int().to(place), written,
         )  # fmt: skip
 
@@ -79,10 +80,10 @@ class Comparisons:
             return torch.cat([turned.real, turned.imag], 2)
 
         query, key, value = projected.split_with_sizes([model.heads, *[model.kv_heads] * 2], 1)
-        yield "rope", self._back(queries), rotated(query, gains[0]).flatten(1)
+        yield "rope", self._download(queries), rotated(query, gains[0]).flatten(1)
         stored = torch.cat([rotated(key, gains[1]), value], 1)
         cache[slots[:2] // BLOCK_TOKENS, :, slots[:2] % BLOCK_TOKENS] = stored[:2]
-        yield "the KV cache", self._back(written), cache
+        yield "the KV cache", self._download(written), cache
 
     def _attention(self, name: str, spans: list[tuple[int, int]]) -> Comparison:
         model, blocks = self._model, 20
@@ -98,15 +99,15 @@ class Comparisons:
             expected.append(attend(queries[-1], keys, values, visible, enable_gqa=True))
 
         attention = Attention(model, self._device)
-        layout = Arranger(attention, model.vocab_size, len(rows)).arrange(rows, blocks)
+        layout = InputBuilder(attention, model.vocab_size, len(rows)).build(rows, blocks)
         inputs = layout.shape.inputs(self._device.upload(layout.packed(layout.shape)))
-        query = self._there(torch.cat(queries, 1).transpose(0, 1))
+        query = self._upload(torch.cat(queries, 1).transpose(0, 1))
         attended = torch.zeros_like(query)
         attention.attend(
-            query, self._there(cache), inputs.tables, inputs.tasks, inputs.merges,
-            inputs.has_chunks, attended,
+            query, self._upload(cache), inputs.tables, inputs.tasks, inputs.merges,
+            inputs.has_prefill, attended,
         )  # fmt: skip
-        return name, self._back(attended), torch.cat(expected, 1).transpose(0, 1)
+        return name, self._download(attended), torch.cat(expected, 1).transpose(0, 1)
 
     def _sampling(self) -> Comparison:
         """Eight tokens hold all the weight, so no draw lies where rounding would decide it."""
@@ -126,16 +127,20 @@ class Comparisons:
         rows = [Row(i, [0, likely[3], likely[3]], 1, 2, 1, [], d) for i, d in enumerate(draws)]
         rows.append(replace(rows[0], sequence_id=len(rows), allowed=mask))
         records = self._device.upload(DrawWriter(vocab_size, len(rows)).write(rows))
-        picked = sample(self._there(logits.repeat(len(rows), 1)), records)
-        return "sampling", self._back(picked), torch.tensor([_pick(logits, row) for row in rows])
+        picked = sample(self._upload(logits.repeat(len(rows), 1)), records)
+        return (
+            "sampling",
+            self._download(picked),
+            torch.tensor([_pick(logits, row) for row in rows]),
+        )
 
     def _readouts(self) -> Iterator[Comparison]:
         """Small whole numbers give logits that are exact in bfloat16."""
         hidden, output = self._normal(2, 8).round(), self._normal(self._model.vocab_size, 8).round()
         row = Row(0, [0, 5], 2, 0, 2, [], Draw(logprobs=3, labels=(7, 1)), prompt_logprobs=0)
-        readouts, result = Readouts(self._there(output), self._device, 1), StepResult({})
+        readouts, result = Readouts(self._upload(output), self._device, 1), StepResult({})
         result.prompt_logprobs[0] = []
-        finishes = readouts.queue(self._there(hidden), [row])
+        finishes = readouts.queue(self._upload(hidden), [row])
         self._device.wait()
         for finish in finishes:
             finish(result)
@@ -150,10 +155,10 @@ class Comparisons:
         """Values in float32 that the device's type holds exactly."""
         return torch.randn(shape, generator=self._random).to(self._dtype).float()
 
-    def _there(self, tensor: torch.Tensor) -> torch.Tensor:
+    def _upload(self, tensor: torch.Tensor) -> torch.Tensor:
         return tensor.contiguous().to(self._device.place, self._dtype, copy=True)
 
-    def _back(self, tensor: torch.Tensor) -> torch.Tensor:
+    def _download(self, tensor: torch.Tensor) -> torch.Tensor:
         copy = self._device.download(tensor)
         self._device.wait()
         return copy

@@ -22,7 +22,7 @@ MAX_BODY_BYTES = 4 * 2**20
 MAX_FRAMES = 64  # empty ones add no bytes, but each takes time
 
 # One thread, so that however many bodies arrive together, one at a time can swell.
-_unpacker = ThreadPoolExecutor(1, "paceline-unpack")
+_decompression_worker = ThreadPoolExecutor(1, "paceline-unpack")
 
 
 class _Decompressor(Protocol):
@@ -58,23 +58,25 @@ async def read_body(request: Request) -> bytes:
     reserve(len(body))
     if encoding not in _DECOMPRESSORS:
         return bytes(body)
-    unpacked = await asyncio.wrap_future(_unpacker.submit(_decompress, bytes(body), encoding))
-    reserve(len(unpacked))
-    return unpacked
+    decompressed = await asyncio.wrap_future(
+        _decompression_worker.submit(_decompress, bytes(body), encoding)
+    )
+    reserve(len(decompressed))
+    return decompressed
 
 
-def _decompress(packed: bytes, encoding: str) -> bytes:
+def _decompress(compressed: bytes, encoding: str) -> bytes:
     """Stops one byte past the limit, so a small body that would swell to gigabytes costs little."""
     body = bytearray()
     try:
         for _ in range(MAX_FRAMES):
             frame = _DECOMPRESSORS[encoding]()
-            body += frame.decompress(packed, MAX_BODY_BYTES + 1 - len(body))
+            body += frame.decompress(compressed, MAX_BODY_BYTES + 1 - len(body))
             _check_size(len(body))
             if not frame.eof:
                 raise HTTPException(400, f"the body's {encoding} data is cut short")
-            packed = frame.unused_data
-            if not packed:
+            compressed = frame.unused_data
+            if not compressed:
                 return bytes(body)
     except (zlib.error, zstd.ZstdError) as error:
         raise HTTPException(400, f"the body is not valid {encoding} data: {error}") from None

@@ -16,19 +16,19 @@ from paceline.server.http.failures import refusal
 
 IDLE_SECONDS = 75  # longer than clients and proxies keep a connection, so that they close first
 STALL_SECONDS = 60.0  # with no progress in sending a body, or in reading a reply
-LEAST_BYTES_PER_SECOND = 1024  # of a body
+MIN_BYTES_PER_SECOND = 1024  # of a body
 MAX_HEAD_BYTES = 64 * 1024
 MAX_HELD_BYTES = 256 * 2**20  # of all the bodies that are still arriving
-USUAL_CONNECTIONS = 4096
+DEFAULT_CONNECTION_LIMIT = 4096
 
 _OTHER_FILES = 128
-_FAREWELL_SECONDS = 1.0
+_LINGER_SECONDS = 1.0
 _HTTP2_OFFER = re.compile(rb"\r\nupgrade:[ \t]*h2c[ \t]*(?=\r\n|\Z)", re.IGNORECASE)
 
 
 def connection_limit(queue_limit: int | None) -> int:
-    """Room for a full queue and as many again, if the process may open that many files."""
-    wanted = max(USUAL_CONNECTIONS, 2 * (queue_limit or 0)) + _OTHER_FILES
+    """Enough for a full queue and as many again, if the process may open that many files."""
+    wanted = max(DEFAULT_CONNECTION_LIMIT, 2 * (queue_limit or 0)) + _OTHER_FILES
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     if 0 <= soft < wanted:  # "no limit" can be -1
         with contextlib.suppress(ValueError, OSError):
@@ -37,44 +37,44 @@ def connection_limit(queue_limit: int | None) -> int:
     return max(wanted - _OTHER_FILES, wanted // 2)
 
 
-class Crowd:
-    """A server's connections. When it is full, the one that has kept it waiting longest goes."""
+class ConnectionSet:
+    """What a server's connections share. At a limit, the one silent for longest is closed."""
 
     def __init__(self, limit: int) -> None:
         self.limit = limit
         self.held_bytes = 0
-        self.present: set[Connection] = set()
-        self.awaited: dict[Connection, None] = {}  # those that owe a request, longest silent first
+        self.open: set[Connection] = set()
+        self.awaited: dict[Connection, None] = {}  # owing a request; longest silent first
 
 
 class Connection(HttpToolsProtocol):
-    def __init__(self, *arguments: Any, crowd: Crowd, **options: Any) -> None:
+    def __init__(self, *arguments: Any, peers: ConnectionSet, **options: Any) -> None:
         super().__init__(*arguments, **options)
-        self._crowd = crowd
-        self._due = 0.0  # when the client must next have sent something, on the loop's clock
+        self._peers = peers
+        self._read_deadline = 0.0  # on the loop's clock
         self._read_timer: asyncio.TimerHandle | None = None
         self._write_timer: asyncio.TimerHandle | None = None
         self._in_body = False
-        self._head_bytes = 0  # received since the parser last got anywhere: headers or trailers
+        self._head_bytes = 0  # of the headers or trailers that are now arriving
         self._held_bytes = 0
-        self._deaf = False  # whatever else arrives is thrown away
+        self._discarding = False  # whatever else arrives is thrown away
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
-        crowd = self._crowd
-        crowd.present.add(self)
-        self._expect(IDLE_SECONDS)
-        if len(crowd.present) > crowd.limit:
-            message = f"the server has {crowd.limit} connections open; try again shortly"
-            next(iter(crowd.awaited))._dismiss(503, message)
+        peers = self._peers
+        peers.open.add(self)
+        self._set_read_deadline(IDLE_SECONDS)
+        if len(peers.open) > peers.limit:
+            message = f"the server has {peers.limit} connections open; try again shortly"
+            next(iter(peers.awaited))._close_with(503, message)
 
     def connection_lost(self, exc: Exception | None) -> None:
         super().connection_lost(exc)
         self._unset_keepalive_if_required()
-        self._leave_the_crowd()
+        self._release()
 
     def data_received(self, data: bytes) -> None:
-        if self._deaf:
+        if self._discarding:
             return
         head = b""
         if not self._in_body:
@@ -83,7 +83,7 @@ class Connection(HttpToolsProtocol):
             head, blank_line, body = data.partition(b"\r\n\r\n")
             data = _HTTP2_OFFER.sub(b"", head) + blank_line + body
         if self._head_bytes + len(head) > MAX_HEAD_BYTES:
-            self._dismiss(431, f"the request's headers are over {MAX_HEAD_BYTES // 1024} KiB")
+            self._close_with(431, f"the request's headers are over {MAX_HEAD_BYTES // 1024} KiB")
             return
         self._head_bytes += len(data)
         super().data_received(data)
@@ -91,47 +91,47 @@ class Connection(HttpToolsProtocol):
     # The parser's callbacks.
 
     def on_headers_complete(self) -> None:
-        if self._deaf or (self.cycle and not self.cycle.response_complete):
+        if self._discarding or (self.cycle and not self.cycle.response_complete):
             # Pipelining. Uvicorn would queue requests without end, and stop noticing a disconnect.
             # Closing after the present reply tells the client to send the others again.
-            self._deaf, self.cycle.keep_alive = True, False
+            self._discarding, self.cycle.keep_alive = True, False
             return
         self._in_body, self._head_bytes = True, 0
-        self._expect(STALL_SECONDS)
+        self._set_read_deadline(STALL_SECONDS)
         super().on_headers_complete()
 
     def on_body(self, body: bytes) -> None:
-        if self._deaf:
+        if self._discarding:
             return
         self._head_bytes = 0
         if self.cycle.response_complete:
             return  # the rest of a refused body earns no more time
-        left = self._due - self.loop.time() + len(body) / LEAST_BYTES_PER_SECOND
-        self._expect(min(left, STALL_SECONDS))
+        left = self._read_deadline - self.loop.time() + len(body) / MIN_BYTES_PER_SECOND
+        self._set_read_deadline(min(left, STALL_SECONDS))
         super().on_body(body)
-        # What is over the limit goes to disk, or nowhere.
-        self._hold(min(self._held_bytes + len(body), MAX_BODY_BYTES))
-        while self._crowd.held_bytes > MAX_HELD_BYTES:
-            holder = next(each for each in self._crowd.awaited if each._held_bytes)
-            holder._dismiss(503, "too many large requests are being received; try again shortly")
+        # Past that size a body holds no more memory: an upload is on disk, and others are refused.
+        self._set_held_bytes(min(self._held_bytes + len(body), MAX_BODY_BYTES))
+        while self._peers.held_bytes > MAX_HELD_BYTES:
+            holder = next(each for each in self._peers.awaited if each._held_bytes)
+            holder._close_with(503, "too many large requests are being received; try again shortly")
 
     def on_message_complete(self) -> None:
-        if self._deaf:
+        if self._discarding:
             return
         self._in_body, self._head_bytes = False, 0
-        self._hold(0)  # from here on `memory` counts it
+        self._set_held_bytes(0)  # from here on `memory` counts it
         if not self.cycle.response_complete:
-            self._expect_nothing()  # an answer may take as long as it takes
+            self._clear_read_deadline()  # an answer may take as long as it takes
         super().on_message_complete()
 
     def on_response_complete(self) -> None:
         super().on_response_complete()
-        self._unset_keepalive_if_required()  # any byte would cancel uvicorn's timer for good
-        self._expect(IDLE_SECONDS)
-        self._hold(0)
+        self._unset_keepalive_if_required()  # ours replaces it: one byte cancels uvicorn's
+        self._set_read_deadline(IDLE_SECONDS)
+        self._set_held_bytes(0)
 
-    def _hold(self, body_bytes: int) -> None:
-        self._crowd.held_bytes += body_bytes - self._held_bytes
+    def _set_held_bytes(self, body_bytes: int) -> None:
+        self._peers.held_bytes += body_bytes - self._held_bytes
         self._held_bytes = body_bytes
 
     # A client that does not read.
@@ -154,27 +154,27 @@ class Connection(HttpToolsProtocol):
 
     # A client that does not send.
 
-    def _expect(self, seconds: float) -> None:
-        self._expect_nothing()
-        if self in self._crowd.present:
-            self._crowd.awaited[self] = None
-            self._due = self.loop.time() + seconds
-            self._read_timer = self.loop.call_later(seconds, self._overdue)
+    def _set_read_deadline(self, seconds: float) -> None:
+        self._clear_read_deadline()
+        if self in self._peers.open:
+            self._peers.awaited[self] = None
+            self._read_deadline = self.loop.time() + seconds
+            self._read_timer = self.loop.call_later(seconds, self._on_read_timeout)
 
-    def _expect_nothing(self) -> None:
-        self._crowd.awaited.pop(self, None)
+    def _clear_read_deadline(self) -> None:
+        self._peers.awaited.pop(self, None)
         if self._read_timer:
             self._read_timer.cancel()
 
-    def _overdue(self) -> None:
+    def _on_read_timeout(self) -> None:
         if self.flow.read_paused or self.flow.write_paused:  # it is not the client's turn to send
-            self._expect(STALL_SECONDS)
+            self._set_read_deadline(STALL_SECONDS)
         elif self._head_bytes or self._in_body:
-            self._dismiss(408, "the request was sent too slowly")
+            self._close_with(408, "the request was sent too slowly")
         else:
-            self._dismiss(None, "")
+            self._close_with(None, "")
 
-    def _dismiss(self, status: int | None, message: str) -> None:
+    def _close_with(self, status: int | None, message: str) -> None:
         """Close, and say why unless that would land in the middle of another reply."""
         if status and not (self._replying() or self.transport.is_closing()):
             scope: Any = self.scope if self._in_body else {}
@@ -183,10 +183,10 @@ class Connection(HttpToolsProtocol):
             self.transport.write(STATUS_LINE[status] + head + b"\r\n" + reply.body)
         if self.cycle:
             self.cycle.disconnected = True
-        self._leave_the_crowd()
-        self._deaf = True
+        self._release()
+        self._discarding = True
         self.transport.close()
-        self._write_timer = self.loop.call_later(_FAREWELL_SECONDS, self.transport.abort)
+        self._write_timer = self.loop.call_later(_LINGER_SECONDS, self.transport.abort)
 
     def _replying(self) -> bool:
         """Whether the latest request has a reply under way, or had one before its body ended."""
@@ -194,9 +194,9 @@ class Connection(HttpToolsProtocol):
             return False
         return self._in_body or not self.cycle.response_complete
 
-    def _leave_the_crowd(self) -> None:
-        self._crowd.present.discard(self)
-        self._hold(0)
-        self._expect_nothing()
+    def _release(self) -> None:
+        self._peers.open.discard(self)
+        self._set_held_bytes(0)
+        self._clear_read_deadline()
         if self._write_timer:
             self._write_timer.cancel()

@@ -14,7 +14,7 @@ MAX_WAITING_LINES = 10_000
 _LAST_LINES_SECONDS = 1.0
 _STANDARD_ERROR = 2
 # Errors whose messages name code or the machine. Any other might quote a prompt.
-_IMPERSONAL = (AttributeError, ImportError, MemoryError, NameError, RecursionError)
+_SAFE_TO_QUOTE = (AttributeError, ImportError, MemoryError, NameError, RecursionError)
 
 
 @contextlib.contextmanager
@@ -32,7 +32,7 @@ def server_log(as_json: bool) -> Iterator[None]:
         writer.finish()
 
 
-class _Discreet(logging.Formatter):
+class _Redacting(logging.Formatter):
     """A traceback says where an error was raised and of what type, but not what it quotes."""
 
     def format(self, record: logging.LogRecord) -> str:
@@ -44,7 +44,7 @@ class _Discreet(logging.Formatter):
         return "\n".join([message.partition("\n")[0], *_traceback_lines(error, set())])
 
 
-class TextLines(_Discreet):
+class TextLines(_Redacting):
     def format(self, record: logging.LogRecord) -> str:
         fields = getattr(record, "fields", None)
         if fields is None:
@@ -53,7 +53,7 @@ class TextLines(_Discreet):
         return f"{_time(record)} {' '.join(pairs)}"
 
 
-class JsonLines(_Discreet):
+class JsonLines(_Redacting):
     def format(self, record: logging.LogRecord) -> str:
         message = super().format(record)  # with the traceback, if there is one
         line = {"time": _time(record), "level": record.levelname.lower(), "message": message}
@@ -104,7 +104,7 @@ def _traceback_lines(error: BaseException, seen: set[int]) -> Iterator[str]:
             yield "That led to:"
     yield "Traceback (most recent call last):"
     yield from (frame.rstrip() for frame in traceback.format_tb(error.__traceback__))
-    told = str(error) if isinstance(error, _IMPERSONAL) else None
+    told = str(error) if isinstance(error, _SAFE_TO_QUOTE) else None
     if isinstance(error, OSError):
         told = error.strerror
     yield f"{type(error).__name__}: {told or '(its message is not logged)'}"

@@ -58,7 +58,7 @@ class RequestLog:
                     "path": scope["raw_path"][:_MAX_PATH_BYTES].decode("latin-1"),
                     "status": status,
                     "total_ms": round((time.monotonic() - began) * 1000, 1),
-                    **_account(scope.pop(_ENDINGS, [])),
+                    **_engine_fields(scope.pop(_ENDINGS, [])),
                 }
                 _log.info("request", extra={"fields": fields})
 
@@ -67,7 +67,7 @@ def _new_id() -> bytes:
     return f"req-{secrets.token_hex(12)}".encode()
 
 
-def _account(endings: list[Ending]) -> dict[str, object]:
+def _engine_fields(endings: list[Ending]) -> dict[str, object]:
     """What the engine did. Of several prompts, the slowest gives the times."""
     completions = [ending for ending in endings if isinstance(ending, Completion)]
     if len(completions) < len(endings):

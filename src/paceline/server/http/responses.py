@@ -47,14 +47,14 @@ def server_timing(timing: Timing) -> dict[str, str]:
 async def unless_client_leaves(request: Request, work: Future[_Result]) -> _Result:
     """A thread's result. If the client goes first, work that has not begun is never done."""
     result = asyncio.wrap_future(work)
-    leaving: asyncio.Future[Any] = asyncio.create_task(_departure(request.receive))
+    disconnect: asyncio.Future[Any] = asyncio.create_task(wait_for_disconnect(request.receive))
     try:
-        await asyncio.wait([result, leaving], return_when=asyncio.FIRST_COMPLETED)
+        await asyncio.wait([result, disconnect], return_when=asyncio.FIRST_COMPLETED)
         if not result.done():
             raise Aborted(_GONE)
         return result.result()
     finally:
-        leaving.cancel()
+        disconnect.cancel()
         result.cancel()
         del result, work  # an error's traceback holds this frame, and these hold the error
 
@@ -109,7 +109,7 @@ def _while_connected(relay: Relay, inbox: Inbox, receive: Receive) -> Iterator[N
         relay.end(inbox.request_id, Aborted(_GONE))
 
     async def watch() -> None:
-        await _departure(receive)
+        await wait_for_disconnect(receive)
         leave()
 
     watcher = asyncio.create_task(watch())
@@ -120,6 +120,6 @@ def _while_connected(relay: Relay, inbox: Inbox, receive: Receive) -> Iterator[N
         leave()
 
 
-async def _departure(receive: Receive) -> None:
+async def wait_for_disconnect(receive: Receive) -> None:
     while (await receive())["type"] != "http.disconnect":
         pass
