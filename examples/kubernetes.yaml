@@ -68,7 +68,7 @@ spec:
   ports:
     - { port: 80, targetPort: http }
 ---
-# Send /v1/files and /v1/batches here. Each pod knows only its own, and this one is never scaled away.
+# For /v1/files and /v1/batches. A pod knows only its own, and this pod is never scaled away.
 apiVersion: v1
 kind: Service
 metadata:

@@ -59,7 +59,7 @@ FAULTS = [
     ("rope", fused, "_rope_and_store_kv", "HEADS, 0, 2 * HALF", "HEADS, 2 * HALF, 0"),
     ("the KV cache", fused, "_rope_and_store_kv", "cached, turned_low", "cached, low"),
     ("attention in decode", attention, "_paged_attention", "total * rescale +", "total +"),
-    ("attention in decode", attention, "_merge_partials", "weights[:, None] * part_sums", "part_sums"),
+    ("attention in decode", attention, "_merge_partials", "+= weights[:, None] *", "+="),
     ("attention in prefill", attention, "_paged_attention", "first_position +", "end - 1 + 0 *"),
     ("sampling", sampling, "_process_logits", "score / repetition", "score"),
     ("sampling", sampling, "_process_logits", "tl.where(times > 0", "tl.where(times < 0"),
