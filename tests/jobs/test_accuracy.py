@@ -3,7 +3,7 @@ from itertools import product
 
 import pytest
 
-from paceline.jobs.accuracy import MOST_QUESTIONS, Score, score
+from paceline.jobs.accuracy import SEPARATE_SCORES, Score, score
 from paceline.jobs.rows import JobRow, Result
 
 
@@ -58,5 +58,5 @@ def test_questions_named_after_their_rows_are_scored_together():
         body = {"answers": {f"q{n}": noul(n % 2)}}
         return JobRow(n, n, None, expected={f"q{n}": n % 2}), Result(n, n, None, 200, body)
 
-    [(name, found)] = score(map(answered, range(2 * MOST_QUESTIONS))).items()
+    [(name, found)] = score(map(answered, range(2 * SEPARATE_SCORES))).items()
     assert (name, found.rows.total(), found.balanced_accuracy) == ("every noul question", 40, 1)

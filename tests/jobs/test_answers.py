@@ -15,8 +15,8 @@ def rows(prompts, **body):
         yield JobRow(n, n, str(n), COMPLETIONS, {"prompt": prompt, "max_tokens": 1, **body})
 
 
-def run(engine, given, most_sequences=8):
-    return [result for some in answer_rows(given, engine, most_sequences) for result in some]
+def run(engine, given, max_sequences=8):
+    return [result for some in answer_rows(given, engine, max_sequences) for result in some]
 
 
 def test_rows_with_the_same_start_run_together(tiny_model, serve):
@@ -63,7 +63,7 @@ def test_a_grammar_that_fails_midway_fails_only_its_row(engine):
     }
     schema = {"type": "array", "prefixItems": [{"enum": [1, 2]}, endless], "minItems": 2}
     bad = rows(["a"], max_tokens=40, response_format={"type": "json_object", "schema": schema})
-    results = run(engine, [*bad, *islice(rows("abc"), 1, None)], most_sequences=1)
+    results = run(engine, [*bad, *islice(rows("abc"), 1, None)], max_sequences=1)
     assert [result.status for result in results] == [400, 200, 200]
     assert engine.stats.requests["failed"] == 1  # it was not refused at once
 

@@ -16,6 +16,7 @@ from paceline.cli.bench import bench
 from paceline.cli.calibrate import calibrate
 from paceline.cli.decide import decide
 from paceline.cli.plan import plan
+from paceline.cli.rekey import rekey
 from paceline.cli.serve import serve
 from paceline.cli.sigterm import exit_on_sigterm
 from paceline.cli.simulate import simulate
@@ -29,7 +30,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
-for _command in (serve, batch, decide, bench, calibrate, simulate, plan, view):
+for _command in (serve, batch, decide, bench, calibrate, simulate, plan, view, rekey):
     app.command()(_command)
 
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from paceline.jobs.rows import JobRow, Result
 
-MOST_QUESTIONS = 20
+SEPARATE_SCORES = 20
 """With more names than this, they are taken for the rows' own ids, and scored together."""
 
 _YES_OR_NO = {
@@ -79,9 +79,9 @@ def score(answered: Iterable[tuple[JobRow, Result]]) -> dict[str, Score]:
                 continue
             answer = result.body["answers"][name]
             pooled[f"every {answer['type']} question"].add(answer, given, row.line)
-            if len(scores) <= MOST_QUESTIONS:
+            if len(scores) <= SEPARATE_SCORES:
                 scores[name].add(answer, given, row.line)
-    return dict(scores if len(scores) <= MOST_QUESTIONS else pooled)
+    return dict(scores if len(scores) <= SEPARATE_SCORES else pooled)
 
 
 def _truth_and_guess(answer: Mapping[str, Any], given: str) -> tuple[object, object]:

@@ -19,13 +19,13 @@ _TURN_SECONDS = 0.25
 
 
 def answer_rows(
-    rows: Iterable[JobRow], engine: Engine, most_sequences: int
+    rows: Iterable[JobRow], engine: Engine, max_sequences: int
 ) -> Generator[list[Result], None, None]:
     """A result for each row, as they finish. An empty list says that the rows are still running.
 
     A row's own fault becomes its result. The engine's is raised, since another run may do better.
     """
-    window = _Window(engine, most_sequences)
+    window = _Window(engine, max_sequences)
     calls = _by_prefix(prepare(row, engine) for row in rows)
     call = next(calls, None)
     try:
@@ -79,10 +79,10 @@ def _prompt(call: PreparedRow) -> list[int]:
 class _Window:
     """The calls that the engine has. It takes one however large, and more while they fit."""
 
-    def __init__(self, engine: Engine, most_sequences: int) -> None:
+    def __init__(self, engine: Engine, max_sequences: int) -> None:
         self.calls: dict[str, PreparedRow] = {}
         self._engine = engine
-        self._free_sequences = most_sequences
+        self._free_sequences = max_sequences
         self._reports: SimpleQueue[Report] = SimpleQueue()
         self._listener = self._reports.put
         self._to_repeat: list[PreparedRow] = []

@@ -25,7 +25,7 @@ REPORT_SECONDS = 1.0
 _log = logging.getLogger(__name__)
 
 
-def most_sequences(config: EngineConfig) -> int:
+def max_sequences(config: EngineConfig) -> int:
     """How much of the engine a batch may hold: never more than half of the queue.
 
     Only `deadline` lets others past background work. Under any other policy they need free seats.
@@ -85,7 +85,7 @@ class Batches:
         """Look for work. Nothing polls: this is called at launch and on each request about jobs."""
         with self._lock:
             self._woken = True
-            if not self._working and self._store.exists():
+            if not self._working:
                 self._working = True
                 threading.Thread(target=self._work, name="paceline-jobs", daemon=False).start()
 
@@ -110,6 +110,8 @@ class Batches:
             return self._working
 
     def _run_what_is_ours(self) -> None:
+        if not self._store.exists():
+            return
         at_launch, self._swept = not self._swept, True
         if at_launch:
             self._store.sweep()
@@ -141,7 +143,7 @@ class Batches:
             self._end(batch["id"], None, None)
             return
         if not cancelled:
-            self._store.check_room()
+            self._store.check_disk_use()
         path = self._store.file_path(batch["input_file_id"])
         try:
             source = Source(path, partial(self._rows, path, batch["endpoint"]))
@@ -164,13 +166,13 @@ class Batches:
         """Returns when every row is done, the batch is cancelled, or the engine has failed it."""
         if not self._report(batch_id, results):
             return None
-        job = run_job(source, results, self._engine, most_sequences(self._engine.config))
+        job = run_job(source, results, self._engine, max_sequences(self._engine.config))
         reported_at = time.monotonic()
         try:
             with closing(job):
                 for _ in job:
                     if time.monotonic() - reported_at >= REPORT_SECONDS:
-                        self._store.check_room()
+                        self._store.check_disk_use()
                         if not self._report(batch_id, results):
                             break
                         reported_at = time.monotonic()

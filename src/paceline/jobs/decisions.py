@@ -70,7 +70,7 @@ class DecisionJob:
         return score(self._answered(results))
 
     def check_output(self, path: Path, results: ResultFile) -> None:
-        """A table has no room for a mark, so it is this job's only if the results reproduce it."""
+        """An output names no job, so it is this job's only if the results reproduce it."""
         if not path.exists() or (path.is_file() and not path.stat().st_size):
             return
         if path.is_file() and results.tally.done == self.source.count:

@@ -10,12 +10,12 @@ from paceline.jobs.source import Source
 
 
 def run_job(
-    source: Source, results: ResultFile, engine: Engine, most_sequences: int
+    source: Source, results: ResultFile, engine: Engine, max_sequences: int
 ) -> Generator[None, None, None]:
     """Yields after each write, and at least once a second. Closing it withdraws the open rows."""
     results.use_model(model_mark(engine))
     undone = (row for row in source.rows() if not results.has(row.number))
-    with closing(answer_rows(undone, engine, most_sequences)) as answers:
+    with closing(answer_rows(undone, engine, max_sequences)) as answers:
         for finished in answers:
             if finished:
                 results.append(finished)

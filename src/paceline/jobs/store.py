@@ -1,8 +1,8 @@
 """The server's files and batches, on disk. Any threads and processes may share one store.
 
-jobs/store.sqlite3   each file's and each batch's object
-jobs/files/ID        a file's contents, which never change
-jobs/work/ID.*       an unfinished batch's lock and results
+store.sqlite3   each file's and each batch's object
+files/ID        a file's contents, which never change
+work/ID.*       an unfinished batch's lock and results
 """
 
 import json
@@ -19,12 +19,11 @@ from pathlib import Path
 from typing import Any, BinaryIO, Literal
 
 from paceline.disk import open_locked, replacing, sync_folder, writing
-from paceline.errors import DiskTrouble, InvalidRequest
-from paceline.machine import data_dir
+from paceline.errors import DiskTrouble, InUse, InvalidRequest
 from paceline.protocols.openai.batches import Batch, FileObject
 from paceline.protocols.wire import to_json
 
-VERSION = 1
+VERSION = 2  # the tables are those of version 1, which had one store for all keys
 
 MAX_STORE_BYTES = 10 * 2**30
 MAX_FILES = 10_000
@@ -46,6 +45,7 @@ CREATE INDEX IF NOT EXISTS batches_by_status ON batches (status);
 PRAGMA user_version = {VERSION};
 COMMIT;
 """
+_DATABASE = "store.sqlite3"
 _IS_UNFINISHED = f"status IN {UNFINISHED}"
 _ID = re.compile(r"(file-|batch_)[0-9a-f]{24}")
 _BUSY_SECONDS = 60
@@ -63,19 +63,23 @@ def new_id(prefix: Literal["file-", "batch_"]) -> str:
 class Store:
     """Makes nothing on disk until the first file is added."""
 
-    def __init__(self, given_dir: str | None) -> None:
-        self.folder = Path(os.path.expanduser(given_dir or data_dir()), "jobs").absolute()
-        self._database = self.folder / "store.sqlite3"
-        self._files, self._work = self.folder / "files", self.folder / "work"
+    def __init__(self, path: Path) -> None:
+        self._path = path
+
+    @property
+    def folder(self) -> Path:
+        return self._path
 
     def exists(self) -> bool:
-        return os.path.exists(self._database)
+        return os.path.exists(self.folder / _DATABASE)
+
+    def is_empty(self) -> bool:
+        with self._connection() as db:
+            return not db.execute("SELECT id FROM files UNION SELECT id FROM batches").fetchone()
 
     def add_file(self, contents: BinaryIO, size_bytes: int, name: str) -> FileObject:
-        with writing(self.folder):
-            self.folder.mkdir(0o700, parents=True, exist_ok=True)  # prompts are private
         with self._transaction(make=True) as db:
-            self._check_room(db, size_bytes)
+            self._check_disk_use(db, size_bytes)
             if db.execute("SELECT count(*) FROM files").fetchone()[0] >= MAX_FILES:
                 raise DiskTrouble(f"the server keeps at most {MAX_FILES:,} files; delete some")
             file = _insert_file(db, size_bytes, name, "batch")
@@ -89,7 +93,7 @@ class Store:
         return file
 
     def file_path(self, file_id: str) -> Path:
-        return self._files / _checked(file_id)
+        return self.folder / "files" / _checked(file_id)
 
     def delete_file(self, file_id: str) -> None:
         with self._transaction() as db:
@@ -98,14 +102,14 @@ class Store:
             for (batch_id,) in db.execute(query, [file_id]):
                 raise InvalidRequest(f"{batch_id} still needs this file; cancel it, or wait")
             db.execute("DELETE FROM files WHERE id = ?", [file_id])
-        with writing(self._files):
+        with writing(self.folder):
             self.file_path(file_id).unlink(missing_ok=True)
 
     def add_batch(self, batch: Batch, model_digest: str) -> None:
         with self._transaction() as db:
             if _get(db, "files", batch["input_file_id"])["purpose"] != "batch":
                 raise InvalidRequest("input_file_id names a batch's output", "input_file_id")
-            self._check_room(db, 0)
+            self._check_disk_use(db, 0)
             query = f"SELECT count(*) FROM batches WHERE {_IS_UNFINISHED}"
             if db.execute(query).fetchone()[0] >= MAX_UNFINISHED_BATCHES:
                 raise DiskTrouble(
@@ -156,13 +160,13 @@ class Store:
         for key, lines in (outputs or {}).items():
             with replacing(drafts[key]) as draft:  # this can be slow, so nobody is locked out yet
                 draft.writelines(lines)
-        with self._transaction() as db, writing(self._files):
+        with self._transaction() as db, writing(self.folder):
             batch: Batch = _get(db, "batches", batch_id)
             for key, path in drafts.items():
                 name = f"{batch_id}_{key.removesuffix('_file_id')}.jsonl"
                 file_id = _insert_file(db, path.stat().st_size, name, "batch_output")["id"]
                 path.replace(self.file_path(file_id))
-                sync_folder(self._files)
+                sync_folder(self.folder / "files")
                 batch[key] = file_id
             yield batch
             update = "UPDATE batches SET status = ?, object = ? WHERE id = ?"
@@ -171,30 +175,61 @@ class Store:
     @contextmanager
     def claim(self, batch_id: str) -> Iterator[Path]:
         """Be the one who works on a batch, or raise `InUse`. Gives the path of its results."""
-        with writing(self._work):
+        with writing(self.folder):
             lock = open_locked(self._work_path(batch_id, "lock"))
         with lock:
             yield self._work_path(batch_id, "jsonl")
 
-    def check_room(self) -> None:
+    def check_disk_use(self) -> None:
         with self._connection() as db:
-            self._check_room(db, 0)
+            self._check_disk_use(db, 0)
 
     def sweep(self) -> None:
         """Remove the work of batches that have ended, and whatever a crash left half made."""
         with self._transaction() as db, writing(self.folder):
             query = f"SELECT id FROM files UNION SELECT id FROM batches WHERE {_IS_UNFINISHED}"
             needed = {name for (name,) in db.execute(query)}
-            for path in [*self._files.glob("*"), *self._work.glob("*")]:
+            for path in [*self.folder.glob("files/*"), *self.folder.glob("work/*")]:
                 if (owner := _ID.search(path.name)) and owner[0] not in needed:
                     path.unlink(missing_ok=True)
 
-    def _work_path(self, batch_id: str, suffix: str) -> Path:
-        return self._work / f"{_checked(batch_id)}.{suffix}"
+    def take_from(self, old: "Store") -> tuple[int, int]:
+        """Move in all of another store's files and batches, and count each.
 
-    def _check_room(self, db: sqlite3.Connection, more_bytes: int) -> None:
+        They are here before they are gone from there, so after a crash it can be done again.
+        """
+        with old._transaction() as old_db:
+            for batch_id, _, _ in old.unfinished():
+                try:
+                    with old.claim(batch_id):
+                        pass
+                except InUse:
+                    raise InUse(f"a server is running {batch_id}; stop it first") from None
+            with self._transaction(make=True) as db, writing(self.folder):
+                new_ids = _copy_rows(old_db, db, "files") | _copy_rows(old_db, db, "batches")
+                for name in ("files", "work"):
+                    (self.folder / name).mkdir(exist_ok=True)
+                    for path in old.folder.glob(f"{name}/*"):
+                        if path.name.removesuffix(".jsonl") in new_ids:
+                            (self.folder / name / path.name).unlink(missing_ok=True)
+                            (self.folder / name / path.name).hardlink_to(path)
+                    sync_folder(self.folder / name)
+            files = old_db.execute("DELETE FROM files").rowcount
+            batches = old_db.execute("DELETE FROM batches").rowcount
+        old.sweep()
+        return files, batches
+
+    def _make_folder(self) -> None:
+        with writing(self.folder):
+            self.folder.mkdir(0o700, parents=True, exist_ok=True)  # prompts are private
+            sync_folder(self.folder.parent)
+
+    def _work_path(self, batch_id: str, suffix: str) -> Path:
+        return self.folder / "work" / f"{_checked(batch_id)}.{suffix}"
+
+    def _check_disk_use(self, db: sqlite3.Connection, more_bytes: int) -> None:
         used_bytes = db.execute("SELECT total(bytes) FROM files").fetchone()[0]
-        for path in [self._database, *self._work.glob("*")]:
+        for path in [self.folder / _DATABASE, *self.folder.glob("work/*")]:
             with suppress(FileNotFoundError):
                 used_bytes += path.stat().st_size
         if used_bytes + more_bytes > MAX_STORE_BYTES:
@@ -212,7 +247,10 @@ class Store:
     @contextmanager
     def _connection(self, make: bool = False) -> Iterator[sqlite3.Connection]:
         """A store that has not been made reads as an empty one."""
-        where = self._database if make or self.exists() else ":memory:"
+        if make:
+            self._make_folder()
+        database = self.folder / _DATABASE
+        where = database if make or self.exists() else ":memory:"
         try:
             with closing(sqlite3.connect(where, timeout=_BUSY_SECONDS, isolation_level=None)) as db:
                 version = db.execute("PRAGMA user_version").fetchone()[0]
@@ -225,7 +263,7 @@ class Store:
                     db.executescript(_SCHEMA)
                 yield db
         except sqlite3.DatabaseError as error:
-            raise DiskTrouble(f"cannot use {self._database}: {error}") from None
+            raise DiskTrouble(f"cannot use {database}: {error}") from None
 
 
 def _checked(given_id: str) -> str:
@@ -239,6 +277,16 @@ def _get(db: sqlite3.Connection, table: Table, given_id: str) -> Any:
     for (text,) in db.execute(f"SELECT object FROM {table} WHERE id = ?", [_checked(given_id)]):
         return json.loads(text)
     raise NotFound(f"none of this server's {table} has the id {given_id}")
+
+
+def _copy_rows(source: sqlite3.Connection, target: sqlite3.Connection, table: Table) -> set[str]:
+    """Gives the ids of the rows that `target` did not have."""
+    return {
+        row[0]
+        for row in source.execute(f"SELECT * FROM {table}")
+        for places in [", ".join("?" * len(row))]
+        if target.execute(f"INSERT OR IGNORE INTO {table} VALUES ({places})", row).rowcount
+    }
 
 
 def _insert_file(

@@ -88,8 +88,11 @@ def test_a_batch_runs_from_upload_to_deletion(start, data):
     wait_until(no_job_thread)  # an idle server has nothing that could poll
     deleted = [client.files.delete(file.id).deleted for file in client.files.list(limit=2)]
     assert deleted == [True] * 5
-    assert [path.name for path in data.rglob("*") if path.is_file()] == ["store.sqlite3"]
-    assert (data / "jobs").stat().st_mode & 0o077 == 0
+    assert sorted(path.name for path in data.rglob("*") if path.is_file()) == [
+        "salt",
+        "store.sqlite3",
+    ]
+    assert (data / "stores").stat().st_mode & 0o077 == 0
 
 
 def test_a_file_with_no_requests_fails_its_batch(start):
@@ -160,11 +163,11 @@ def test_servers_that_share_a_directory_run_a_batch_once_and_on_its_own_model(st
 def test_after_kills_each_id_has_its_undisturbed_answer(start, serve_command, tiny_model, data):
     rows, draw, batch = sampled_rows(300, tokens=40), random.Random(0), None
     for _ in range(2):
-        size_bytes = draw.randrange(20_000) + sum(p.stat().st_size for p in data.glob("*/work/*"))
+        size_bytes = draw.randrange(20_000) + sum(p.stat().st_size for p in data.glob("**/work/*"))
         options = "--data-dir", data, "--threads", 1, "--max-num-seqs", 2
         server = serve_command(tiny_model(), *options)
         batch = batch or create(server, rows)
-        results = data / "jobs" / "work" / f"{batch.id}.jsonl"
+        results = data / "stores" / "no-key" / "work" / f"{batch.id}.jsonl"
         wait_until(lambda: results.exists() and results.stat().st_size > size_bytes)  # noqa: B023
         server.close()
     done = results.read_text().count("\n")
@@ -225,13 +228,14 @@ def test_bad_requests_are_refused_and_reach_no_other_file(start, data, monkeypat
     for path in ("..%2Fstore.sqlite3", "%2E%2E", "%00", f"{file.id}%0A"):
         assert server.http.get(f"/v1/files/{path}/content").status_code == 404
         assert server.http.delete(f"/v1/files/{path}").status_code == 404
-    assert {path.name for path in data.rglob("*") if path.is_file()} == {"store.sqlite3", file.id}
+    stored = {path.name for path in data.rglob("*") if path.is_file()}
+    assert stored == {"salt", "store.sqlite3", file.id}
 
 
 def test_a_store_of_a_later_version_is_left_alone(start, data):
-    shutil.copytree(SAMPLES / "store-v1", data)
-    with closing(sqlite3.connect(data / "jobs" / "store.sqlite3")) as database:
-        database.execute("PRAGMA user_version = 2")
+    shutil.copytree(SAMPLES / "store-v2", data)
+    with closing(sqlite3.connect(data / "stores" / "no-key" / "store.sqlite3")) as database:
+        database.execute(f"PRAGMA user_version = {store.VERSION + 1}")
     before = {path: path.read_bytes() for path in data.rglob("*") if path.is_file()}
     server = start()
     with pytest.raises(openai.APIStatusError, match="later version"):
@@ -240,11 +244,13 @@ def test_a_store_of_a_later_version_is_left_alone(start, data):
     assert {path: path.read_bytes() for path in data.rglob("*") if path.is_file()} == before
 
 
-def test_a_store_of_version_1_opens_and_resumes(start, data, smol):
-    shutil.copytree(SAMPLES / "store-v1", data)
-    orphan = data / "jobs" / "files" / f"file-{'0' * 24}"  # as a crash in an upload leaves
+@pytest.mark.parametrize(("sample", "key"), [("v1", None), ("v1", "lab"), ("v2", "lab")])
+def test_a_store_of_each_version_opens_and_resumes(start, data, smol, sample, key):
+    shutil.copytree(SAMPLES / f"store-{sample}", data)
+    files = next(data.glob("**/work")).with_name("files")
+    orphan = files / f"file-{'0' * 24}"  # as a crash in an upload leaves
     orphan.touch()
-    server = start(smol.name)
+    server = start(smol.name, api_key=key)
     unfinished, finished = server.openai.batches.list()
     stored = parsed(text(server, finished.output_file_id))
     resumed = parsed(text(server, ended(server, unfinished).output_file_id))

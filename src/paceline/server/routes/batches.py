@@ -16,7 +16,8 @@ from starlette.requests import ClientDisconnect
 from paceline.engine.engine import Engine
 from paceline.errors import Aborted, DiskTrouble, InvalidRequest, Overloaded
 from paceline.jobs.batches import Batches
-from paceline.jobs.store import NotFound, Store
+from paceline.jobs.keys import server_store
+from paceline.jobs.store import NotFound
 from paceline.protocols.openai import batches as shapes
 from paceline.protocols.openai.errors import error_reply
 from paceline.server.http.body import read_body
@@ -46,7 +47,7 @@ class BatchRoutes:
     """Making one resumes whatever batches the data directory holds."""
 
     def __init__(self, engine: Engine) -> None:
-        self._store = Store(engine.settings.data_dir)
+        self._store = server_store(engine.settings.data_dir, engine.settings.api_key)
         self._batches = Batches(engine, self._store)
         self._uploads = 0
         self._batches.wake()
@@ -137,8 +138,8 @@ class BatchRoutes:
     async def _do(self, work: Callable[[], Any]) -> Response:
         """Off the event loop, since it waits for the disk.
 
-        Any request may be the moment to start a batch: a new one, one that was short of room, or
-        one whose own server has died.
+        Any request may be the moment to start a batch: a new one, one that was short of disk
+        space, or one whose own server has died.
         """
 
         def answer() -> Response:
