@@ -19,7 +19,7 @@ from paceline.telemetry.summary import percentile
 BLOCKS = 8
 FEWEST_REQUESTS = 2 * BLOCKS
 MEASURED_DRIFT = 0.05
-"""The least noise between measured runs, as a share. No run can see the machine change after it."""
+"""The least noise between measured runs, as a share: a machine's speed drifts between runs."""
 
 _T_95 = 2.365  # Student's t for BLOCKS - 1 degrees of freedom
 
@@ -111,7 +111,7 @@ _FIGURES: dict[str, tuple[Unit, _Statistic, bool]] = {
 
 
 def _capacities(runs: Sequence[Run]) -> list[Figure]:
-    """A capacity is known to the width of its search's last bracket, and to the count it used."""
+    """A capacity's margin is its search's last bracket, plus the sampling error of its run."""
     knees = [run.knee for run in runs if run.knee]
     if len(knees) < len(runs) or any(knee.budget != knees[0].budget for knee in knees):
         return []

@@ -18,7 +18,7 @@ Trial = Callable[[float], Run | None]
 """Offers requests at a rate. None means that there will be no more runs, as after Ctrl-C."""
 
 BASELINE_REQUESTS = 20
-_RISE = 1.25  # from the first third of a step to a later one
+_RISE = 1.25  # the factor by which times must grow after a step's first third to count as rising
 _OVERLOAD = 2.0  # times the capacity, to see how many a server can finish
 _SAMPLES_BEYOND = 5  # a percentile means little with fewer samples than this above it
 
@@ -74,9 +74,12 @@ class Search:
         return None if saw_ceiling else _OVERLOAD * holds_at
 
     def _steps(self) -> list[KneeStep]:
-        """A short step a little over what the server can do ends before its queue is long enough
-        to prove anything. But a clearly overloaded step shows how many can finish a second, and a
-        step above that ceiling whose times rise is overload too."""
+        """The steps in order of rate, with mild overload marked.
+
+        A short step just over capacity ends before its queue proves anything. But a clearly
+        overloaded step shows how many requests can finish a second, so any step above that rate
+        whose times rise is overloaded too.
+        """
         rates = (_finish_rate(run) for step, run in self._tried if step.overloaded)
         ceiling = max(rates, default=math.inf)
         return [
@@ -121,8 +124,8 @@ def sized(run: Run, headroom: float, think_time: float, peak_rate: float | None 
     rate = run.knee.capacity * (1 - headroom)
     if not rate:
         return run
-    # Each user sends once in every think time plus latency. The knee's latency errs on the long
-    # side, which would promise too many, so the lightest load's stands in for it.
+    # Each user sends once in every think time plus latency. A longer latency would count more
+    # users, so the lightest load's latency is the cautious choice.
     lightest = (run.knee.baseline or run.knee.steps[0]).latency
     users = int(rate * (think_time + (lightest[0] if lightest else 0)))
     each = rate / run.settings.get("replicas", 1)
@@ -161,10 +164,10 @@ def _bracket(steps: Sequence[KneeStep]) -> tuple[float, float | None]:
 
 
 def _finish_rate(run: Run) -> float:
-    """Requests finished a second, leaving out the time that the server took to fill if it helps.
+    """Requests finished a second: over the whole run, or its steady part if that is higher.
 
-    The measure ends when the last request starts. From then on the server has no prompts to read,
-    and finishes faster than it ever could under load.
+    The steady part ends when the last request starts. From then on the server has no prompts to
+    read, and finishes faster than it ever could under load.
     """
     served = [r for r in judged(run.requests) if r.latency is not None]
     if len(served) < 2:

@@ -20,7 +20,7 @@ _WORDS = """
 
 @dataclass(frozen=True)
 class Bodies:
-    """How one server likes to be asked. Overheads are tokens that it adds to what is sent."""
+    """The form of request that one server accepts. Overheads are tokens that it adds."""
 
     model: str
     route: str = COMPLETIONS
@@ -31,8 +31,10 @@ class Bodies:
     question_overhead: int = 0
 
     def of(self, call: Call, salt: str) -> tuple[str, dict[str, Any]]:
-        """A route and a body. Calls share the starts that they name only if their `salt` is equal,
-        so that no run finds an earlier one's prompts in the server's cache."""
+        """A route and a body.
+
+        `salt` changes every prompt, so that a run gets no prefix-cache hits from an earlier one.
+        """
         if call.questions:
             return DECISIONS, self._decision(call, salt)
         text = _text(call, salt, self.prompt_overhead)

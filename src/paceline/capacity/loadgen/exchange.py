@@ -109,7 +109,7 @@ def _read_whole(reply: MeasuredReply, pieces: _Pieces, key: str) -> None:
     document = _object(b"".join(data for _, data in pieces))
     if key not in document:
         raise _WrongShape(f"a reply with no `{key}`")
-    _read_account(reply, document)
+    _read_usage_and_timing(reply, document)
 
 
 def _read_stream(reply: MeasuredReply, pieces: _Pieces) -> None:
@@ -134,7 +134,7 @@ def _read_stream(reply: MeasuredReply, pieces: _Pieces) -> None:
             # Once the answer has begun, an empty chunk is a token that ends inside a character.
             if _has_content(choice) or (reply.token_times and not ends):
                 reply.token_times.append(moment)
-        _read_account(reply, event)
+        _read_usage_and_timing(reply, event)
     if not any_event:
         raise _WrongShape("something other than a stream of `data:` events; try --no-stream")
     if not finished:
@@ -165,7 +165,7 @@ def _has_content(choice: Mapping[str, Any]) -> bool:
     return bool(choice.get("text")) or any(delta.get(key) for key in _CONTENT)
 
 
-def _read_account(reply: MeasuredReply, document: Mapping[str, Any]) -> None:
+def _read_usage_and_timing(reply: MeasuredReply, document: Mapping[str, Any]) -> None:
     if usage := _section(document, "usage"):
         reply.prompt_tokens = _count(usage.get("prompt_tokens", usage.get("input_tokens")))
         reply.output_tokens = _count(usage.get("completion_tokens", usage.get("output_tokens")))

@@ -32,16 +32,14 @@ _STEP_SECONDS, _LONGEST_STEP_SECONDS = 20.0, 180.0
 
 
 @dataclass
-class _Pass:
+class _Playback:
     """One workload being played."""
 
     progress: Callable[[int], object]
     salt: str = field(default_factory=lambda: secrets.token_hex(2))
     began: float = field(default_factory=time.monotonic)
     delays: list[float] = field(default_factory=list)  # of each send, after its scheduled time
-    replies: list[tuple[Call, float, MeasuredReply]] = field(
-        default_factory=list
-    )  # with its arrival
+    replies: list[tuple[Call, float, MeasuredReply]] = field(default_factory=list)  # when due
 
 
 class LoadGenerator:
@@ -68,17 +66,17 @@ class LoadGenerator:
             self._session = remote.session()
             probe = Probe(remote, self._session, timeout)
             self._bodies = await probe.bodies(workload, model, stream)
-            self._account = await probe.own_account()
+            self._server_run = await probe.server_run()
 
         try:
             self._runner.run(prepare())
         except BaseException:
             self.__exit__()
             raise
-        theirs = self._account and self._account.summary
+        server = self._server_run and self._server_run.summary
         self._targets = Targets(
-            (budget and budget.ttft) or (theirs and theirs.ttft_target) or DEFAULT_TTFT_SECONDS,
-            (budget and budget.gap) or (theirs and theirs.gap_target) or DEFAULT_GAP_SECONDS,
+            (budget and budget.ttft) or (server and server.ttft_target) or DEFAULT_TTFT_SECONDS,
+            (budget and budget.gap) or (server and server.gap_target) or DEFAULT_GAP_SECONDS,
         )
 
     def __enter__(self) -> Self:
@@ -103,7 +101,7 @@ class LoadGenerator:
         """Sends nothing after `duration` seconds. None if it was stopped before any reply came."""
         if self.stopped:
             return None
-        played = _Pass(progress)
+        played = _Playback(progress)
         play = self._open_loop if workload.clients is None else self._closed_loop
         self._runner.run(self._until_stopped(play(workload, duration, played)))
         if not played.replies and not self.stopped:
@@ -118,7 +116,7 @@ class LoadGenerator:
             await self._task
         self._task = None
 
-    async def _open_loop(self, workload: Workload, duration: float, played: _Pass) -> None:
+    async def _open_loop(self, workload: Workload, duration: float, played: _Playback) -> None:
         first = workload.calls[0].arrival
         async with asyncio.TaskGroup() as group:
             for call in workload.calls:
@@ -129,7 +127,7 @@ class LoadGenerator:
                     await asyncio.sleep(early)
                 group.create_task(self._call(call, due, played))
 
-    async def _closed_loop(self, workload: Workload, duration: float, played: _Pass) -> None:
+    async def _closed_loop(self, workload: Workload, duration: float, played: _Playback) -> None:
         async def client(calls: Iterator[Call]) -> None:
             for call in calls:
                 if time.monotonic() + call.arrival - played.began > duration:
@@ -144,7 +142,7 @@ class LoadGenerator:
             for _ in range(min(workload.clients or 1, len(workload.calls))):
                 group.create_task(client(shared))
 
-    async def _call(self, call: Call, due: float, played: _Pass) -> MeasuredReply:
+    async def _call(self, call: Call, due: float, played: _Playback) -> MeasuredReply:
         """Its time runs from when it was `due`, so that a late send cannot hide any waiting."""
         route, body = self._bodies.of(call, played.salt)
         played.delays.append(time.monotonic() - due)
@@ -155,7 +153,7 @@ class LoadGenerator:
         played.progress(len(played.replies))
         return reply
 
-    def _run_of(self, workload: Workload, played: _Pass) -> Run:
+    def _run_of(self, workload: Workload, played: _Playback) -> Run:
         played.replies.sort(key=lambda each: each[1])
         requests = [_record(call, due, played.began, reply) for call, due, reply in played.replies]
         tally = Tally(sees_steps=False)
@@ -163,8 +161,8 @@ class LoadGenerator:
             if not reply.failure:
                 gaps = (round(b - a, 6) for a, b in pairwise(reply.token_times))
                 tally.gaps[call.service_tier].update(gaps)
-        settings = self._account.settings if self._account else {}
-        cost = profile_of_run(self._account, "").cost if self._account else None
+        settings = self._server_run.settings if self._server_run else {}
+        cost = profile_of_run(self._server_run, "").cost if self._server_run else None
         open_loop = workload.clients is None
         return Run(
             source="bench",
@@ -181,7 +179,7 @@ class LoadGenerator:
         )
 
     def _notes(
-        self, workload: Workload, played: _Pass, requests: list[RequestRecord]
+        self, workload: Workload, played: _Playback, requests: list[RequestRecord]
     ) -> Iterator[str]:
         sent, ended = len(played.delays), len(requests)
         if self.stopped:
@@ -258,7 +256,7 @@ def find_knee(
         step = workload.at_rate(rate, max(2, int(rate * step_seconds)))
         counter = stage(f"{figure(rate)} a second", len(step.calls))
         run = generator.run(step, math.inf, counter)
-        return None if generator.stopped else run  # part of a step would flatter the server
+        return None if generator.stopped else run  # a partial step lacks its slowest replies
 
     lowest_rate = 2 / step_seconds
     return Search(trial, budget, lowest_rate=lowest_rate).run(

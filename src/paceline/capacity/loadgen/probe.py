@@ -1,4 +1,4 @@
-"""A few small requests before any load, to learn how a server likes to be asked.
+"""A few small requests before any load, to learn which requests a server accepts.
 
 They also warm it up, and turn a wrong URL, key or format into one message, not many failures.
 """
@@ -38,22 +38,22 @@ class Probe:
             bodies = await self._for_decisions(bodies)
         return bodies
 
-    async def own_account(self) -> Run | None:
+    async def server_run(self) -> Run | None:
         """A Paceline server's settings and step cost, as a run with nothing in it."""
         try:
-            return await self._account_at("") or await self._account_of_replicas()
+            return await self._run_at("") or await self._run_of_a_replica()
         except PacelineError:  # a gateway in front may keep other routes to itself
             return None
 
-    async def _account_at(self, prefix: str) -> Run | None:
+    async def _run_at(self, prefix: str) -> Run | None:
         document = await self.remote.get(self.session, f"{prefix}/run?last=0&steps=0")
         return run_of_document(document, "") if is_run(document) else None
 
-    async def _account_of_replicas(self) -> Run | None:
+    async def _run_of_a_replica(self) -> Run | None:
         """They all have the same settings, so the first speaks for them."""
         match await self.remote.get(self.session, "/health"):
             case {"replicas": dict(names)} if names:
-                run = await self._account_at(f"/replicas/{quote(next(iter(names)), safe='')}")
+                run = await self._run_at(f"/replicas/{quote(next(iter(names)), safe='')}")
                 return run and replace(run, settings=run.settings | {"replicas": len(names)})
         return None
 
@@ -67,7 +67,7 @@ class Probe:
         return "default"
 
     async def _for_text(self, bodies: Bodies, real: bool) -> Bodies:
-        """Real prompts are meant for chat. Made-up ones are better off without its template."""
+        """Real prompts try chat first. Made-up ones try completions, which add no template."""
         routes = [CHAT, COMPLETIONS] if real else [COMPLETIONS, CHAT]
         refusals = []
         for route in [self.remote.route] if self.remote.route else routes:
@@ -80,7 +80,7 @@ class Probe:
                 refusals.append((route, reply))
                 if reply.status not in (400, 422):
                     break
-        # A route that exists has more to say than one that does not.
+        # Prefer the error of a route that exists, since a 404 explains nothing.
         route, reply = min(reversed(refusals), key=lambda each: each[1].status in (404, 405))
         raise PacelineError(f"{self.remote.root}{route} refused a small request: {reply.problem}")
 
@@ -116,5 +116,5 @@ class Probe:
 
 
 def _is_refusal(reply: MeasuredReply) -> bool:
-    """Of the request itself. A server that is busy or failing is something to measure."""
+    """Whether the request's form was refused. A busy or failing server is measured instead."""
     return reply.status == 501 or (300 <= (reply.status or 0) < 500 and reply.status != 429)

@@ -35,7 +35,7 @@ _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "watermark": (False,),
 }
 _GRAMMAR = "parameters.grammar"
-_SPARE_TOKENS = 64  # between a cut in the text and the tokens that are kept, which it could change
+_SPARE_TOKENS = 64  # dropped after a cut in the text, since a cut changes the tokens near it
 
 
 class GrammarChoice(BaseModel):

@@ -112,10 +112,12 @@ export function overTimeCard(run) {
   const chart = (title, series, columns, marks) =>
     new Chart(title, { x, y: AMOUNT, series }).show([times, ...columns], marks);
   const seen = run.steps?.some((step) => step.kv_tokens != null);
-  const room = run.settings.kv_cache_tokens;
-  // A room far above the use would flatten the line, and a live server forgets its oldest steps.
+  const cache = run.settings.kv_cache_tokens;
+  // A cache far above its use would flatten the line, and a live server forgets its oldest steps.
   const marks =
-    room < 4 * Math.max(...memory) && room ? [{ y: room, label: `room for ${count(room)}` }] : [];
+    cache && cache < 4 * Math.max(...memory)
+      ? [{ y: cache, label: `cache of ${count(cache)}` }]
+      : [];
   const held = seen && memory.map((level, n) => (times[n] < run.steps[0].start ? null : level));
   const simulate = `simulate ${run.settings.replicas ? "one replica " : ""}with --steps`;
   const why = run.source === "simulated" ? simulate : "use the server's own GET /run";

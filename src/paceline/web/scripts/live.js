@@ -156,7 +156,7 @@ export class Live {
       tile("Output tokens a second", figure(rate), `over the last ${RATE_SECONDS} s`),
     );
 
-    // What is being read or pressed is left alone, unless it has changed.
+    // Redraw only on a change, so as not to disturb a selection or a click.
     const state = [steps.at(-1)?.end, steps.length, requests.length, open.length].join();
     if (state === this.#drawn || this.element.querySelector("button.name:active")) return;
     this.#drawn = state;

@@ -16,14 +16,14 @@ export function batchText(now, index) {
 
 /** Why the queue was not let in, with the figures that show it. */
 export function whyHeld(step, settings) {
-  const { policy, kv_cache_tokens: room, max_num_seqs: seats } = settings;
+  const { policy, kv_cache_tokens: cache, max_num_seqs: seats } = settings;
   if (step.held_by === "seats" && seats) {
     return seats === 1 ? "the only seat is taken" : `all ${count(seats)} seats are taken`;
   }
-  if (step.held_by === "memory" && room) {
+  if (step.held_by === "memory" && cache) {
     return policy === "waiting-ratio"
       ? "the cache cannot reserve room for the next prompt and its answer"
-      : `the next prompt does not fit in the ${count(room - step.kv_tokens)} free tokens of cache`;
+      : `the next prompt does not fit in the ${count(cache - step.kv_tokens)} free tokens of cache`;
   }
   const reasons = {
     static: "a static batch admits nobody until all of it has finished",

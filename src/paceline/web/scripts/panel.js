@@ -40,7 +40,7 @@ export function stepPanel(timeline, index) {
       fact("finished", h("span.event.finished", { "aria-hidden": "true" }, "✓"), "Finished", done),
     ),
     h(
-      ".room",
+      ".occupancy",
       {},
       meter("Seats", step.running, run.settings.max_num_seqs, "taken"),
       meter("KV cache", step.kv_tokens, run.settings.kv_cache_tokens, "used"),

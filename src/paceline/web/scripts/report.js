@@ -43,7 +43,7 @@ function oneRun(shown, distributions) {
   const { name, run } = shown;
   const { summary } = run;
   const { model, workload } = about(run);
-  // A search's own run is one that held, so what bound it shows in the lightest load that did not.
+  // A search keeps a run that met the budget, so take the diagnosis of the first load that missed.
   const beyond = run.knee?.steps.find((step) => !step.holds && step.diagnosis);
   const slowest = run.requests
     .toSorted((a, b) => (b.latency ?? -1) - (a.latency ?? -1))

@@ -92,7 +92,7 @@ export function whatIf({ stops, presets }) {
 
 function slider(name, stops, change) {
   const { label, format, inScript } = SLIDERS[name];
-  // To move the load's sliders is to leave an example's own requests for even ones.
+  // Moving a load slider replaces the example's own requests with evenly spaced ones.
   const oninput = () =>
     change({ [name]: stops[input.valueAsNumber], ...(inScript && { scripted: false }) });
   const input = h("input", {
