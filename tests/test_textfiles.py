@@ -120,6 +120,13 @@ def test_the_encoding_is_found_however_late_the_first_accent(tmp_path, encoding,
     assert read_text(tmp_path / "in") == text
 
 
+@pytest.mark.parametrize("encoding", ["utf-8", "cp1252"])
+def test_text_that_is_padded_or_coloured_is_still_text(tmp_path, encoding):
+    text = "id,text\n1,\x1b[31mcafé\x1b[0m" + "\0" * 20 + "\n"
+    (tmp_path / "in").write_bytes(text.encode(encoding))
+    assert read_text(tmp_path / "in") == text
+
+
 @pytest.mark.parametrize("encodings", [("utf-8", "cp1252"), ("cp1252", "utf-8")])
 def test_a_file_in_two_encodings_is_never_garbled(tmp_path, encodings):
     (tmp_path / "in").write_bytes(b"".join("the café\n".encode(each) for each in encodings))

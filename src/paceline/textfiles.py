@@ -7,7 +7,7 @@ import json
 import re
 import sys
 import unicodedata
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
 from functools import lru_cache, partial
 from itertools import islice, starmap
@@ -18,7 +18,7 @@ import ijson
 
 from paceline.errors import PacelineError
 
-UNICODE = ("utf-8", "utf-8-sig", "utf-16", "utf-16le", "utf-16be", "utf-32", "utf-32le", "utf-32be")
+UNICODE = ("utf-32", "utf-32le", "utf-32be", "utf-16", "utf-16le", "utf-16be", "utf-8-sig", "utf-8")
 UNICODE_OR_1252 = (*UNICODE, "cp1252")  # in which Excel saves a CSV
 
 _ARCHIVES = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"\x1f\x8b", b"PAR1")
@@ -36,9 +36,10 @@ _decode = json.JSONDecoder().raw_decode  # `json.loads`, but more may follow the
 codecs.register_error("paceline", lambda error: (_UNDECODABLE, error.end))
 
 
-def open_text(path: Path, encodings: Collection[str]) -> TextIO:
+def open_text(path: Path, encodings: Sequence[str]) -> TextIO:
     """Open text in one of `encodings`, with every kind of line end as a newline.
 
+    The last is for text with so many control characters that chardet names none.
     A stray byte does not stop the reading: ask `encoding_problem` about what was read.
     """
     import chardet  # slow to import, and a server may never need it
@@ -55,7 +56,7 @@ def open_text(path: Path, encodings: Collection[str]) -> TextIO:
     found = chardet.detect(
         sample, include_encodings=encodings, no_match_encoding=None, compat_names=False
     )
-    return io.TextIOWrapper(file, found["encoding"] or "utf-8", "paceline")
+    return io.TextIOWrapper(file, found["encoding"] or encodings[-1], "paceline")
 
 
 def _sample(file: BinaryIO) -> bytes:
