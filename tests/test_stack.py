@@ -45,6 +45,10 @@ def test_a_request_whole_streamed_compressed_and_with_a_schema(served):
 def test_a_bad_request_is_named(served):
     reply = served.http.post("/v1/chat/completions", json=CHAT | {"temperature": -1})
     assert (reply.status_code, reply.json()["error"]["param"]) == (400, "temperature")
+    as_form = {"Content-Type": "multipart/form-data; boundary=b"}
+    reply = served.http.post("/v1/files", content=b"no form", headers=as_form)
+    assert reply.status_code == 400
+    assert "the form cannot be read" in reply.json()["error"]["message"]
 
 
 def test_an_upload_and_its_batch(served):
