@@ -4,9 +4,7 @@ import os
 from typing import Annotated
 
 from paceline.cli.options import Value, option, with_settings
-from paceline.constraints import checked
 from paceline.errors import PacelineError
-from paceline.setting_types import Text
 from paceline.settings import Settings
 
 _OLD_KEY = "PACELINE_OLD_API_KEY"
@@ -28,7 +26,9 @@ def rekey(
 
     With neither --old-key nor --unowned, this moves what servers with no key have stored.
     """
+    from paceline.constraints import checked
     from paceline.jobs.keys import KeyStore, unowned_store
+    from paceline.setting_types import Text
 
     old_key = os.environ.get(_OLD_KEY) if old_key is None else old_key
     if old_key is not None:
