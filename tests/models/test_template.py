@@ -73,7 +73,7 @@ def test_a_request_that_drives_a_template_slow_costs_only_itself(with_template):
 
 
 def test_the_questions_of_a_decision_share_one_budget(with_template):
-    encoder = Encoder(with_template(INNER_LOOP * 9 + "x"))
+    encoder = Encoder(with_template(INNER_LOOP * 25 + "x"))
     encoder._budget.seconds = 0.2
     with pytest.raises(InvalidRequest, match="takes too long"):
         for _ in range(1024):
@@ -85,6 +85,14 @@ def test_the_limits_grow_with_the_conversation(tiny_model):
     prompt = tokenizer._template.render(messages, None, {}, RenderBudget(0))
     assert prompt.count("a" * 30) == 20_000
     assert len(prompt) > template.MAX_CHARACTERS
+
+
+def test_no_number_of_messages_buys_unlimited_time(with_template, monkeypatch):
+    monkeypatch.setattr(template, "MAX_TOTAL_CPU_SECONDS", 0.05)
+    with pytest.raises(InvalidRequest, match="takes too long"):
+        with_template("{% for m in messages %}" + INNER_LOOP + "{% endfor %}").encode_chat(
+            user("Hi") * 2000
+        )
 
 
 def test_a_pause_does_not_count(with_template):

@@ -22,14 +22,15 @@ from paceline.errors import InvalidRequest, Unavailable
 from paceline.models.files import CHAT_TEMPLATE, read_text
 
 MAX_CPU_SECONDS = 2
-MAX_CPU_MS_PER_MESSAGE = 1
+MAX_CPU_MS_PER_MESSAGE = 10  # generous, since some templates look over all messages for each one
+MAX_TOTAL_CPU_SECONDS = 20  # a server that is told to stop waits for the render in progress
 MAX_MEMORY_BYTES = 512 * 2**20
 MAX_CHARACTERS = 500_000
 MAX_GROWTH = 4  # further characters of output for each of the input
 
 _TOO_SLOW = (
     f"takes too long over these messages; it may use {MAX_CPU_SECONDS} s of CPU time, "
-    f"and {MAX_CPU_MS_PER_MESSAGE} ms more for each message"
+    f"and {MAX_CPU_MS_PER_MESSAGE} ms more for each message, up to {MAX_TOTAL_CPU_SECONDS} s"
 )
 
 
@@ -75,7 +76,8 @@ class ChatTemplate:
             "tools": tools or None,
         }
         budget = budget or RenderBudget()
-        budget.seconds += len(messages) * MAX_CPU_MS_PER_MESSAGE / 1000
+        earned_seconds = len(messages) * MAX_CPU_MS_PER_MESSAGE / 1000
+        budget.seconds = min(budget.seconds + earned_seconds, MAX_TOTAL_CPU_SECONDS)
         max_characters = MAX_CHARACTERS + MAX_GROWTH * len(json.dumps(given, default=str))
         with self._lock:
             # An interrupted exchange loses its worker, whose late reply would go to the next one.
