@@ -2,7 +2,11 @@
 
 import re
 
+import pytest
+
 from tests import limits
+
+pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning:ray")  # from its import
 
 PAGE = limits.PAGE.read_text()
 
