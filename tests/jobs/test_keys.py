@@ -1,6 +1,8 @@
 """What is stored behind a key is for servers with that key alone."""
 
 import io
+import re
+import shlex
 import shutil
 import subprocess
 import sys
@@ -113,25 +115,21 @@ def test_a_new_key_gets_everything_and_keeps_what_it_had(start):
     assert [path.name for path in contents(KeyStore(None, KEY).folder)] == ["store.sqlite3"]
 
 
-def test_version_1_in_the_default_directory_is_nobodys_until_it_is_given(start, data, caplog):
+@pytest.mark.parametrize(("named", "owner"), [(False, 1), (True, 1), (True, 0)])
+def test_version_1_is_nobodys_until_it_is_given(start, data, caplog, named, owner):
+    data = data.with_name("my data") if named else data
+    where = {"data_dir": str(data)} if named else {}
     shutil.copytree(SAMPLES / "store-v1", data)
-    before, servers = contents(data / "jobs"), [start(None), start(KEY)]
+    before, servers = contents(data / "jobs"), [start(None, **where), start(KEY, **where)]
     assert [listed(server, "files") for server in servers] == [[], []]
-    assert "paceline rekey --unowned" in caplog.text
-    upload(servers[1], ["private"])
+    upload(servers[owner], ["private"])
     assert contents(data / "jobs") == before  # an older Paceline finds its own, and nothing more
 
-    assert rekey("--unowned", "--api-key", KEY) == "Moved. Files: 2. Batches: 2."
-    assert [len(listed(server, "files")) for server in servers] == [0, 3]
-
-
-def test_version_1_in_a_directory_that_has_other_stores_is_not_taken(start, data):
-    shutil.copytree(SAMPLES / "store-v2", data)
-    shutil.copytree(SAMPLES / "store-v1/jobs", data / "jobs")
-    server = start(None, data_dir=str(data))
-    assert [file["filename"] for file in server.http.get("/v1/files").json()["data"]] == [
-        "open.jsonl"
-    ]
+    assert KEY not in caplog.text
+    printed = re.findall(r"run: paceline rekey (.*)", caplog.text)[owner]
+    assert rekey(*shlex.split(printed.replace("KEY", KEY))) == "Moved. Files: 2. Batches: 2."
+    assert len(listed(servers[owner], "files")) == 3
+    assert listed(servers[1 - owner], "files") == []
 
 
 @pytest.mark.parametrize("step", ["pathlib.Path.hardlink_to", "paceline.jobs.store.Store.sweep"])

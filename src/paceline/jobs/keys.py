@@ -10,12 +10,13 @@ import hashlib
 import logging
 import os
 import secrets
+import shlex
 from functools import lru_cache
 from pathlib import Path
 
 from paceline import machine
 from paceline.disk import open_locked, sync_folder, writing
-from paceline.errors import DiskTrouble, InUse
+from paceline.errors import DiskTrouble
 from paceline.jobs.store import Store
 
 _log = logging.getLogger(__name__)
@@ -56,27 +57,21 @@ def unowned_store(data_dir: str | None) -> Store:
     return Store(_root(data_dir) / "jobs")
 
 
-def server_store(data_dir: str | None, api_key: str | None) -> Store:
-    """A server's store, with the unowned one moved in if that is known to be meant for it.
-
-    Servers shared the default directory without anyone choosing so, and its files may be any key's.
-    A directory that was named is taken to be this server's, but only until it has other stores.
-    """
-    store, unowned = KeyStore(data_dir, api_key), unowned_store(data_dir)
+def warn_of_unowned(data_dir: str | None, api_key: str | None) -> None:
+    """No server takes such files by itself, since they may have been stored behind any key."""
+    unowned = unowned_store(data_dir)
+    command = ["paceline", "rekey", "--unowned"]
+    command += ["--api-key", "KEY"] if api_key else ["--no-key"]  # a log must not hold the key
     try:
-        if unowned.is_empty():
-            return store
-        if data_dir and not (_root(data_dir) / "stores").exists():
-            store.take_from(unowned)
-        else:
+        if not unowned.is_empty():
             _log.warning(
                 "%s does not record whose files it holds, so they are not served. "
-                "`paceline rekey --unowned` gives them to a key.",
+                "If they are this server's, run: %s",
                 unowned.folder,
+                shlex.join([*command, "--data-dir", str(_root(data_dir))]),
             )
-    except (DiskTrouble, InUse) as error:
+    except DiskTrouble as error:
         _log.warning("The files in %s are not served: %s.", unowned.folder, error)
-    return store
 
 
 def _root(data_dir: str | None) -> Path:

@@ -9,6 +9,7 @@ import openai
 import pytest
 
 from paceline.jobs import batches, store
+from paceline.jobs.keys import KeyStore, unowned_store
 from paceline.server.routes import batches as routes
 from tests.job_files import QUESTIONS, SAMPLES, answers, jsonl, parsed, sampled_rows
 from tests.serving import read_reply, wait_until
@@ -247,7 +248,10 @@ def test_a_store_of_a_later_version_is_left_alone(start, data):
 @pytest.mark.parametrize(("sample", "key"), [("v1", None), ("v1", "lab"), ("v2", "lab")])
 def test_a_store_of_each_version_opens_and_resumes(start, data, smol, sample, key):
     shutil.copytree(SAMPLES / f"store-{sample}", data)
-    files = next(data.glob("**/work")).with_name("files")
+    own = KeyStore(str(data), key)
+    if sample == "v1":
+        own.take_from(unowned_store(str(data)))
+    files = own.folder / "files"
     orphan = files / f"file-{'0' * 24}"  # as a crash in an upload leaves
     orphan.touch()
     server = start(smol.name, api_key=key)

@@ -16,7 +16,7 @@ from starlette.requests import ClientDisconnect
 from paceline.engine.engine import Engine
 from paceline.errors import Aborted, DiskTrouble, InvalidRequest, Overloaded
 from paceline.jobs.batches import Batches
-from paceline.jobs.keys import server_store
+from paceline.jobs.keys import KeyStore, warn_of_unowned
 from paceline.jobs.store import NotFound
 from paceline.protocols.openai import batches as shapes
 from paceline.protocols.openai.errors import error_reply
@@ -47,7 +47,8 @@ class BatchRoutes:
     """Making one resumes whatever batches the data directory holds."""
 
     def __init__(self, engine: Engine) -> None:
-        self._store = server_store(engine.settings.data_dir, engine.settings.api_key)
+        warn_of_unowned(engine.settings.data_dir, engine.settings.api_key)
+        self._store = KeyStore(engine.settings.data_dir, engine.settings.api_key)
         self._batches = Batches(engine, self._store)
         self._uploads = 0
         self._batches.wake()
