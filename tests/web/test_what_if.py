@@ -1,6 +1,8 @@
 """The sliders, and the simulations behind them."""
 
+import asyncio
 import json
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import httpx
@@ -57,12 +59,17 @@ def test_only_the_sliders_own_values_are_simulated(viewer, change):
     assert reply.json()["error"]["message"].startswith(f"{next(iter(change))} must be one of")
 
 
+def answer_apart(preset):
+    with ThreadPoolExecutor(1) as thread:  # Playwright has an event loop running on this one
+        return thread.submit(asyncio.run, what_if.answer_apart(question(preset))).result()
+
+
 def test_the_servers_own_settings_do_not_reach_a_simulation(monkeypatch):
     monkeypatch.setenv("PACELINE_MAX_MODEL_LEN", "100")
-    assert json.loads(what_if.answer_apart(question("seats-700")))["summary"]["failed"] == 0
+    assert json.loads(answer_apart("seats-700"))["summary"]["failed"] == 0
 
 
 def test_a_simulation_that_takes_too_long_is_ended(monkeypatch):
     monkeypatch.setattr(what_if, "MOST_SECONDS", 0.001)
     with pytest.raises(InvalidRequest, match="try fewer or shorter requests"):
-        what_if.answer_apart(question("seats-700"))
+        answer_apart("seats-700")

@@ -3,6 +3,7 @@
 It runs in a process of its own, since in a server's process it would keep the GIL from the engine.
 """
 
+import asyncio
 import json
 import os
 import subprocess
@@ -14,6 +15,7 @@ from typing import Any
 
 from paceline.errors import InvalidRequest, PacelineError
 from paceline.telemetry.run import Run, run_lines
+from paceline.timers import timeout
 from paceline.web.presets import PRESETS, STOPS
 
 MOST_SECONDS = 20
@@ -34,20 +36,23 @@ def checked_question(given: Mapping[str, Any]) -> dict[str, Any]:
     return {name: choices[choices.index(given[name])] for name, choices in _CHOICES.items()}
 
 
-def answer_apart(question: Mapping[str, Any]) -> bytes:
-    """The run file for a checked question. This blocks until the other process has ended."""
+async def answer_apart(question: Mapping[str, Any]) -> bytes:
+    """The run file for a checked question."""
     # The server's own settings must not reach a simulation whose sliders say otherwise.
     environment = {k: v for k, v in os.environ.items() if not k.startswith("PACELINE_")}
     command = [sys.executable, "-P", "-m", __name__, json.dumps(question)]
+    process = subprocess.Popen(command, env=environment, stdout=subprocess.PIPE)
     try:
-        return subprocess.run(
-            command, env=environment, stdout=subprocess.PIPE, timeout=MOST_SECONDS, check=True
-        ).stdout
-    except subprocess.TimeoutExpired:
+        async with timeout(MOST_SECONDS):
+            run, _ = await asyncio.to_thread(process.communicate)
+    except TimeoutError:
         message = f"this takes over {MOST_SECONDS} s to simulate; try fewer or shorter requests"
         raise InvalidRequest(message) from None
-    except subprocess.CalledProcessError:
-        raise PacelineError("the simulator failed; the log has the cause") from None
+    finally:
+        process.kill()
+    if process.returncode:
+        raise PacelineError("the simulator failed; the log has the cause")
+    return run
 
 
 def answer(question: Mapping[str, Any]) -> Run:

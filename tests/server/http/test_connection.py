@@ -11,6 +11,7 @@ import pytest
 
 from paceline.server import process
 from paceline.server.http import connection
+from paceline.server.routes.batches import MAX_UPLOADS
 from tests.serving import PATIENCE_SECONDS, read_reply, wait_until
 
 HEALTH = b"GET /health HTTP/1.1\r\n\r\n"
@@ -69,6 +70,14 @@ def test_a_stalled_body_gets_408_in_its_routes_shape(serve, tiny_model, connect,
     monkeypatch.setattr(connection, "STALL_SECONDS", 0.05)
     status, text = read_reply(connect(serve(tiny_model()), head("/generate", 99) + b"{"))
     assert (status, json.loads(text)["error"]) == (408, "the request was sent too slowly")
+
+
+def test_stalled_uploads_get_408_and_give_up_their_places(serve, tiny_model, connect, monkeypatch):
+    monkeypatch.setattr(connection, "STALL_SECONDS", 0.05)
+    server = serve(tiny_model())
+    form = b"Content-Type: multipart/form-data; boundary=b\r\nContent-Length: 99\r\n\r\n--b"
+    for _ in range(MAX_UPLOADS + 1):
+        assert read_reply(connect(server, b"POST /v1/files HTTP/1.1\r\n" + form))[0] == 408
 
 
 def test_a_steady_body_and_a_slow_answer_may_take_longer(serve, tiny_model, connect, monkeypatch):

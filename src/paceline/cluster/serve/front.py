@@ -35,6 +35,7 @@ from paceline.server.http.failures import refusal
 from paceline.server.http.request_log import LOGGED_ELSEWHERE, note_ending
 from paceline.server.routes.exposition import Series
 from paceline.settings import Settings
+from paceline.timers import timeout
 
 REPLICA_WAIT_SECONDS = 30.0  # how long a request waits while no replica is running
 
@@ -136,7 +137,8 @@ class Front:
     async def _route(self, marks: Marks, proxied: ProxiedRequest) -> None:
         hold: Any = self._hold.remote(marks)
         try:
-            address, ticket = await asyncio.wait_for(anext(hold), REPLICA_WAIT_SECONDS)
+            async with timeout(REPLICA_WAIT_SECONDS):
+                address, ticket = await anext(hold)
         except (TimeoutError, RayError, RayServeException):
             proxied.end(Unavailable("no replica is ready; try again shortly"))
             return

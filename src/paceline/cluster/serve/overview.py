@@ -15,6 +15,7 @@ from paceline.server.http.failures import refusal
 from paceline.server.http.responses import json_response
 from paceline.server.routes import exposition
 from paceline.server.routes.exposition import Series, labels_text
+from paceline.timers import timeout
 
 _TIMEOUT_SECONDS = 3.0
 
@@ -31,7 +32,7 @@ async def ask_all(
     async def ask(address: Address) -> tuple[str, ReplicaResponse]:
         url, headers = url_for(address, request.scope), headers_for(address, request)
         try:
-            async with asyncio.timeout(_TIMEOUT_SECONDS), session.get(url, headers=headers) as got:
+            async with timeout(_TIMEOUT_SECONDS), session.get(url, headers=headers) as got:
                 return address.name, ReplicaResponse(got.status, await got.read())
         except (aiohttp.ClientError, TimeoutError):
             return address.name, ReplicaResponse(0)

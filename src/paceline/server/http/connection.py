@@ -13,6 +13,7 @@ from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol
 
 from paceline.server.http.body import MAX_BODY_BYTES
 from paceline.server.http.failures import refusal
+from paceline.timers import Timer
 
 IDLE_SECONDS = 75  # longer than clients and proxies keep a connection, so that they close first
 STALL_SECONDS = 60.0  # with no progress in sending a body, or in reading a reply
@@ -51,9 +52,8 @@ class Connection(HttpToolsProtocol):
     def __init__(self, *arguments: Any, peers: ConnectionSet, **options: Any) -> None:
         super().__init__(*arguments, **options)
         self._peers = peers
-        self._read_deadline = 0.0  # on the loop's clock
-        self._read_timer: asyncio.TimerHandle | None = None
-        self._write_timer: asyncio.TimerHandle | None = None
+        self._read_timer: Timer | None = None
+        self._write_timer: Timer | None = None
         self._in_body = False
         self._head_bytes = 0  # of the headers or trailers that are now arriving
         self._held_bytes = 0
@@ -63,7 +63,7 @@ class Connection(HttpToolsProtocol):
         super().connection_made(transport)
         peers = self._peers
         peers.open.add(self)
-        self._set_read_deadline(IDLE_SECONDS)
+        self._start_read_timer(IDLE_SECONDS)
         if len(peers.open) > peers.limit:
             message = f"the server has {peers.limit} connections open; try again shortly"
             next(iter(peers.awaited))._close_with(503, message)
@@ -97,7 +97,7 @@ class Connection(HttpToolsProtocol):
             self._discarding, self.cycle.keep_alive = True, False
             return
         self._in_body, self._head_bytes = True, 0
-        self._set_read_deadline(STALL_SECONDS)
+        self._start_read_timer(STALL_SECONDS)
         super().on_headers_complete()
 
     def on_body(self, body: bytes) -> None:
@@ -106,8 +106,10 @@ class Connection(HttpToolsProtocol):
         self._head_bytes = 0
         if self.cycle.response_complete:
             return  # the rest of a refused body earns no more time
-        left = self._read_deadline - self.loop.time() + len(body) / MIN_BYTES_PER_SECOND
-        self._set_read_deadline(min(left, STALL_SECONDS))
+        if timer := self._read_timer:
+            earned_seconds = len(body) / MIN_BYTES_PER_SECOND
+            timer.seconds_left = min(timer.seconds_left + earned_seconds, STALL_SECONDS)
+            self._peers.awaited[self] = self._peers.awaited.pop(self)  # now the last in order
         super().on_body(body)
         # Past that size a body holds no more memory: an upload is on disk, and others are refused.
         self._set_held_bytes(min(self._held_bytes + len(body), MAX_BODY_BYTES))
@@ -121,13 +123,13 @@ class Connection(HttpToolsProtocol):
         self._in_body, self._head_bytes = False, 0
         self._set_held_bytes(0)  # from here on `memory` counts it
         if not self.cycle.response_complete:
-            self._clear_read_deadline()  # an answer may take as long as it takes
+            self._stop_read_timer()  # an answer may take as long as it takes
         super().on_message_complete()
 
     def on_response_complete(self) -> None:
         super().on_response_complete()
         self._unset_keepalive_if_required()  # ours replaces it: one byte cancels uvicorn's
-        self._set_read_deadline(IDLE_SECONDS)
+        self._start_read_timer(IDLE_SECONDS)
         self._set_held_bytes(0)
 
     def _set_held_bytes(self, body_bytes: int) -> None:
@@ -150,25 +152,25 @@ class Connection(HttpToolsProtocol):
         if unsent == unsent_before:
             self.transport.abort()
         else:
-            self._write_timer = self.loop.call_later(STALL_SECONDS, self._watch_reader, unsent)
+            self._write_timer = Timer(STALL_SECONDS, lambda: self._watch_reader(unsent))
 
     # A client that does not send.
 
-    def _set_read_deadline(self, seconds: float) -> None:
-        self._clear_read_deadline()
+    def _start_read_timer(self, seconds: float) -> None:
+        self._stop_read_timer()
         if self in self._peers.open:
             self._peers.awaited[self] = None
-            self._read_deadline = self.loop.time() + seconds
-            self._read_timer = self.loop.call_later(seconds, self._on_read_timeout)
+            self._read_timer = Timer(seconds, self._on_read_timeout)
 
-    def _clear_read_deadline(self) -> None:
+    def _stop_read_timer(self) -> None:
         self._peers.awaited.pop(self, None)
         if self._read_timer:
             self._read_timer.cancel()
+            self._read_timer = None
 
     def _on_read_timeout(self) -> None:
         if self.flow.read_paused or self.flow.write_paused:  # it is not the client's turn to send
-            self._set_read_deadline(STALL_SECONDS)
+            self._start_read_timer(STALL_SECONDS)
         elif self._head_bytes or self._in_body:
             self._close_with(408, "the request was sent too slowly")
         else:
@@ -186,7 +188,7 @@ class Connection(HttpToolsProtocol):
         self._release()
         self._discarding = True
         self.transport.close()
-        self._write_timer = self.loop.call_later(_LINGER_SECONDS, self.transport.abort)
+        self._write_timer = Timer(_LINGER_SECONDS, self.transport.abort)
 
     def _replying(self) -> bool:
         """Whether the latest request has a reply under way, or had one before its body ended."""
@@ -197,6 +199,6 @@ class Connection(HttpToolsProtocol):
     def _release(self) -> None:
         self._peers.open.discard(self)
         self._set_held_bytes(0)
-        self._clear_read_deadline()
+        self._stop_read_timer()
         if self._write_timer:
             self._write_timer.cancel()

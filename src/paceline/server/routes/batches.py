@@ -26,7 +26,6 @@ from paceline.server.routes.reference import documented
 
 MAX_FILE_BYTES = 200 * 2**20
 MAX_UPLOADS = 8  # at once, since each is a temporary file until it is whole
-UPLOAD_PATIENCE_SECONDS = 60
 MAX_NAME_CHARACTERS = 255
 MAX_LISTED_FILES = 10_000
 MAX_LISTED_BATCHES = 100
@@ -174,17 +173,13 @@ async def _read_form(request: Request) -> FormData:
         raise InvalidRequest(f"the form cannot be read: {error.message}") from None
     except ClientDisconnect:
         raise Aborted("the client left before it had sent its file") from None
-    except TimeoutError:
-        raise HTTPException(
-            408, f"the upload stood still for {UPLOAD_PATIENCE_SECONDS} s"
-        ) from None
     except OSError as error:
         raise HTTPException(507, f"cannot write a temporary file: {error.strerror}") from None
 
 
 async def _pieces(request: Request) -> AsyncGenerator[bytes, None]:
-    stream, size_bytes = request.stream(), 0
-    while piece := await asyncio.wait_for(anext(stream, b""), UPLOAD_PATIENCE_SECONDS):
+    size_bytes = 0
+    async for piece in request.stream():
         size_bytes += len(piece)
         _check_size(size_bytes - _FORM_BYTES)  # a chunked body declares no length
         yield piece

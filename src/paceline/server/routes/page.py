@@ -46,7 +46,7 @@ def page_routes(*, live: bool, needs_key: bool = False, report: str = "null") ->
         async with one_at_a_time:
             if await request.is_disconnected():
                 raise Aborted("the client closed the connection")
-            run = await asyncio.to_thread(answer_apart, question)
+            run = await answer_apart(question)
         return Response(run, media_type="application/json")
 
     return router
