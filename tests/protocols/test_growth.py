@@ -13,7 +13,8 @@ from paceline.engine.launch import launch
 from paceline.engine.outputs import Choice, Completion, Delta
 from paceline.protocols import tokens
 from paceline.protocols.decisions import Decision, DecisionRequest
-from paceline.protocols.openai.endpoints import CHAT, COMPLETIONS, translate
+from paceline.protocols.openai.endpoints import translate
+from paceline.protocols.openai.requests import CHAT, COMPLETIONS
 from paceline.protocols.tgi.replies import TgiReply
 from paceline.protocols.tgi.requests import GenerateRequest
 from paceline.protocols.wire import read_object

@@ -16,11 +16,11 @@ import time
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
-from typing import Any, BinaryIO, Literal
+from typing import Any, BinaryIO, Literal, cast
 
 from paceline.disk import open_locked, replacing, sync_folder, writing
 from paceline.errors import DiskTrouble, InUse, InvalidRequest
-from paceline.protocols.openai.batches import Batch, FileObject
+from paceline.protocols.openai.batches import Batch, FileDeleted, FileObject
 from paceline.protocols.wire import to_json
 
 VERSION = 2  # the tables are those of version 1, which had one store for all keys
@@ -89,13 +89,12 @@ class Store:
 
     def file(self, file_id: str) -> FileObject:
         with self._connection() as db:
-            file: FileObject = _get(db, "files", file_id)
-        return file
+            return cast(FileObject, _get(db, "files", file_id))
 
     def file_path(self, file_id: str) -> Path:
         return self.folder / "files" / _checked(file_id)
 
-    def delete_file(self, file_id: str) -> None:
+    def delete_file(self, file_id: str) -> FileDeleted:
         with self._transaction() as db:
             _get(db, "files", file_id)
             query = f"SELECT id FROM batches WHERE input_file_id = ? AND {_IS_UNFINISHED}"
@@ -104,6 +103,7 @@ class Store:
             db.execute("DELETE FROM files WHERE id = ?", [file_id])
         with writing(self.folder):
             self.file_path(file_id).unlink(missing_ok=True)
+        return FileDeleted(id=file_id, object="file", deleted=True)
 
     def add_batch(self, batch: Batch, model_digest: str) -> None:
         with self._transaction() as db:
@@ -120,8 +120,7 @@ class Store:
 
     def batch(self, batch_id: str) -> Batch:
         with self._connection() as db:
-            batch: Batch = _get(db, "batches", batch_id)
-        return batch
+            return cast(Batch, _get(db, "batches", batch_id))
 
     def unfinished(self) -> list[tuple[str, str, str]]:
         """Each such batch's id, status and model digest, oldest first."""
@@ -130,7 +129,7 @@ class Store:
             return db.execute(query).fetchall()
 
     def page(
-        self, table: Table, after: str | None, limit: int, newest_first: bool, purpose: str | None
+        self, table: Table, after: str, limit: int, newest_first: bool = True, purpose: str = ""
     ) -> dict[str, Any]:
         conditions = {"id < ?" if newest_first else "id > ?": after, "purpose = ?": purpose}
         given = {condition: value for condition, value in conditions.items() if value}
@@ -142,13 +141,12 @@ class Store:
             found = [json.loads(text) for (text,) in db.execute(query, [*given.values()])]
         data = found[:limit]
         first, last = (data[0]["id"], data[-1]["id"]) if data else (None, None)
-        more = len(found) > limit
         return {
             "object": "list",
             "data": data,
             "first_id": first,
             "last_id": last,
-            "has_more": more,
+            "has_more": len(found) > limit,
         }
 
     @contextmanager

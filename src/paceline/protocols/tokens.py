@@ -4,14 +4,14 @@ from collections.abc import Iterator
 from itertools import accumulate
 from typing import Any, NotRequired
 
-from pydantic import BaseModel, ConfigDict, Field, SkipValidation
+from pydantic import Field, SkipValidation
 from typing_extensions import TypedDict  # pydantic cannot read the standard one before Python 3.12
 
 from paceline.engine.engine import Engine
 from paceline.errors import InvalidRequest
 from paceline.protocols.openai.endpoints import served_name
 from paceline.protocols.openai.forms import MAX_TOOLS, Tool
-from paceline.protocols.wire import log_unknown, refuse_unsupported, validated
+from paceline.protocols.wire import StrictModel, refuse_unsupported
 
 # People count a text's tokens to learn whether it fits, so these are not the context's limits.
 MAX_TEXT_BYTES = 500_000
@@ -24,10 +24,8 @@ _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
 }
 
 
-class TokenizeRequest(BaseModel):
+class TokenizeRequest(StrictModel):
     """One of `inputs`, which gets TGI's reply, and `prompt` or `messages`, which get vLLM's."""
-
-    model_config = ConfigDict(strict=True)
 
     inputs: str | None = Field(None, examples=["Hello"])
     prompt: str | None = None
@@ -39,9 +37,7 @@ class TokenizeRequest(BaseModel):
     return_token_strs: bool = False
 
 
-class DetokenizeRequest(BaseModel):
-    model_config = ConfigDict(strict=True)
-
+class DetokenizeRequest(StrictModel):
     tokens: list[int] = Field(max_length=MAX_TOKENS, fail_fast=True)
     model: str | None = None
 
@@ -69,12 +65,7 @@ def token_spans(given: dict[str, Any], engine: Engine) -> Iterator[TokenSpan]:
     text = _request(given, engine).inputs or ""
     offsets = [0, *accumulate(len(character.encode()) for character in text)]
     for token, start, stop in engine.model.tokenizer.spans(text):
-        yield {
-            "id": token,
-            "text": text[start:stop],
-            "start": offsets[start],
-            "stop": offsets[stop],
-        }
+        yield TokenSpan(id=token, text=text[start:stop], start=offsets[start], stop=offsets[stop])
 
 
 def token_count(given: dict[str, Any], engine: Engine) -> TokenCount:
@@ -92,8 +83,7 @@ def token_count(given: dict[str, Any], engine: Engine) -> TokenCount:
 
 
 def detokenize(given: dict[str, Any], engine: Engine) -> Detokenized:
-    request = validated(DetokenizeRequest, given)
-    log_unknown(given.keys() - DetokenizeRequest.model_fields.keys())
+    request = DetokenizeRequest.validated(given)
     served_name(engine, request.model)
     tokens = engine.prompts.token_ids(request.tokens, "tokens")
     return {"prompt": engine.model.tokenizer.decode(tokens)}
@@ -103,11 +93,10 @@ def _request(given: dict[str, Any], engine: Engine) -> TokenizeRequest:
     if len(given.keys() & {"inputs", "prompt", "messages"}) != 1:
         raise InvalidRequest("give exactly one of inputs, prompt and messages")
     refuse_unsupported(given, _UNSUPPORTED)
-    request = validated(TokenizeRequest, given)
+    # TGI's clients send a whole generation request.
+    request = TokenizeRequest.validated(given, also_known={"parameters", *_UNSUPPORTED})
     for field, text in (("inputs", request.inputs), ("prompt", request.prompt)):
         if text and len(text.encode()) > MAX_TEXT_BYTES:
             raise InvalidRequest(f"{field} is over the limit of {MAX_TEXT_BYTES} bytes", field)
-    # TGI's clients send a whole generation request.
-    log_unknown(given.keys() - TokenizeRequest.model_fields.keys() - {"parameters", *_UNSUPPORTED})
     served_name(engine, request.model)
     return request

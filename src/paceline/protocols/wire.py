@@ -6,9 +6,9 @@ import re
 import reprlib
 from collections.abc import Iterable, Iterator, Mapping
 from itertools import count, islice
-from typing import Any, TypeVar
+from typing import Any, Self
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel, ConfigDict, ValidationError
 from pydantic_core import from_json
 
 from paceline.errors import InvalidRequest
@@ -18,8 +18,6 @@ MAX_BRACKETS = 200_000
 _MAX_FIELD_CHARACTERS = 200  # a field's path can hold a key that the client chose
 MAX_LOGGED_KEYS = 256  # clients choose the keys, so the memory and the log need a bound
 _SLICE_ENTRIES = 16
-
-_Schema = TypeVar("_Schema", bound=BaseModel)
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _TOO_DEEP = f"the body's JSON is nested over {MAX_NESTING} deep"
@@ -110,14 +108,22 @@ def without_nulls(given: Mapping[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in given.items() if value is not None}
 
 
-def validated(schema: type[_Schema], given: Mapping[str, Any]) -> _Schema:
-    """`given` as a `schema`, or an `InvalidRequest` that names its first fault."""
-    try:
-        return schema.model_validate(given)
-    except ValidationError as errors:
-        first = errors.errors()[0]
-        field = ".".join(map(str, first["loc"]))[:_MAX_FIELD_CHARACTERS]
-        raise InvalidRequest(f"{field}: {first['msg']}", field) from None
+class StrictModel(BaseModel):
+    """A request, or a part of one. No value is converted, so "1" is not a number."""
+
+    model_config = ConfigDict(strict=True)
+
+    @classmethod
+    def validated(cls, given: Mapping[str, Any], also_known: Iterable[str] = ()) -> Self:
+        """Raises an `InvalidRequest` that names the first fault. An unknown key is only logged."""
+        try:
+            request = cls.model_validate(given)
+        except ValidationError as errors:
+            first = errors.errors()[0]
+            field = ".".join(map(str, first["loc"]))[:_MAX_FIELD_CHARACTERS]
+            raise InvalidRequest(f"{field}: {first['msg']}", field) from None
+        log_unknown(given.keys() - {*cls.model_fields, *also_known})
+        return request
 
 
 def refuse_unsupported(given: Mapping[str, Any], harmless: Mapping[str, tuple[Any, ...]]) -> None:

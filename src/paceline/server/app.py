@@ -13,13 +13,13 @@ from paceline.errors import PacelineError
 from paceline.server.http.access import guard
 from paceline.server.http.failures import error_response, refusal
 from paceline.server.relay import Relay
-from paceline.server.routes.batches import BatchRoutes
+from paceline.server.routes.batches import batch_routes
 from paceline.server.routes.burst import burst_routes
-from paceline.server.routes.decisions import DecisionRoutes
-from paceline.server.routes.health import HealthRoutes
+from paceline.server.routes.decisions import decision_routes
+from paceline.server.routes.health import health_routes
 from paceline.server.routes.history import history_routes
 from paceline.server.routes.metrics import Metrics
-from paceline.server.routes.openai import OpenAIRoutes
+from paceline.server.routes.openai import openai_routes
 from paceline.server.routes.page import page_routes
 from paceline.server.routes.reference import describe_api
 from paceline.server.routes.tgi import tgi_routes
@@ -31,15 +31,15 @@ def create_app(engine: Engine, relay: Relay, keeps_jobs: bool = True) -> FastAPI
     app = FastAPIOffline(title="Paceline", version="1", redoc_url=None, static_url="/docs/static")
     app.openapi = partial(describe_api, app)  # type: ignore[method-assign]
     for router in (
-        OpenAIRoutes(engine, relay).router(),
-        DecisionRoutes(engine, relay).router(),
-        BatchRoutes(engine).router() if keeps_jobs else APIRouter(),
+        openai_routes(engine, relay),
+        decision_routes(engine, relay),
+        batch_routes(engine) if keeps_jobs else APIRouter(),
         tgi_routes(engine, relay),
         token_routes(engine),
         history_routes(engine),
         page_routes(live=True, needs_key=bool(engine.settings.api_key)),
         burst_routes(engine, relay),
-        HealthRoutes(engine).router(),
+        health_routes(engine),
     ):
         app.include_router(router)
     guard(app, engine.settings)

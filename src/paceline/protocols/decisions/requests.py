@@ -200,17 +200,8 @@ def _read(body: bytes) -> dict[str, Any]:
     rest = body.split(b"\n", int(place[1]) - 1)[-1]
     before = body[: len(body) - len(rest) + max(int(place[2]) - 1, 0)]
     loc: list[str | int] = ["body", len(before.decode(errors="ignore"))]
-    raise Problems(
-        [
-            {
-                "type": "json_invalid",
-                "loc": loc,
-                "msg": message,
-                "input": {},
-                "ctx": {"error": message},
-            }
-        ]
-    )
+    problem = Problem(type="json_invalid", loc=loc, msg=message, input={}, ctx={"error": message})
+    raise Problems([problem])
 
 
 def _problem(details: ErrorDetails) -> Problem:

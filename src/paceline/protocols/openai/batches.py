@@ -2,11 +2,11 @@
 
 from typing import Annotated, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, StringConstraints
+from pydantic import ConfigDict, Field, StringConstraints
 from typing_extensions import TypedDict  # pydantic cannot read the standard one before Python 3.12
 
 from paceline.constraints import at_most
-from paceline.protocols.wire import log_unknown, read_object, refuse_unsupported, validated
+from paceline.protocols.wire import StrictModel, read_object, refuse_unsupported
 
 MAX_METADATA_KEYS = 16
 MAX_METADATA_KEY_CHARACTERS = 64
@@ -102,10 +102,10 @@ _Metadata = Annotated[
 ]
 
 
-class BatchRequest(BaseModel):
+class BatchRequest(StrictModel):
     """An uploaded file of requests to run."""
 
-    model_config = ConfigDict(strict=True, defer_build=True)
+    model_config = ConfigDict(defer_build=True)
 
     input_file_id: str
     endpoint: Literal["/v1/chat/completions", "/v1/completions", "/v1/systemone"]
@@ -117,6 +117,4 @@ class BatchRequest(BaseModel):
         """Read a request's JSON, or raise `InvalidRequest`."""
         given = read_object(body)
         refuse_unsupported(given, {"output_expires_after": ()})
-        request = validated(cls, given)
-        log_unknown(given.keys() - cls.model_fields.keys())
-        return request
+        return cls.validated(given)

@@ -7,10 +7,8 @@ from paceline.engine.engine import Engine
 from paceline.protocols.openai.chat import ChatReply
 from paceline.protocols.openai.errors import UnknownModel
 from paceline.protocols.openai.replies import OpenAIReply
-from paceline.protocols.openai.requests import CHAT, COMPLETIONS, ChatRequest, CompletionRequest
+from paceline.protocols.openai.requests import CHAT, ChatRequest, CompletionRequest
 from paceline.protocols.openai.text import CompletionReply
-
-__all__ = ["CHAT", "COMPLETIONS", "served_name", "translate"]
 
 
 def translate(path: str, body: Mapping[str, Any], engine: Engine, received: float) -> OpenAIReply:

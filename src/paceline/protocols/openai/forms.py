@@ -4,11 +4,12 @@ import json
 from collections.abc import Sequence
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Discriminator, Field, Tag
+from pydantic import Discriminator, Field, Tag
 
 from paceline.engine.decoding.grammar import Grammar, json_grammar, json_rule
 from paceline.engine.inputs.messages import CALL_CLOSE, CALL_OPEN
 from paceline.errors import InvalidRequest
+from paceline.protocols.wire import StrictModel
 
 MAX_TOOLS = 128
 MAX_NAME_CHARACTERS = 128
@@ -17,16 +18,12 @@ _ANY_OBJECT: dict[str, Any] = {"type": "object"}
 _NO_ARGUMENTS: dict[str, Any] = {"type": "object", "additionalProperties": False}
 
 
-class _Strict(BaseModel):
-    model_config = ConfigDict(strict=True)
-
-
-class NamedSchema(_Strict):
+class NamedSchema(StrictModel):
     name: str | None = None
     schema_: dict[str, Any] = Field(alias="schema", description="Enforced, `strict` or not.")
 
 
-class ResponseFormat(_Strict):
+class ResponseFormat(StrictModel):
     type: Literal["text", "json_object", "json_schema"]
     json_schema: NamedSchema | None = None
     # Where llama.cpp's and TGI's clients put a schema.
@@ -46,14 +43,14 @@ class ResponseFormat(_Strict):
         return None if schema is None else json_grammar(schema, "response_format")
 
 
-class Function(_Strict):
+class Function(StrictModel):
     name: str = Field(pattern=f"^[A-Za-z0-9_.:/-]{{1,{MAX_NAME_CHARACTERS}}}$")
     description: str | None = None
     parameters: dict[str, Any] | None = None
     strict: bool | None = Field(None, description="Enforce `parameters` under `auto`, too.")
 
 
-class Tool(_Strict):
+class Tool(StrictModel):
     type: Literal["function"]
     function: Function
 
@@ -61,11 +58,11 @@ class Tool(_Strict):
         return self.model_dump(exclude_none=True, exclude={"function": {"strict"}})
 
 
-class FunctionName(_Strict):
+class FunctionName(StrictModel):
     name: str
 
 
-class NamedTool(_Strict):
+class NamedTool(StrictModel):
     type: Literal["function"]
     function: FunctionName
 

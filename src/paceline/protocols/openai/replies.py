@@ -52,13 +52,8 @@ class OpenAIReply(ABC):
     def whole(self, completion: Completion) -> dict[str, Any]:
         """The body of a reply that is not streamed."""
         choices = [self._choice(index, choice) for index, choice in enumerate(completion.choices)]
-        timing = self._timing(completion.timing)
-        return {
-            **self._head,
-            "choices": choices,
-            "usage": self._usage(completion),
-            "timing": timing,
-        }
+        usage, timing = self._usage(completion), self._timing(completion.timing)
+        return {**self._head, "choices": choices, "usage": usage, "timing": timing}
 
     def event(self, event: Event) -> str:
         """What a stream says of `event`."""

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import fields
 from typing import Annotated, Any, ClassVar, Literal, NotRequired, Self
 
-from pydantic import BaseModel, ConfigDict, Field, SkipValidation
+from pydantic import Field, SkipValidation
 from typing_extensions import TypedDict  # pydantic cannot read the standard one before Python 3.12
 
 from paceline.constraints import Probability, RepetitionPenalty, Temperature, TopK
@@ -31,7 +31,7 @@ from paceline.protocols.openai.forms import (
     ToolChoice,
     tools_grammar,
 )
-from paceline.protocols.wire import log_unknown, refuse_unsupported, validated
+from paceline.protocols.wire import StrictModel, refuse_unsupported
 
 CHAT = "/v1/chat/completions"
 COMPLETIONS = "/v1/completions"
@@ -119,23 +119,19 @@ class ChatMessage(TypedDict):
     tool_call_id: NotRequired[str]
 
 
-class StreamOptions(BaseModel):
-    model_config = ConfigDict(strict=True)
-
+class StreamOptions(StrictModel):
     include_usage: bool | None = Field(False, description="End with a chunk that holds `usage`.")
     continuous_usage_stats: bool | None = Field(
         False, description="With `include_usage`, put the usage so far in every chunk."
     )
 
 
-class GenerationRequest(BaseModel, ABC):
+class GenerationRequest(StrictModel, ABC):
     """What the two routes share.
 
     A `SkipValidation` field is declared for the API reference. `SamplingParams` or `Prompts` checks
     it, so that HTTP and Python accept the same values and give the same errors.
     """
-
-    model_config = ConfigDict(strict=True)
 
     ID_PREFIX: ClassVar[str]
     OTHER_ROUTE: ClassVar[str]
@@ -174,9 +170,7 @@ class GenerationRequest(BaseModel, ABC):
         for key in given.keys() & _OF_ONE_ROUTE.keys() - cls.model_fields.keys():
             if given.pop(key) not in _OF_ONE_ROUTE[key]:
                 raise InvalidRequest(f"{key} is supported only by {cls.OTHER_ROUTE}", key)
-        request = validated(cls, given)
-        log_unknown(given.keys() - cls.model_fields.keys() - _UNSUPPORTED.keys() - _WITHOUT_EFFECT)
-        return request
+        return cls.validated(given, also_known={*_UNSUPPORTED, *_WITHOUT_EFFECT})
 
     @property
     def background(self) -> bool:

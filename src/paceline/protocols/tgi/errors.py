@@ -1,16 +1,11 @@
 """Errors in TGI's shape. Its clients choose the exception to raise by `error_type`."""
 
-from paceline.errors import Aborted, InvalidRequest, Overloaded, PacelineError, Unavailable
+from paceline.errors import PacelineError
+from paceline.protocols.openai import errors as openai_errors
 from paceline.protocols.tgi.shapes import TgiError
 
-# The first match counts.
-_STATUSES: tuple[tuple[type[PacelineError], int], ...] = (
-    (InvalidRequest, 422),
-    (Overloaded, 429),
-    (Aborted, 499),
-    (Unavailable, 503),
-    (PacelineError, 424),
-)
+# TGI's own statuses, in place of those for a bad request and for a failed step.
+_STATUSES = {400: 422, 404: 422, 500: 424}
 _TYPES = {
     401: "unauthorized",
     403: "forbidden",
@@ -29,7 +24,8 @@ _OPENINGS = {
 
 def describe(error: PacelineError) -> tuple[int, TgiError]:
     """The status and the body that tell a client of `error`."""
-    status = next(status for kind, status in _STATUSES if isinstance(error, kind))
+    usual, _ = openai_errors.describe(error)
+    status = _STATUSES.get(usual, usual)
     return status, error_reply(status, str(error))
 
 

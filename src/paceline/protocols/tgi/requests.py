@@ -4,7 +4,7 @@ import contextlib
 import secrets
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, Field
 from pydantic_core import from_json
 
 from paceline.constraints import UINT64_MAX, at_most
@@ -19,10 +19,10 @@ from paceline.engine.inputs.params import MAX_STOPS, Choices, MaxTokens, Samplin
 from paceline.engine.inputs.submission import Submission
 from paceline.errors import InvalidRequest
 from paceline.protocols.wire import (
+    StrictModel,
     log_unknown,
     read_object,
     refuse_unsupported,
-    validated,
     without_nulls,
 )
 
@@ -57,10 +57,8 @@ class GrammarChoice(BaseModel):
         return json_grammar(schema, _GRAMMAR)
 
 
-class Parameters(BaseModel):
+class Parameters(StrictModel):
     """The bounds here are TGI's own, which are narrower than those of the other routes."""
-
-    model_config = ConfigDict(strict=True)
 
     max_new_tokens: MaxTokens | None = Field(
         None, description="Cut to what is left of the context, which is also the default."
@@ -116,10 +114,8 @@ class Parameters(BaseModel):
         )
 
 
-class GenerateRequest(BaseModel):
+class GenerateRequest(StrictModel):
     """A text to continue, with no chat template."""
-
-    model_config = ConfigDict(strict=True)
 
     inputs: str = Field(min_length=1, examples=["Once upon a time"])
     parameters: Parameters = Field(
@@ -135,9 +131,8 @@ class GenerateRequest(BaseModel):
         given = read_object(body)
         if isinstance(keys := given.get("parameters", {}), dict) and keys:
             keys = given["parameters"] = without_nulls(keys)
-        request = validated(cls, given)
+        request = cls.validated(given)
         refuse_unsupported(keys, _UNSUPPORTED)
-        log_unknown(given.keys() - cls.model_fields.keys())
         log_unknown(keys.keys() - Parameters.model_fields.keys() - _UNSUPPORTED.keys())
         return request
 

@@ -5,7 +5,7 @@ import sys
 import zlib
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from typing import Protocol
+from typing import Any
 
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
@@ -25,15 +25,7 @@ MAX_FRAMES = 64  # empty ones add no bytes, but each takes time
 _decompression_worker = ThreadPoolExecutor(1, "paceline-unpack")
 
 
-class _Decompressor(Protocol):
-    @property
-    def eof(self) -> bool: ...
-    @property
-    def unused_data(self) -> bytes: ...
-    def decompress(self, data: bytes, max_length: int, /) -> bytes: ...
-
-
-_DECOMPRESSORS: dict[str, Callable[[], _Decompressor]] = {
+_DECOMPRESSORS: dict[str, Callable[[], Any]] = {
     "zstd": zstd.ZstdDecompressor,
     "gzip": lambda: zlib.decompressobj(16 + zlib.MAX_WBITS),
     "deflate": zlib.decompressobj,

@@ -13,8 +13,8 @@ from starlette.types import Receive, Scope, Send
 
 from paceline.engine.outputs import Delta, Ending, Event
 from paceline.errors import Aborted
+from paceline.protocols.openai.shapes import RequestTiming
 from paceline.protocols.wire import to_json_in_slices
-from paceline.records import Timing
 from paceline.server.http.request_log import note_ending
 from paceline.server.relay import Inbox, Relay
 
@@ -37,10 +37,14 @@ def json_response(
     )
 
 
-def server_timing(timing: Timing) -> dict[str, str]:
+def timed_response(document: Mapping[str, Any], headers: Mapping[str, str]) -> Response:
+    return json_response(document, headers={**headers, **server_timing(document["timing"])})
+
+
+def server_timing(timing: RequestTiming) -> dict[str, str]:
     """The header. Its total less its inference is the time not spent in a step."""
-    inference_ms = timing.prefill_ms + timing.decode_ms
-    parts = {"queue": timing.queue_ms, "inference": inference_ms, "total": timing.total_ms}
+    inference_ms = timing["prefill_ms"] + timing["decode_ms"]
+    parts = {"queue": timing["queue_ms"], "inference": inference_ms, "total": timing["total_ms"]}
     return {"Server-Timing": ", ".join(f"{name};dur={ms:.3f}" for name, ms in parts.items())}
 
 

@@ -3,8 +3,6 @@
 import asyncio
 import reprlib
 from collections.abc import AsyncGenerator, Callable
-from functools import partial
-from typing import Any
 
 from fastapi import APIRouter, Request, Response
 from fastapi.responses import FileResponse
@@ -40,119 +38,98 @@ _UPLOAD_SCHEMA = {
         "purpose": {"type": "string", "enum": ["batch"]},
     },
 }
+_UPLOAD = {"requestBody": {"content": {"multipart/form-data": {"schema": _UPLOAD_SCHEMA}}}}
 
 
-class BatchRoutes:
-    """Making one resumes whatever batches the data directory holds."""
+def batch_routes(engine: Engine) -> APIRouter:
+    """This also resumes whatever batches the data directory holds."""
+    warn_of_unowned(engine.settings.data_dir, engine.settings.api_key)
+    store = KeyStore(engine.settings.data_dir, engine.settings.api_key)
+    batches, uploads = Batches(engine, store), asyncio.Semaphore(MAX_UPLOADS)
+    batches.wake()
+    router = APIRouter(prefix="/v1")
 
-    def __init__(self, engine: Engine) -> None:
-        warn_of_unowned(engine.settings.data_dir, engine.settings.api_key)
-        self._store = KeyStore(engine.settings.data_dir, engine.settings.api_key)
-        self._batches = Batches(engine, self._store)
-        self._uploads = 0
-        self._batches.wake()
-
-    def router(self) -> APIRouter:
-        form = {"requestBody": {"content": {"multipart/form-data": {"schema": _UPLOAD_SCHEMA}}}}
-        file, batch = documented(shapes.FileObject), documented(shapes.Batch)
-        router = APIRouter(prefix="/v1")
-        router.post("/files", **file, openapi_extra=form)(self.upload_file)
-        router.get("/files", **documented(shapes.FileList))(self.list_files)
-        router.get("/files/{file_id}", **file)(self.get_file)
-        router.get("/files/{file_id}/content", response_class=FileResponse)(self.download_file)
-        router.delete("/files/{file_id}", **documented(shapes.FileDeleted))(self.delete_file)
-        router.post("/batches", **documented(shapes.Batch, shapes.BatchRequest))(self.create_batch)
-        router.get("/batches", **documented(shapes.BatchList))(self.list_batches)
-        router.get("/batches/{batch_id}", **batch)(self.get_batch)
-        router.post("/batches/{batch_id}/cancel", **batch)(self.cancel_batch)
-        return router
-
-    async def upload_file(self, request: Request) -> Response:
-        """Store a file of requests, one on each line."""
-        if self._uploads >= MAX_UPLOADS:
-            raise Overloaded(f"{MAX_UPLOADS} uploads are already under way; try again shortly")
-        self._uploads += 1
+    async def respond(work: Callable[..., object], *arguments: object) -> Response:
+        """The work is done off the event loop, since it waits for the disk."""
         try:
+            done = await asyncio.to_thread(work, *arguments)
+        except NotFound as error:
+            return json_response(error_reply(404, str(error), code="not_found"), 404)
+        except DiskTrouble as error:
+            return json_response(error_reply(507, str(error), code="storage"), 507)
+        # A batch may be ready: a new one, one that was short of disk, or one whose server died.
+        batches.wake()
+        return done if isinstance(done, Response) else json_response(done)
+
+    @router.post("/files", **documented(shapes.FileObject), openapi_extra=_UPLOAD)
+    async def upload_file(request: Request) -> Response:
+        """Store a file of requests, one on each line."""
+        if uploads.locked():
+            raise Overloaded(f"{MAX_UPLOADS} uploads are already under way; try again shortly")
+        async with uploads:
             form = await _read_form(request)
             try:
                 file = _file_of(form)
                 name = (file.filename or "")[:MAX_NAME_CHARACTERS]
-                return await self._do(lambda: self._store.add_file(file.file, file.size or 0, name))
+                return await respond(store.add_file, file.file, file.size or 0, name)
             finally:
                 await form.close()
-        finally:
-            self._uploads -= 1
 
+    @router.get("/files", **documented(shapes.FileList))
     async def list_files(
-        self, after: str = "", limit: str = "10000", order: str = "desc", purpose: str = ""
+        after: str = "", limit: str = "10000", order: str = "desc", purpose: str = ""
     ) -> Response:
         """List uploaded files and batches' outputs."""
         if order not in ("asc", "desc"):
             raise InvalidRequest(f"order must be asc or desc; got {reprlib.repr(order)}", "order")
-        how = after, _limit(limit, MAX_LISTED_FILES), order == "desc", purpose
-        return await self._do(partial(self._store.page, "files", *how))
+        count = _limit(limit, MAX_LISTED_FILES)
+        return await respond(store.page, "files", after, count, order == "desc", purpose)
 
-    async def get_file(self, file_id: str) -> Response:
+    @router.get("/files/{file_id}", **documented(shapes.FileObject))
+    async def get_file(file_id: str) -> Response:
         """Describe a file."""
-        return await self._do(partial(self._store.file, file_id))
+        return await respond(store.file, file_id)
 
-    async def download_file(self, file_id: str) -> Response:
+    @router.get("/files/{file_id}/content", response_class=FileResponse)
+    async def download_file(file_id: str) -> Response:
         """Send a file's contents."""
+        return await respond(_contents, store, file_id)
 
-        def contents() -> Response:
-            name, path = self._store.file(file_id)["filename"], self._store.file_path(file_id)
-            if not path.is_file():
-                raise NotFound(f"the contents of {file_id} are gone from the data directory")
-            headers = {"X-Content-Type-Options": "nosniff"}  # an upload is never a page
-            return FileResponse(path, 200, headers, "application/octet-stream", filename=name)
-
-        return await self._do(contents)
-
-    async def delete_file(self, file_id: str) -> Response:
+    @router.delete("/files/{file_id}", **documented(shapes.FileDeleted))
+    async def delete_file(file_id: str) -> Response:
         """Delete a file that no unfinished batch needs."""
+        return await respond(store.delete_file, file_id)
 
-        def delete() -> shapes.FileDeleted:
-            self._store.delete_file(file_id)
-            return {"id": file_id, "object": "file", "deleted": True}
-
-        return await self._do(delete)
-
-    async def create_batch(self, request: Request) -> Response:
+    @router.post("/batches", **documented(shapes.Batch, shapes.BatchRequest))
+    async def create_batch(request: Request) -> Response:
         """Run a file's requests as background work. The batch outlives a restart."""
         body = await read_body(request)
-        return await self._do(lambda: self._batches.create(shapes.BatchRequest.parse(body)))
+        return await respond(lambda: batches.create(shapes.BatchRequest.parse(body)))
 
-    async def list_batches(self, after: str = "", limit: str = "20") -> Response:
+    @router.get("/batches", **documented(shapes.BatchList))
+    async def list_batches(after: str = "", limit: str = "20") -> Response:
         """List batches, newest first."""
-        how = after, _limit(limit, MAX_LISTED_BATCHES), True, None
-        return await self._do(partial(self._store.page, "batches", *how))
+        return await respond(store.page, "batches", after, _limit(limit, MAX_LISTED_BATCHES))
 
-    async def get_batch(self, batch_id: str) -> Response:
+    @router.get("/batches/{batch_id}", **documented(shapes.Batch))
+    async def get_batch(batch_id: str) -> Response:
         """Say how far a batch has got."""
-        return await self._do(partial(self._store.batch, batch_id))
+        return await respond(store.batch, batch_id)
 
-    async def cancel_batch(self, batch_id: str) -> Response:
+    @router.post("/batches/{batch_id}/cancel", **documented(shapes.Batch))
+    async def cancel_batch(batch_id: str) -> Response:
         """Stop a batch. The rows that are done become its output."""
-        return await self._do(partial(self._batches.cancel, batch_id))
+        return await respond(batches.cancel, batch_id)
 
-    async def _do(self, work: Callable[[], Any]) -> Response:
-        """Off the event loop, since it waits for the disk.
+    return router
 
-        Any request may be the moment to start a batch: a new one, one that was short of disk
-        space, or one whose own server has died.
-        """
 
-        def answer() -> Response:
-            try:
-                done = work()
-            except NotFound as error:
-                return json_response(error_reply(404, str(error), code="not_found"), 404)
-            except DiskTrouble as error:
-                return json_response(error_reply(507, str(error), code="storage"), 507)
-            self._batches.wake()
-            return done if isinstance(done, Response) else json_response(done)
-
-        return await asyncio.to_thread(answer)
+def _contents(store: KeyStore, file_id: str) -> Response:
+    name, path = store.file(file_id)["filename"], store.file_path(file_id)
+    if not path.is_file():
+        raise NotFound(f"the contents of {file_id} are gone from the data directory")
+    headers = {"X-Content-Type-Options": "nosniff"}  # an upload is never a page
+    return FileResponse(path, 200, headers, "application/octet-stream", filename=name)
 
 
 def _limit(given: str, most: int) -> int:

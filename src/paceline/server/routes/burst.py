@@ -12,7 +12,8 @@ from fastapi import APIRouter, Request, Response
 from paceline.engine.engine import Engine
 from paceline.engine.outputs import Completion, Ending
 from paceline.errors import PacelineError
-from paceline.protocols.openai.endpoints import COMPLETIONS, translate
+from paceline.protocols.openai.endpoints import translate
+from paceline.protocols.openai.requests import COMPLETIONS
 from paceline.server.http.responses import json_response, wait_for_ending
 from paceline.server.relay import Relay
 

@@ -27,25 +27,22 @@ class Health(TypedDict):
     engine: Runtime
 
 
-class HealthRoutes:
-    def __init__(self, engine: Engine) -> None:
-        self._engine = engine
-        self._report = Health(
-            status="ready",
-            model=engine.settings.served_model_name or engine.model.name,
-            model_files=engine.model.identity.file_hashes,
-            fingerprint=engine.model.identity.fingerprint,
-            engine=Runtime(runtime="paceline", version=version("paceline"), device=engine.device),
-        )
+def health_routes(engine: Engine) -> APIRouter:
+    router = APIRouter()
+    report = Health(
+        status="ready",
+        model=engine.settings.served_model_name or engine.model.name,
+        model_files=engine.model.identity.file_hashes,
+        fingerprint=engine.model.identity.fingerprint,
+        engine=Runtime(runtime="paceline", version=version("paceline"), device=engine.device),
+    )
 
-    def router(self) -> APIRouter:
-        router = APIRouter()
-        router.get("/health", **documented(Health))(self.health)
-        router.head("/health", include_in_schema=False)(self.health)
-        return router
-
-    async def health(self, request: Request) -> Response:
+    @router.head("/health", include_in_schema=False)
+    @router.get("/health", **documented(Health))
+    async def health(request: Request) -> Response:
         """200 if requests are being served, however busy the server is; otherwise 503."""
-        if trouble := self._engine.trouble():
+        if trouble := engine.trouble():
             return error_response(request.scope, Unavailable(trouble))
-        return json_response(self._report)
+        return json_response(report)
+
+    return router

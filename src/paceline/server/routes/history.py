@@ -2,7 +2,6 @@
 
 import asyncio
 import time
-from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict
 
@@ -22,9 +21,6 @@ def history_routes(engine: Engine) -> APIRouter:
     # One thread: however many ask, the sums stay off the event loop and take one core at most.
     worker = ThreadPoolExecutor(1, "paceline-history")
 
-    async def in_turn(work: Callable[[], Response]) -> Response:
-        return await asyncio.get_running_loop().run_in_executor(worker, work)
-
     @router.get("/run")
     async def run(last: str | None = None, steps: str | None = None) -> Response:
         """The recent past as a run file, with no text.
@@ -41,7 +37,7 @@ def history_routes(engine: Engine) -> APIRouter:
             cost = {"Server-Timing": f"cpu;dur={1000 * (time.thread_time() - began):.3f}"}
             return Response(text, headers=cost, media_type="application/json")
 
-        return await in_turn(write)
+        return await asyncio.wrap_future(worker.submit(write))
 
     @router.get("/requests/{id:path}")
     async def request(id: str) -> Response:
@@ -62,6 +58,6 @@ def history_routes(engine: Engine) -> APIRouter:
                 }
             )
 
-        return await in_turn(tell)
+        return await asyncio.wrap_future(worker.submit(tell))
 
     return router

@@ -7,13 +7,12 @@ from fastapi import APIRouter, Request, Response
 
 from paceline.engine.engine import Engine
 from paceline.engine.inputs.params import MAX_CHOICES, MAX_STOPS
-from paceline.engine.inputs.submission import Submission
 from paceline.engine.outputs import Completion
 from paceline.protocols.openai.requests import MAX_CHOICES_OF_A_LIST
+from paceline.protocols.openai.shapes import RequestTiming
 from paceline.protocols.tgi.replies import TgiReply
 from paceline.protocols.tgi.requests import GenerateRequest
 from paceline.protocols.tgi.shapes import Generation, GenerationEvent, Info, TgiError
-from paceline.records import Timing
 from paceline.server.flow import Exchange, Flow
 from paceline.server.http.responses import json_response, server_timing
 from paceline.server.relay import Relay
@@ -62,27 +61,27 @@ def _exchange(engine: Engine, request: Request, body: bytes, received: float) ->
 
     def whole(completion: Completion) -> Response:
         document, answer = reply.whole(completion)
-        measured = _measures(submission, len(answer.tokens), Timing(**document["timing"]))
+        measured = _measures(len(submission.prompt), len(answer.tokens), document["timing"])
         return json_response([document] if at_root else document, headers=headers | measured)
 
     return Exchange(submission, whole, reply.event, headers)
 
 
-def _measures(submission: Submission, generated_tokens: int, timing: Timing) -> dict[str, str]:
+def _measures(prompt_tokens: int, generated_tokens: int, timing: RequestTiming) -> dict[str, str]:
     """TGI's headers. Its inference runs from the first step to the last, pauses included."""
-    inference_ms = timing.prefill_ms + timing.decode_ms + timing.paused_ms
+    inference_ms = timing["prefill_ms"] + timing["decode_ms"] + timing["paused_ms"]
     whole_numbers = {
-        "X-Total-Time": timing.total_ms,
-        "X-Validation-Time": timing.other_ms,
-        "X-Queue-Time": timing.queue_ms,
+        "X-Total-Time": timing["total_ms"],
+        "X-Validation-Time": timing["other_ms"],
+        "X-Queue-Time": timing["queue_ms"],
         "X-Inference-Time": inference_ms,
         "X-Time-Per-Token": inference_ms / generated_tokens,
-        "X-Prompt-Tokens": len(submission.prompt),
+        "X-Prompt-Tokens": prompt_tokens,
         "X-Generated-Tokens": generated_tokens,
     }
     return {
         **{name: str(int(value)) for name, value in whole_numbers.items()},
-        "X-Compute-Time": f"{timing.total_ms / 1000:.6f}",
+        "X-Compute-Time": f"{timing['total_ms'] / 1000:.6f}",
         **server_timing(timing),
     }
 
