@@ -9,12 +9,7 @@ from functools import cache
 from numbers import Real
 from typing import Annotated, Any
 
-from pydantic import (
-    BeforeValidator,
-    Field,
-    TypeAdapter,
-    ValidationError,
-)
+from pydantic import BeforeValidator, Field, TypeAdapter, ValidationError
 from pydantic_core import PydanticCustomError, PydanticKnownError
 
 from paceline.errors import InvalidRequest, PacelineError

@@ -19,33 +19,17 @@ from paceline.config import DEFAULT_QUEUE_LIMIT, SCHEDULING_OPTIONS, SchedulerCo
 from paceline.errors import PacelineError
 
 if TYPE_CHECKING:
-    from paceline.constraints import Count, CountOrZero, PositiveDuration
-    from paceline.setting_types import (
-        CacheTokens,
-        ContextTokens,
-        Device,
-        Folder,
-        LogFormat,
-        Origins,
-        Policy,
-        Port,
-        Preset,
-        Quantization,
-        Ratio,
-        RayAddress,
-        Switch,
-        Text,
-        Workers,
-    )
+    from paceline import constraints
+    from paceline import setting_types as types
 
 
 @cache
 def _field_types() -> dict[str, Any]:
-    from paceline import constraints, setting_types
+    from paceline import constraints
+    from paceline import setting_types as types
 
-    return get_type_hints(
-        Settings, localns=vars(constraints) | vars(setting_types), include_extras=True
-    )
+    modules = {"constraints": constraints, "types": types}
+    return get_type_hints(Settings, localns=modules, include_extras=True)
 
 
 @dataclass(frozen=True, slots=True)
@@ -87,98 +71,98 @@ class Settings:
     A value may also be the text that its option takes, such as `ttft="500ms"`.
     """
 
-    host: Text = _option(
+    host: types.Text = _option(
         "ADDRESS", "Address to listen on. Default 127.0.0.1.", "--hostname", default="127.0.0.1"
     )
-    port: Port = _option("PORT", "Port to listen on. Default 8000.", default=8000)
-    api_key: Text | None = _option(
+    port: types.Port = _option("PORT", "Port to listen on. Default 8000.", default=8000)
+    api_key: types.Text | None = _option(
         "KEY", "Bearer key for every route but /health, /metrics and the page.", repr=False
     )
-    cors_allow_origin: Origins | None = _option(
+    cors_allow_origin: types.Origins | None = _option(
         "ORIGIN...", "Let web pages from this origin call the server. Default: none."
     )
-    log_format: LogFormat = _option(
+    log_format: types.LogFormat = _option(
         "text|json", "How log lines look. Default text.", default="text"
     )
-    request_log: Switch = _option(None, "Log no line for each request.", default=True)
-    data_dir: Folder | None = _option(
+    request_log: types.Switch = _option(None, "Log no line for each request.", default=True)
+    data_dir: types.Folder | None = _option(
         "FOLDER",
         "Where /v1/files and /v1/batches keep their files and jobs; made on first use. "
         "Default ~/.local/share/paceline.",
     )
-    served_model_name: Text | None = _option(
+    served_model_name: types.Text | None = _option(
         "NAME", "The one model name to answer to. Default: any name is served.", "--name"
     )
-    device: Device = _option(
+    device: types.Device = _option(
         "auto|cpu|cuda",
         "Where the model runs. Default auto: a GPU if one can be used.",
         default="auto",
     )
-    threads: Workers | None = _option(
+    threads: types.Workers | None = _option(
         "N", "Compute threads. Default: the CPUs granted to this process."
     )
-    quantization: Quantization | None = _option(
+    quantization: types.Quantization | None = _option(
         "int8|none",
         "How weights are stored; none computes in float32. Default int8. "
         "A GPU takes only none, and computes in bfloat16.",
     )
-    max_num_seqs: Count | None = _option(
+    max_num_seqs: constraints.Count | None = _option(
         "N", "Seats: sequences that run at once. Default 64; 256 on a GPU.", "--max-batch-size"
     )
-    kv_cache_tokens: CacheTokens | None = _option(
+    kv_cache_tokens: types.CacheTokens | None = _option(
         "N",
         "Size of the KV cache, in tokens. Default: at most a quarter of the memory granted; "
         "most of a GPU's free memory; unbounded in simulation.",
         "--max-batch-total-tokens",
     )
-    max_num_batched_tokens: Count | None = _option(
+    max_num_batched_tokens: constraints.Count | None = _option(
         "N",
         "Step budget: tokens computed in one step. Default 384; 3072 on a GPU.",
         "--batch-tokens",
         "--max-batch-prefill-tokens",
     )
-    max_model_len: ContextTokens | None = _option(
+    max_model_len: types.ContextTokens | None = _option(
         "N",
         "Longest prompt plus answer, in tokens; never more than the cache holds. "
         "Default: the model's context; unbounded in simulation.",
         "--max-total-tokens",
         "--ctx",
     )
-    max_concurrent_requests: Count | None = _option(
+    max_concurrent_requests: constraints.Count | None = _option(
         "N",
         "Requests running plus queued; the next gets 429. Default 512; unbounded in simulation.",
     )
-    policy: Policy | None = _option(
+    policy: types.Policy | None = _option(
         "POLICY",
         "How batches are formed: deadline, continuous, waiting-ratio or static. Default deadline.",
     )
-    ttft: PositiveDuration | None = _option(
+    ttft: constraints.PositiveDuration | None = _option(
         "DURATION", "Target for the first token, such as 1s or 500ms. Default 1s."
     )
-    gap: PositiveDuration | None = _option(
+    gap: constraints.PositiveDuration | None = _option(
         "DURATION", "Target for the time between tokens. Default 100ms."
     )
-    waiting_served_ratio: Ratio | None = _option(
+    waiting_served_ratio: types.Ratio | None = _option(
         "RATIO",
         "Pause streams to admit once waiting >= RATIO x running. Selects waiting-ratio. "
         "Default 0.3.",
     )
-    max_waiting_tokens: CountOrZero | None = _option(
+    max_waiting_tokens: constraints.CountOrZero | None = _option(
         "N",
         "Admit after this many decode steps whatever the ratio. Selects waiting-ratio. Default 20.",
     )
-    preset: Preset | None = _option(
+    preset: types.Preset | None = _option(
         "chat|offline", "Defaults for people who are waiting, or for the least total time."
     )
-    prefix_cache: Switch = _option(
+    prefix_cache: types.Switch = _option(
         None, "Compute every prompt afresh, even if its start was seen.", default=True
     )
-    replicas: Workers | None = _option(
+    replicas: types.Workers | None = _option(
         "N",
         "Copies of the model, each a process on Ray with its share of the cores, or a GPU. "
         "The other settings are for each. Default: one process, without Ray.",
     )
-    ray_address: RayAddress | None = _option(
+    ray_address: types.RayAddress | None = _option(
         "HOST:PORT|auto",
         "The Ray cluster to run the replicas on. Default: a Ray of their own, on this machine.",
     )

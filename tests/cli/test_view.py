@@ -35,7 +35,7 @@ def test_a_servers_past_comes_with_its_steps(paceline, server):
         ("missing.json -o out.html", "missing.json"),
         ("-o out.html", "-o needs a run file"),
         ("run.json -o run.json", "must not replace a run; name it run.html"),
-        ("run.json -o nowhere/out.html", "a folder that exists"),
+        ("run.json -o nowhere/out.html", "there is no folder nowhere"),
         ("run.json -o out.html --port 0", "give only one"),
         ("--port x", "--port must be a whole number"),
     ],

@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from paceline.cli.options import with_settings
+from paceline.cli.options import option, with_settings
 from paceline.config import SCHEDULING_OPTIONS
 from paceline.engine import DEFAULT_MODEL
 from paceline.settings import Settings
@@ -24,10 +24,7 @@ def batch(
         Path,
         typer.Argument(metavar="IN", help="JSON Lines: OpenAI's Batch lines, or request bodies."),
     ],
-    output: Annotated[
-        Path,
-        typer.Option("--output", "-o", metavar="OUT", help="The results, a line for each row."),
-    ],
+    output: Annotated[Path, option("OUT", "The results, a line for each row.", "--output", "-o")],
     model: ModelOption = DEFAULT_MODEL,
     *,
     settings: Settings,

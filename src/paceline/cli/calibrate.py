@@ -7,9 +7,8 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from paceline.cli.options import with_settings
+from paceline.cli.options import option, with_settings
 from paceline.engine import DEFAULT_MODEL
-from paceline.errors import PacelineError
 from paceline.settings import Settings
 
 if TYPE_CHECKING:
@@ -34,8 +33,7 @@ def calibrate(
         str, typer.Argument(metavar="[MODEL]", help="A Hugging Face id, or a folder.")
     ] = DEFAULT_MODEL,
     output: Annotated[
-        Path | None,
-        typer.Option("--output", "-o", metavar="PROFILE", help="Also write the profile here."),
+        Path | None, option("PROFILE", "Also write the profile here.", "--output", "-o")
     ] = None,
     *,
     settings: Settings,
@@ -46,14 +44,14 @@ def calibrate(
 
     from paceline.capacity.calibration import steps as calibration
     from paceline.capacity.calibration.rehearsal import REHEARSAL_SECONDS, Rehearsal
+    from paceline.capacity.reports.output import check_output
     from paceline.engine import sizing
     from paceline.engine.starting_cost import profile_key
     from paceline.models import load_model
     from paceline.telemetry.profile import saved_path
 
-    if output and (output.is_dir() or not output.parent.is_dir()):
-        problem = "it is a folder" if output.is_dir() else f"there is no folder {output.parent}"
-        raise PacelineError(f"cannot write {output}: {problem}")
+    if output:
+        check_output(output)
     loaded = load_model(model)
     config, runner = sizing.open_fitted(loaded, settings)
     console = Console(stderr=True)
@@ -83,8 +81,6 @@ def calibrate(
     if output:
         profile.save(output)
         print(f"Wrote {output}, for --cost.")
-    with contextlib.suppress(OSError):  # saving reports it
-        saved.parent.mkdir(parents=True, exist_ok=True)
     profile.save(saved)
     print(f"Saved as this machine's profile, which serve and simulate now start from: {saved}")
 

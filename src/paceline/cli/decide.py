@@ -8,10 +8,11 @@ from typing import Annotated
 import typer
 
 from paceline.cli.batch import JOB_OPTIONS, ModelOption
-from paceline.cli.options import with_settings
+from paceline.cli.options import Value, Values, option, with_settings
 from paceline.settings import Settings
 
 DEFAULT_JUDGE = "HuggingFaceTB/SmolLM2-1.7B-Instruct"  # smaller ones do little better than chance
+_OUTPUT_HELP = "Where the answers go; the same command then resumes. Default: standard output."
 
 
 @with_settings(*JOB_OPTIONS)
@@ -20,26 +21,14 @@ def decide(
         Path,
         typer.Argument(metavar="FILE", help="One JSON request, JSON Lines of them, or a CSV."),
     ],
-    output: Annotated[
-        Path | None,
-        typer.Option(
-            "--output",
-            "-o",
-            metavar="OUT",
-            help="Where the answers go; the same command then resumes. Default: standard output.",
-        ),
-    ] = None,
+    output: Annotated[Path | None, option("OUT", _OUTPUT_HELP, "--output", "-o")] = None,
     model: ModelOption = DEFAULT_JUDGE,
-    column: Annotated[
-        str | None, typer.Option(metavar="NAME", help="The CSV's column of texts.")
-    ] = None,
+    column: Annotated[Value, option("NAME", "The CSV's column of texts.")] = None,
     question: Annotated[
-        list[str] | None,
-        typer.Option(metavar="[NAME=]TEXT", help="A yes/no question about each text. Repeatable."),
+        Values, option("[NAME=]TEXT", "A yes/no question about each text. Repeatable.")
     ] = None,
     truth: Annotated[
-        list[str] | None,
-        typer.Option(metavar="NAME", help="The CSV's column of true answers, for each question."),
+        Values, option("NAME", "The CSV's column of true answers, for each question.")
     ] = None,
     *,
     settings: Settings,

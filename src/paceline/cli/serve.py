@@ -9,7 +9,7 @@ from typing import Annotated
 
 import typer
 
-from paceline.cli.options import with_settings
+from paceline.cli.options import Value, option, with_settings
 from paceline.engine import DEFAULT_MODEL
 from paceline.errors import PacelineError
 from paceline.server.http.logs import server_log
@@ -24,9 +24,7 @@ _log = logging.getLogger(__name__)
 @with_settings()
 def serve(
     model: Annotated[str | None, typer.Argument(metavar="MODEL", help=_MODEL_HELP)] = None,
-    model_id: Annotated[
-        str | None, typer.Option("--model-id", metavar="MODEL", help="TGI's way to give MODEL.")
-    ] = None,
+    model_id: Annotated[Value, option("MODEL", "TGI's way to give MODEL.", "--model-id")] = None,
     *,
     settings: Settings,
 ) -> None:

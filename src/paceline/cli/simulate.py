@@ -10,6 +10,8 @@ from paceline.cli.options import Values, option, with_settings
 from paceline.cli.traffic import Cost, with_traffic
 from paceline.config import SCHEDULING_OPTIONS
 
+_OUTPUT_HELP = "Write the run file; several get their values added to the name."
+
 
 @with_settings(*SCHEDULING_OPTIONS, "replicas")
 @with_traffic()
@@ -20,15 +22,7 @@ def simulate(
     noise: Annotated[
         Values, option("SHARE", "Vary each step's time by up to, say, 15%, unseen by the policy.")
     ] = None,
-    output: Annotated[
-        Path | None,
-        option(
-            "RUN.json",
-            "Write the run file; several get their values added to the name.",
-            "--output",
-            "-o",
-        ),
-    ] = None,
+    output: Annotated[Path | None, option("RUN.json", _OUTPUT_HELP, "--output", "-o")] = None,
     steps: Annotated[
         bool, typer.Option("--steps", help="List the steps, and keep them in the run file.")
     ] = False,
@@ -39,17 +33,12 @@ def simulate(
     Give a WORKLOAD file, or describe traffic with --rate or --clients. An option with several
     values, such as --policy static,continuous or --max-num-seqs 1,3, compares them side by side.
     """
-    from paceline.capacity.reports.output import (
-        check_output,
-        output_paths,
-        progress_bar,
-        save_and_print,
-    )
+    from paceline.capacity.reports.output import check_output, progress_bar, save_and_print
     from paceline.capacity.reports.report import report
     from paceline.capacity.studies.sweep import Sweep
 
     sweep = Sweep(traffic, noise, typed, cost)
-    paths = output_paths(output, sweep.varied) if output else []
+    paths = sweep.output_paths(output) if output else []
     for path in [output, *paths] if output else []:
         check_output(path, sweep.source.file)
     with progress_bar() as stage:

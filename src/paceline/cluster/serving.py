@@ -59,12 +59,9 @@ def application(args: Mapping[str, Any]) -> serve.Application:
         raise PacelineError("api_key in args is empty; set it to the key, or remove its line")
     model = str(given.pop("model", DEFAULT_MODEL))
     settings = Settings.from_env(**given).for_server()
-    settings = replace(
-        settings,
-        device="cuda" if settings.device == "cuda" else "cpu",
-        threads=settings.threads or 1,
-    )
-    share = Share(1, settings, per_machine=max(granted_cpus() // (settings.threads or 1), 1))
+    threads, on_gpu = settings.threads or 1, settings.device == "cuda"
+    settings = replace(settings, device="cuda" if on_gpu else "cpu", threads=threads)
+    share = Share(1, settings, per_machine=max(granted_cpus() // threads, 1))
     front: serve.Deployment = serve.deployment(
         serve.ingress()(_Ingress),
         name="Front",

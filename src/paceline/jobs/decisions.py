@@ -39,13 +39,11 @@ class DecisionJob:
         if column and questions and not is_json:
             self.table = TextTable(path, column, questions, truths)
             self.source = Source(path, self.table.rows, self.table.recipe)
+        elif (column or questions or truths) and is_json:
+            rule = "--column, --question and --truth are for CSV"
+            raise PacelineError(f"{path} is JSON, whose rows hold their own questions; {rule}")
         elif column or questions or truths:
-            raise PacelineError(
-                f"{path} is JSON, whose rows hold their own questions; --column, --question and "
-                "--truth are for CSV"
-                if is_json
-                else "a table needs both --column and --question"
-            )
+            raise PacelineError("a table needs both --column and --question")
         else:
             self.source = _requests(path, is_json)
             is_list = opening == "[" or path.suffix.lower() in (".jsonl", ".ndjson")
@@ -110,12 +108,9 @@ def _requests(path: Path, is_json: bool) -> Source:
     try:
         return Source(path, partial(request_rows, path, DECISIONS))
     except PacelineError as error:
-        hint = (
-            ""
-            if is_json or not path.stat().st_size
-            else "; a CSV of texts needs --column and --question"
-        )
-        raise PacelineError(f"{error}{hint}") from None
+        if is_json or not path.stat().st_size:
+            raise
+        raise PacelineError(f"{error}; a CSV of texts needs --column and --question") from None
 
 
 def _line(result: Result) -> bytes:

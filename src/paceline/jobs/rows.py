@@ -7,10 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from paceline.errors import InvalidRequest
+from paceline.protocols.openai.requests import CHAT, COMPLETIONS
+from paceline.protocols.wire import without_nulls
 from paceline.textfiles import UNICODE, JsonRecord, json_records, open_text
 
-CHAT = "/v1/chat/completions"
-COMPLETIONS = "/v1/completions"
 DECISIONS = "/v1/systemone"
 URLS = (CHAT, COMPLETIONS, DECISIONS)
 
@@ -64,7 +64,7 @@ def request_rows(path: Path, only_url: str | None = None) -> Iterator[JobRow]:
 def _fill(row: JobRow, record: JsonRecord, only_url: str | None) -> None:
     if not isinstance(record.value, dict):
         raise InvalidRequest(f"expected a JSON object, found {reprlib.repr(record.value)}")
-    given = {key: value for key, value in record.value.items() if value is not None}
+    given = without_nulls(record.value)
     row.id = _id(given.pop("custom_id", given.pop("id", ""))) or row.id
     row.problem = record.problem
     expected = given.pop("expected", None)

@@ -279,12 +279,9 @@ def _get(db: sqlite3.Connection, table: Table, given_id: str) -> Any:
 
 def _copy_rows(source: sqlite3.Connection, target: sqlite3.Connection, table: Table) -> set[str]:
     """Gives the ids of the rows that `target` did not have."""
-    return {
-        row[0]
-        for row in source.execute(f"SELECT * FROM {table}")
-        for places in [", ".join("?" * len(row))]
-        if target.execute(f"INSERT OR IGNORE INTO {table} VALUES ({places})", row).rowcount
-    }
+    rows = source.execute(f"SELECT * FROM {table}")
+    insert = f"INSERT OR IGNORE INTO {table} VALUES ({', '.join('?' * len(rows.description))})"
+    return {row[0] for row in rows if target.execute(insert, row).rowcount}
 
 
 def _insert_file(

@@ -7,6 +7,7 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
 from pathlib import Path
+from types import SimpleNamespace
 
 from paceline.errors import InvalidRequest, PacelineError
 from paceline.jobs.rows import DECISIONS, MAX_ROW_CHARACTERS, JobRow, Result, default_id
@@ -75,7 +76,8 @@ class TextTable:
 
     def answered(self, results: Iterable[Result], any_failed: bool) -> Iterator[bytes]:
         """The table's lines. `results` are in the order of its rows."""
-        writer = csv.writer(_Echo(), delimiter=self._delimiter, lineterminator="\n")
+        echo = SimpleNamespace(write=str)  # with this for a file, `writerow` returns its line
+        writer = csv.writer(echo, delimiter=self._delimiter, lineterminator="\n")
 
         def line(cells: list[str], error: str) -> bytes:
             cells = [*cells, error] if any_failed else cells
@@ -141,13 +143,6 @@ class TextTable:
                 cells = [*cells[: width - 1], self._delimiter.join(cells[width - 1 :])]
             problem = problem or encoding_problem(record.text, self._encoding)
             yield record._replace(cells=(cells + [""] * width)[:width], problem=problem)
-
-
-class _Echo:
-    """Makes `csv.writer` return each line."""
-
-    def write(self, text: str) -> str:
-        return text
 
 
 def _questions(given: Sequence[str]) -> dict[str, dict[str, str]]:

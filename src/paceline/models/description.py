@@ -142,15 +142,9 @@ def _rope_frequencies(config: Mapping[str, Any], head_dim: int) -> tuple[float, 
 def _stretched(frequencies: NDArray[np.float32], rope: Mapping[str, Any]) -> NDArray[np.float32]:
     """Llama 3's longer context: a frequency that turned only a little within the original context
     is slowed by `factor`, one that turned often is kept, and those between are blended."""
-    factor, few_turns, many_turns, original_context = (
-        _positive(rope, key, default=None)
-        for key in (
-            "factor",
-            "low_freq_factor",
-            "high_freq_factor",
-            "original_max_position_embeddings",
-        )
-    )
+    factor = _positive(rope, "factor")
+    few_turns, many_turns = _positive(rope, "low_freq_factor"), _positive(rope, "high_freq_factor")
+    original_context = _positive(rope, "original_max_position_embeddings")
     if many_turns <= few_turns:
         raise PacelineError("high_freq_factor must be greater than low_freq_factor")
     turns = original_context / (2 * np.pi / frequencies)
@@ -180,7 +174,7 @@ def _count(config: Mapping[str, Any], key: str, default: int | None = None) -> i
     return int(value)
 
 
-def _positive(config: Mapping[str, Any], key: str, default: float | None) -> float:
+def _positive(config: Mapping[str, Any], key: str, default: float | None = None) -> float:
     value = default if config.get(key) is None else config[key]
     if value is None:
         raise PacelineError(f"{key} is missing")

@@ -32,13 +32,12 @@ def comparison(runs: Sequence[Run], names: Sequence[str]) -> str:
     rows += [[each.label, *_cells(each)] for each in compared.figures]
     verdicts = {c.verdict for each in compared.figures for c in each.changes if c}
     notes = [f"Changes are against {names[0]}."]
-    notes += ["~ marks a difference within the noise."] * ("noise" in verdicts)
-    notes += [f"? marks one that under {FEWEST_REQUESTS} requests cannot settle."] * (
-        "too_few" in verdicts
-    )
-    notes += ["The runs had different requests, which may explain a difference."] * (
-        not compared.same_requests
-    )
+    if "noise" in verdicts:
+        notes.append("~ marks a difference within the noise.")
+    if "too_few" in verdicts:
+        notes.append(f"? marks one that under {FEWEST_REQUESTS} requests cannot settle.")
+    if not compared.same_requests:
+        notes.append("The runs had different requests, which may explain a difference.")
     diagnoses = [
         f"{name}: {run.summary.diagnosis.text}"
         for name, run in zip(names, runs, strict=True)

@@ -2,19 +2,16 @@
 
 import shlex
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
 
 from paceline.capacity.analysis.knee import describe, fewest_samples
 from paceline.capacity.reports.report import littles_law, preamble
 from paceline.capacity.reports.text import Cells, count, paragraph, sentence, table
+from paceline.capacity.simulation.planner import Plan
 from paceline.settings import OPTIONS, Settings
+from paceline.telemetry.profile import Profile
 from paceline.telemetry.run import Knee, KneeStep, Run
 from paceline.telemetry.summary import judged
 from paceline.telemetry.words import figure, percent, seconds, target
-
-if TYPE_CHECKING:
-    from paceline.capacity.simulation.planner import Plan
-    from paceline.telemetry.profile import Profile
 
 _SEARCHED = ("policy", "max_num_seqs", "max_num_batched_tokens", "kv_cache_tokens")
 _TIMES = {"ttft": "TTFT", "gap": "Worst gap", "latency": "Latency"}
@@ -24,7 +21,7 @@ def knee_report(run: Run) -> str:
     return "\n\n".join([_heading(run), *_knee_parts(run)])
 
 
-def plan_report(plan: "Plan", profile: "Profile") -> str:
+def plan_report(plan: Plan, profile: Profile) -> str:
     best = plan.best
     rows: list[Cells] = [["Best for each policy", "Seats", "Step budget", "Requests a second"]]
     tried = {**plan.by_policy, f"unchanged ({plan.as_it_is.settings['policy']})": plan.as_it_is}
@@ -72,15 +69,10 @@ def _knee_parts(run: Run) -> Iterator[str]:
 
 
 def _baseline(step: KneeStep, knee: Knee) -> str:
-    rows: list[Cells] = [
-        [f"One at a time ({step.requests})", "p50", f"p{knee.budget.percentile:g}"]
-    ]
-    rows += [
-        [label, *map(seconds, times)]
-        for name, label in _TIMES.items()
-        if (times := getattr(step, name))
-    ]
-    return table(rows)
+    heading = [f"One at a time ({step.requests})", "p50", f"p{knee.budget.percentile:g}"]
+    times = {label: getattr(step, name) for name, label in _TIMES.items()}
+    rows = [[label, *map(seconds, pair)] for label, pair in times.items() if pair]
+    return table([heading, *rows])
 
 
 def _step_table(knee: Knee) -> str:

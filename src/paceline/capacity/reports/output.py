@@ -1,9 +1,8 @@
 """Where a study's progress and results go: the terminal, and run files."""
 
 import contextlib
-import re
 import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 
 from rich.console import Console
@@ -16,17 +15,10 @@ from paceline.telemetry.run import Run
 def check_output(path: Path, workload_file: Path | None = None) -> None:
     """Called before a long run, so that a typing mistake does not cost its result."""
     if path.is_dir() or not path.parent.is_dir():
-        raise PacelineError(f"cannot write {path}: it must name a file in a folder that exists")
+        problem = "it is a folder" if path.is_dir() else f"there is no folder {path.parent}"
+        raise PacelineError(f"cannot write {path}: {problem}")
     if workload_file and workload_file.resolve() == path.resolve():
         raise PacelineError(f"{workload_file} is the workload; write the run to another file")
-
-
-def output_paths(output: Path, varied: Mapping[str, Sequence[str]]) -> list[Path]:
-    """A file for each run, named after its values of the options that vary."""
-    tails = [
-        re.sub(r"[^\w.+]+", "-", "-".join(each)) for each in zip(*varied.values(), strict=True)
-    ]
-    return [output.parent / f"{output.stem}-{tail}{output.suffix}" for tail in tails] or [output]
 
 
 def save_and_print(files: Mapping[Path, Run], report: str) -> None:

@@ -51,26 +51,21 @@ _FAILURES = {
 def report(runs: Sequence[Run], varied: Mapping[str, Cells], budget: Budget | None = None) -> str:
     """`varied` gives each option that had several values, with its value in each of the runs."""
     headings = [[flag, *values] for flag, values in varied.items()]
-    titles = [
-        " ".join(f"{flag} {values[index]}" for flag, values in varied.items())
-        for index in range(len(runs))
-    ]
+    options = [[f"{flag} {value}" for value in values] for flag, values in varied.items()]
+    leads = [f"With {' '.join(own)}: " for own in zip(*options, strict=True)] or [""] * len(runs)
     parts = [preamble(runs)]
     parts += _compared(runs, headings) if len(runs) > 1 else _alone(runs[0].summary)
-    for run, title in zip(runs, titles, strict=True):
-        lead = f"With {title}: " if title else ""
-        findings = _findings(run, alone=len(runs) == 1)
-        parts += [paragraph(lead + text) for text in findings]
-    for run, title in zip(runs, titles, strict=True):
-        details = (
-            [_request_table(run.requests)] if len(run.requests) <= MOST_REQUESTS_LISTED else []
-        )
+    for run, lead in zip(runs, leads, strict=True):
+        parts += [paragraph(lead + text) for text in _findings(run, alone=len(runs) == 1)]
+    for run, lead in zip(runs, leads, strict=True):
+        is_short = len(run.requests) <= MOST_REQUESTS_LISTED
+        details = [_request_table(run.requests)] if is_short else []
         details += [_step_table(run.steps)] if run.steps else []
-        parts += [f"With {title}:", *details] if title and details else details
-    for run, title in zip(runs, titles, strict=True):
+        parts += [lead.rstrip(), *details] if lead and details else details
+    for run, lead in zip(runs, leads, strict=True):
         parts += [paragraph(_verdict(run, budget))] if budget else []
         if diagnosis := run.summary.diagnosis:
-            parts.append(sentence("Diagnosis", f"With {title}: " * bool(title) + diagnosis.text))
+            parts.append(sentence("Diagnosis", lead + diagnosis.text))
     return "\n\n".join(parts)
 
 
@@ -262,16 +257,12 @@ def _findings(run: Run, alone: bool) -> Iterator[str]:
     summary = run.summary
     for tier, [service] in _tiers([summary]).items():
         if service.overloaded:
-            yield (
-                f"{f'Tier {tier} is overloaded' if tier else 'Overloaded'}: "
-                f"{figure(service.arrival_rate or 0)} requests arrive a second and "
-                f"{figure(service.requests_per_second)} finish. "
-                + (
-                    "The queue limit turns the rest away."
-                    if "queue_full" in service.failures
-                    else "The queue grows without limit, so there is no steady latency."
-                )
-            )
+            who = f"Tier {tier} is overloaded" if tier else "Overloaded"
+            rates = f"{figure(service.arrival_rate or 0)} requests arrive a second"
+            effect = "The queue grows without limit, so there is no steady latency."
+            if "queue_full" in service.failures:
+                effect = "The queue limit turns the rest away."
+            yield f"{who}: {rates} and {figure(service.requests_per_second)} finish. {effect}"
     if alone and (law := littles_law(summary)):
         yield law
     cut = sum(
@@ -307,9 +298,8 @@ def _step_table(steps: Sequence[StepRecord]) -> str:
         numbered = list(group)
         (first, start), (last, end) = numbered[0], numbered[-1]
         if len(rows) > MOST_STEP_LINES:
-            return (
-                f"{table(rows, left=(0, 3, 4))}\nSteps from {first:,} on are in the run file (-o)."
-            )
+            rest = f"\nSteps from {first:,} on are in the run file (-o)."
+            return table(rows, left=(0, 3, 4)) + rest
         number = f"{first}-{last}" if last > first else str(first)
         rows.append([number, seconds(start.start), seconds(end.end), batch, finished])
     return table(rows, left=(0, 3, 4))

@@ -1,6 +1,8 @@
 """`simulate`: one experiment for each combination of the options' values."""
 
+import re
 from collections.abc import Callable
+from pathlib import Path
 
 from paceline.capacity.simulation.experiment import Experiment
 from paceline.capacity.studies.options import TrafficOptions, Typed, combinations
@@ -36,6 +38,13 @@ class Sweep:
             Experiment.of(requests, profile, **others)
             for requests, others in map(self.source.split, grid)
         ]
+
+    def output_paths(self, output: Path) -> list[Path]:
+        """A file for each run, named after its values of the options that vary."""
+        by_run = zip(*self.varied.values(), strict=True)
+        tails = [re.sub(r"[^\w.+]+", "-", "-".join(values)) for values in by_run]
+        names = [f"{output.stem}-{tail}{output.suffix}" for tail in tails] or [output.name]
+        return [output.parent / name for name in names]
 
     def run(
         self, keep_steps: bool, stage: Callable[[str, int], Callable[[int], object]]

@@ -7,6 +7,7 @@ from typing import Any
 from paceline import textfiles
 from paceline.capacity.workloads import tables
 from paceline.errors import PacelineError
+from paceline.textfiles import column_key
 
 _KEYS = ("prompt", "messages", "turns", "text", "question", "instruction", "content", "body")
 
@@ -35,8 +36,8 @@ def _is_list_of_texts(value: Any) -> bool:
 def _of_table(source: str, text: str) -> list[str]:
     """A header is known by two of its names, so the others on the prompt column's line count."""
     for line in text.split("\n"):
-        names = [name for name in re.split(r"[,;\t|]", line) if tables.column_key(name)]
-        keys = set(map(tables.column_key, names))
+        names = [name for name in re.split(r"[,;\t|]", line) if column_key(name)]
+        keys = set(map(column_key, names))
         if column := next((key for key in _KEYS if key in keys), None):
             if len(keys) == 1:
                 text, names = text.replace(line, f"{column},unused", 1), [column, "unused"]
@@ -55,7 +56,7 @@ def _of_json(source: str, place: str, value: Any) -> str:
     if isinstance(value, list):
         return "\n\n".join(_of_json(source, place, item) for item in value)
     if isinstance(value, dict):
-        cells = {tables.column_key(name): cell for name, cell in value.items() if cell is not None}
+        cells = {column_key(name): cell for name, cell in value.items() if cell is not None}
         if key := next((key for key in _KEYS if key in cells), None):
             return _of_json(source, place, cells[key])
     raise PacelineError(f"{source}, {place}: expected a prompt, found {value!r:.60}")

@@ -11,8 +11,7 @@ from functools import cached_property
 from typing import Any
 
 from paceline.errors import PacelineError
-from paceline.textfiles import column_key as column_key
-from paceline.textfiles import csv_records, find_header
+from paceline.textfiles import column_key, csv_records, find_header
 
 _NUMBER_BY_DECIMAL_MARK = {
     mark: re.compile(
@@ -32,8 +31,8 @@ class Table:
     columns: dict[str, str] = field(default_factory=dict)
     rows: list["TableRow"] = field(default_factory=list)
 
-    def has(self, *names: str) -> bool:
-        return all(column_key(name) in self.columns for name in names)
+    def has(self, name: str) -> bool:
+        return column_key(name) in self.columns
 
     @cached_property
     def decimal_mark(self) -> str | None:
@@ -136,7 +135,13 @@ def table_of_objects(source: str, objects: Iterable[tuple[str, Any]]) -> Table:
 def table_of_csv(source: str, text: str, known: Collection[str]) -> Table:
     """A table from delimited text, whose header is the first line with two of the `known` names."""
     known_keys = {column_key(name) for name in known}
-    skipped, delimiter = _find_header(source, text, known_keys)
+    header = find_header(io.StringIO(text), known_keys, least=2)
+    if header is None:
+        first = text.strip().partition("\n")[0]
+        found = f"it starts with {first!r:.80}" if first else "it is empty"
+        example = "arrival,prompt_tokens,output_tokens"
+        raise PacelineError(f"{source} has no header such as {example}; {found}")
+    skipped, delimiter = header
     lines = _csv_lines(source, text, delimiter, skipped)
     header_line, names = next(lines)
     keys = [column_key(name) for name in names]
@@ -154,17 +159,6 @@ def table_of_csv(source: str, text: str, known: Collection[str]) -> Table:
         if cells != names:  # files joined end to end repeat their header
             table.rows.append(TableRow(table, f"line {line}", dict(zip(keys, cells, strict=False))))
     return table
-
-
-def _find_header(source: str, text: str, known_keys: set[str]) -> tuple[int, str]:
-    """How many lines lie above the header, and the delimiter."""
-    if header := find_header(io.StringIO(text), known_keys, least=2):
-        return header
-    first = text.strip().partition("\n")[0]
-    found = f"it starts with {first!r:.80}" if first else "it is empty"
-    raise PacelineError(
-        f"{source} has no header such as arrival,prompt_tokens,output_tokens; {found}"
-    )
 
 
 def _csv_lines(

@@ -79,11 +79,6 @@ def generate(traffic: Traffic, seed: int) -> Workload:
         arrivals = pauses
         name = f"closed loop, clients {traffic.clients}, think time {mean_pause:g}s"
     name += ", real prompts" if traffic.prompts else f", {traffic.prompt_tokens} tokens in"
-    name += (
-        f", questions {traffic.questions}"
-        if traffic.questions
-        else f", {traffic.output_tokens} out"
-    )
     calls = [
         Call(
             id=str(number),
@@ -94,7 +89,10 @@ def generate(traffic: Traffic, seed: int) -> Workload:
         )
         for number, arrival in enumerate(arrivals, 1)
     ]
-    if traffic.questions:
+    if not traffic.questions:
+        name += f", {traffic.output_tokens} out"
+    else:
+        name += f", questions {traffic.questions}"
         questions = (QUESTION_TOKENS,) * traffic.questions
         calls = [replace(c, questions=questions, output_tokens=1, max_tokens=1) for c in calls]
     if traffic.prompts:

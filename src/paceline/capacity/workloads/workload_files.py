@@ -15,6 +15,7 @@ from paceline.capacity.workloads.workload import MOST_QUESTIONS, QUESTION_TOKENS
 from paceline.errors import PacelineError
 from paceline.records import BLOCK_TOKENS
 from paceline.telemetry.run import Prefix, RequestRecord, Run, ServiceTier, is_run, run_of_document
+from paceline.textfiles import column_key
 
 BYTES_PER_TOKEN = 4
 """Stands in for a tokenizer. English prose comes close to it."""
@@ -111,9 +112,9 @@ def _blocks(text: bytes) -> list[tuple[Hashable, int]]:
 
 def _tier(row: TableRow) -> ServiceTier:
     name = row.text("service_tier") or "default"
-    if tables.column_key(name) not in _TIERS:
+    if column_key(name) not in _TIERS:
         raise row.error("service_tier", f"expected default or flex, found {name!r:.60}")
-    return _TIERS[tables.column_key(name)]
+    return _TIERS[column_key(name)]
 
 
 def _traced(row: TableRow, arrival: float, prompt_column: str, output_column: str) -> Call:
@@ -267,11 +268,10 @@ def _recognise(table: Table) -> _Format:
 
     form = min(_FORMATS, key=lambda form: len(missing(form)))
     if missing(form):
+        hint = "; a file of prompts alone goes to --prompts" if table.has("prompt") else ""
         raise PacelineError(
             f"{table.source} has no column {' or '.join(missing(form))}: it needs "
-            f"{', '.join(form.required)}, and has {list(table.columns.values())!r:.200}"
-            + "; a file of prompts alone goes to --prompts"
-            * table.has("prompt")
+            f"{', '.join(form.required)}, and has {list(table.columns.values())!r:.200}{hint}"
         )
     return form
 
@@ -282,7 +282,7 @@ def _with_ids(calls: list[Call], rows: list[TableRow]) -> list[Call]:
     for call, row in zip(calls, rows, strict=True):
         if call.id and places.setdefault(call.id, row.place) != row.place:
             raise row.error("id", f"{call.id!r} is already the id of {places[call.id]}")
-    if len(calls) > 1 and tables.column_key(calls[-1].id) in ("total", "totals", "sum"):
+    if len(calls) > 1 and column_key(calls[-1].id) in ("total", "totals", "sum"):
         raise rows[-1].error("id", "this looks like a row of totals; remove it, or change its id")
 
     def unused(name: str) -> str:
@@ -296,7 +296,7 @@ def _with_ids(calls: list[Call], rows: list[TableRow]) -> list[Call]:
 
 def _notes(table: Table, form: _Format) -> list[str]:
     notes = []
-    known = {tables.column_key(name) for name in form.required + form.optional}
+    known = {column_key(name) for name in form.required + form.optional}
     if ignored := [name for key, name in table.columns.items() if key not in known]:
         notes.append(f"Ignored columns: {', '.join(map(repr, ignored))}.")
     if form is _OWN and any(row.get("prompt_tokens") is None for row in table.rows):

@@ -93,11 +93,8 @@ def cluster_share(settings: Settings, nodes: Sequence[Mapping[str, float]]) -> S
     )
     threads = settings.threads or (1 if device == "cuda" else next(fitting, 1))
     if (placed := sum(replicas_by_node(threads))) < replicas:
-        _log.warning(
-            "The cluster has room for %d of the %d replicas; the rest wait for more.",
-            placed,
-            replicas,
-        )
+        notice = "The cluster has room for %d of the %d replicas; the rest wait for more."
+        _log.warning(notice, placed, replicas)
     per_machine = min(max(replicas_by_node(threads)) or replicas, replicas)
     return Share(replicas, replace(settings, device=device, threads=threads), per_machine)
 

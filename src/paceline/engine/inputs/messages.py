@@ -114,11 +114,8 @@ def _call(call: object, where: str) -> dict[str, Any]:
         raise InvalidRequest(f"{where} has arguments that are not JSON: {error}", where) from None
     assert isinstance(call, Mapping)
     named = {"id": call["id"]} if isinstance(call.get("id"), str) else {}
-    return {
-        **named,
-        "type": "function",
-        "function": {"name": function["name"], "arguments": arguments},
-    }
+    parsed = {"name": function["name"], "arguments": arguments}
+    return {**named, "type": "function", "function": parsed}
 
 
 def _json(value: object) -> str:

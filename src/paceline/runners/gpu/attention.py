@@ -87,11 +87,8 @@ class Attention:
     ) -> None:
         """Fill the rows of `attended` that a task covers. A task of no tokens is padding."""
         model, columns = self._model, self._columns
-        rows = (
-            _PREFILL_ROWS
-            if has_prefill
-            else max(_MIN_DOT_SIZE, triton.next_power_of_2(self._group))
-        )
+        decode_rows = max(_MIN_DOT_SIZE, triton.next_power_of_2(self._group))
+        rows = _PREFILL_ROWS if has_prefill else decode_rows
         _paged_attention[(len(tasks) // TASK_FIELDS * model.kv_heads,)](
             queries, cache, tables, tasks, attended, self._sums, self._scales,
             model.head_dim**-0.5 * math.log2(math.e), model.kv_heads, self._group, model.head_dim,

@@ -115,9 +115,8 @@ class Comparisons:
         likely = torch.linspace(0, vocab_size - 1, 8).long().tolist()
         logits = torch.full([vocab_size], -90.0)
         logits[likely] = torch.tensor([1.0, 3.5, 2.0, 4.0, 0.5, 3.0, 2.5, 1.5])
-        mask = np.packbits(
-            np.isin(np.arange(vocab_size), likely[1::2]), bitorder="little"
-        ).tobytes()
+        allowed = np.isin(np.arange(vocab_size), likely[1::2])
+        mask = np.packbits(allowed, bitorder="little").tobytes()
         hot = Draw(temperature=3.0, seed=1)
         draws = [  # without any one of these settings, its row would pick another token
             hot, replace(hot, top_k=3), replace(hot, top_p=0.4), replace(hot, min_p=0.7),
@@ -128,11 +127,8 @@ class Comparisons:
         rows.append(replace(rows[0], sequence_id=len(rows), allowed=mask))
         records = self._device.upload(DrawWriter(vocab_size, len(rows)).write(rows))
         picked = sample(self._upload(logits.repeat(len(rows), 1)), records)
-        return (
-            "sampling",
-            self._download(picked),
-            torch.tensor([_pick(logits, row) for row in rows]),
-        )
+        expected = torch.tensor([_pick(logits, row) for row in rows])
+        return "sampling", self._download(picked), expected
 
     def _readouts(self) -> Iterator[Comparison]:
         """Small whole numbers give logits that are exact in bfloat16."""
