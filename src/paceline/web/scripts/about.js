@@ -1,6 +1,6 @@
 // What a run is and what it found, in words and tables.
 
-import { card, h, note, table } from "./dom.js";
+import { card, factTable, h, note, table } from "./dom.js";
 import { count, figure, flag, percent, round, seconds } from "./words.js";
 
 const SOURCES = { simulated: "Simulated", bench: "Measured by bench", live: "Measured live" };
@@ -82,16 +82,7 @@ export function settingsCard(run) {
     h("code", {}, name),
     setting(value),
   ]);
-  return card(
-    "Settings",
-    h(
-      ".columns.wrapping",
-      {},
-      options.length ? table(null, options) : note("This server did not tell its settings."),
-      table(
-        null,
-        facts.filter(([, value]) => value),
-      ),
-    ),
-  );
+  const untold = note("This server did not tell its settings.");
+  const given = options.length ? table(null, options) : untold;
+  return card("Settings", h(".columns.wrapping", {}, given, factTable(facts)));
 }

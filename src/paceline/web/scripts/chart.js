@@ -10,16 +10,15 @@ const theme = (name) => getComputedStyle(document.documentElement).getPropertyVa
 const rem = () => parseFloat(getComputedStyle(document.documentElement).fontSize);
 const font = (scale = 1) => `${Math.round(0.75 * rem() * scale)}px ${theme("font")}`;
 
+const stroke = (n) =>
+  h(`span.stroke.dash-${n % DASHES.length}`, { style: { color: `var(--series-${n % COLOURS})` } });
+
 export class Chart {
   #holder = h(".plot", { role: "img" });
   #readout = h("p.note.line.readout", { "aria-hidden": "true" });
   #table = h("div");
-  #details = h(
-    "details",
-    { ontoggle: () => this.#tabulate() },
-    h("summary", {}, "As a table"),
-    this.#table,
-  );
+  #summary = h("summary", {}, "As a table");
+  #details = h("details", { ontoggle: () => this.#tabulate() }, this.#summary, this.#table);
   #plot = null;
   #data = [];
   #marks = [];
@@ -30,15 +29,9 @@ export class Chart {
    */
   constructor(title, { x, y, series, style = "lines" }) {
     Object.assign(this, { title, x, y, series, style });
-    const key = series.map((label, n) =>
-      h("li", {}, h(`span.stroke.colour-${n % COLOURS}.dash-${n % DASHES.length}`), label),
-    );
-    const caption = h(
-      "figcaption.split",
-      {},
-      h("h3", {}, title),
-      series.length > 1 && h("ul.legend", {}, key),
-    );
+    const key = series.map((label, n) => h("li", {}, stroke(n), label));
+    const legend = series.length > 1 && h("ul.legend", {}, key);
+    const caption = h("figcaption.split", {}, h("h3", {}, title), legend);
     this.element = h("figure", {}, caption, this.#holder, this.#readout, this.#details);
 
     const scheme = matchMedia("(prefers-color-scheme: dark)");
@@ -124,10 +117,8 @@ export class Chart {
   #read(index) {
     if (index == null || index >= this.#data[0].length) return fill(this.#readout, this.x.label);
     const [at, ...values] = this.#row(index);
-    fill(
-      this.#readout,
-      `${at}: ${values.map((text, n) => `${this.series[n]} ${text}`).join(", ")}`,
-    );
+    const named = values.map((text, n) => `${this.series[n]} ${text}`);
+    fill(this.#readout, `${at}: ${named.join(", ")}`);
   }
 
   #tabulate() {
@@ -135,13 +126,8 @@ export class Chart {
     const { length } = this.#data[0];
     const stride = Math.ceil(length / MOST_TABLE_ROWS);
     const indexes = [...Array(length).keys()].filter((n) => (length - 1 - n) % stride === 0);
-    fill(
-      this.#table,
-      table(
-        [this.x.label, ...this.series],
-        indexes.map((n) => this.#row(n)),
-      ),
-    );
+    const rows = indexes.map((n) => this.#row(n));
+    fill(this.#table, table([this.x.label, ...this.series], rows));
   }
 }
 

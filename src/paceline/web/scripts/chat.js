@@ -2,9 +2,9 @@
 
 import { button, card, fill, h, note } from "./dom.js";
 import { timingBar } from "./gauges.js";
-import { showRequest } from "./request.js";
+import { requestButton } from "./request.js";
 import { call } from "./server.js";
-import { plural, seconds, shortName } from "./words.js";
+import { plural, seconds } from "./words.js";
 
 const MOST_TOKENS = 256;
 
@@ -53,13 +53,8 @@ export function chat(watch) {
     messages = [];
     fill(log, hint());
   };
-  const element = card(
-    "Try the model",
-    log,
-    h("form.compose", { onsubmit }, input, send, button("Clear", clear)),
-  );
-  element.classList.add("chat");
-  return element;
+  const form = h("form.compose", { onsubmit }, input, send, button("Clear", clear));
+  return card("Try the model", log, form);
 }
 
 /** Streams an answer to `write`, and gives the last chunk, which has the usage and the timing. */
@@ -87,12 +82,11 @@ async function answer(messages, write, signal) {
 }
 
 function timing({ id, usage, timing }) {
-  const onclick = () => showRequest({ id }, { source: "live" });
   const [first, total] = [timing.ttft_ms, timing.total_ms].map((ms) => seconds(ms / 1000));
   return [
     timingBar(timing),
     note(
-      h("button.name", { type: "button", title: id, onclick }, shortName(id)),
+      requestButton({ id }, { source: "live" }),
       ` first token in ${first}, ${plural(usage.completion_tokens, "token")} in ${total}`,
     ),
   ];

@@ -31,6 +31,9 @@ export function card(title, ...children) {
 }
 
 export const note = (...text) => h("p.note", {}, text);
+export const stack = (...children) => h(".stack", {}, children);
+export const columns = (...children) => h(".columns", {}, children);
+export const tiles = (...children) => h(".tiles", {}, children);
 
 export function button(label, onclick, kind = "") {
   return h(`button${kind}`, { type: "button", onclick }, label);
@@ -42,13 +45,16 @@ export function table(headings, rows) {
     h("th", { scope: "row" }, first),
     rest.map((cell) => h("td", {}, cell)),
   ];
-  const head = headings?.map((text) => h("th", { scope: "col" }, text));
+  const names = headings?.map((text) => h("th", { scope: "col" }, text));
+  const head = headings && h("thead", {}, h("tr", {}, names));
   const body = rows.map((row) => h("tr", {}, cells(row)));
-  return h(
-    ".scroll",
-    {},
-    h("table", {}, head && h("thead", {}, h("tr", {}, head)), h("tbody", {}, body)),
-  );
+  return h(".scroll", {}, h("table", {}, head, h("tbody", {}, body)));
+}
+
+/** [label, value] pairs, less those with no value. */
+export function factTable(facts) {
+  const known = facts.filter(([, value]) => value);
+  return table(null, known);
 }
 
 let groups = 0;
@@ -66,12 +72,8 @@ export function choices(title, options, onChange) {
 }
 
 /** A drop-down list, with the same `options`. */
-export function menu(title, options, onChange) {
-  const select = h(
-    "select",
-    { "aria-label": title, onchange: () => onChange(options[select.selectedIndex][0]) },
-    options.map(([, label]) => h("option", {}, label)),
-  );
-  const set = (value) => (select.selectedIndex = options.findIndex(([each]) => each === value));
-  return { element: select, set };
+export function menu(title, options, chosen, onChange) {
+  const onchange = ({ target }) => onChange(options[target.selectedIndex][0]);
+  const items = options.map(([value, label]) => h("option", { selected: value === chosen }, label));
+  return h("select", { "aria-label": title, onchange }, items);
 }

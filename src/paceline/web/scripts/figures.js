@@ -11,12 +11,11 @@ const SERVED = { ...AMOUNT, label: "Requests served a second" };
 const TIMES = { ttft: "First token", gap: "Largest gap", latency: "Latency" };
 const SLICES = 200;
 
-const row = (charts) =>
-  h(
-    ".charts",
-    {},
-    charts.map((chart) => chart && chart.element),
-  );
+export function chartRow(charts) {
+  const elements = charts.filter(Boolean).map((chart) => chart.element);
+  return h(".charts", {}, elements);
+}
+
 const limit = (name, time) => (time ? [{ y: time, label: `${name} ${seconds(time, round)}` }] : []);
 
 export function kneeCard({ run: { knee }, findings }) {
@@ -32,15 +31,10 @@ export function kneeCard({ run: { knee }, findings }) {
   const measured = Object.keys(TIMES).filter((name) => steps.some((step) => step[name]));
   const charts = measured.map((name) => {
     const column = (n) => steps.map((step) => step[name]?.[n] ?? null);
-    return new Chart(TIMES[name], {
-      x: SERVED,
-      y: TIME,
-      series: [rank, "median"],
-      style: "both",
-    }).show(
-      [steps.map((step) => step.requests_per_second), column(1), column(0)],
-      [...mark, ...limit("budget", knee.budget[name])],
-    );
+    const options = { x: SERVED, y: TIME, series: [rank, "median"], style: "both" };
+    const data = [steps.map((step) => step.requests_per_second), column(1), column(0)];
+    const marks = [...mark, ...limit("budget", knee.budget[name])];
+    return new Chart(TIMES[name], options).show(data, marks);
   });
   const loads = knee.steps.map((step) => [
     figure(step.rate),
@@ -54,14 +48,11 @@ export function kneeCard({ run: { knee }, findings }) {
   ]);
   const times = measured.map((name) => `${TIMES[name]}, ${rank}`);
   const headings = ["Offered a second", "Served", "Sent", ...times, "Inside budget", "Verdict"];
+  const found = findings.map(([label, text]) => [h("dt", {}, label), h("dd", {}, text)]);
   return card(
     "Latency against throughput",
-    h(
-      "dl.findings",
-      {},
-      findings.map(([label, text]) => [h("dt", {}, label), h("dd", {}, text)]),
-    ),
-    row(charts),
+    h("dl.findings", {}, found),
+    chartRow(charts),
     loads.length > 0 && table(headings, loads),
   );
 }
@@ -76,18 +67,11 @@ export function pointsCard(shown) {
     if (!known.length) return null;
     const marks = known.map(({ name, summary, x }) => ({ x, y: summary[field].p90, label: name }));
     const target = field === "ttft" ? limit("target", shown[0].run.summary.ttft_target) : [];
-    const chart = new Chart(`${TIMES[field]}, p90`, {
-      x: SERVED,
-      y: TIME,
-      series: ["p90"],
-      style: "points",
-    });
-    return chart.show(
-      [marks.map((mark) => mark.x), marks.map((mark) => mark.y)],
-      [...marks, ...target],
-    );
+    const options = { x: SERVED, y: TIME, series: ["p90"], style: "points" };
+    const data = [marks.map((mark) => mark.x), marks.map((mark) => mark.y)];
+    return new Chart(`${TIMES[field]}, p90`, options).show(data, [...marks, ...target]);
   });
-  return card("Latency against throughput", row(charts));
+  return card("Latency against throughput", chartRow(charts));
 }
 
 export function distributionsCard(shown) {
@@ -101,7 +85,7 @@ export function distributionsCard(shown) {
     const marks = [...targets].flatMap((target) => limit("target", target));
     return new Chart(title, { x, y: TIME, series }).show([RANKS, ...columns], marks);
   });
-  return charts.some(Boolean) && card("Distributions", row(charts));
+  return charts.some(Boolean) && card("Distributions", chartRow(charts));
 }
 
 export function overTimeCard(run) {
@@ -114,16 +98,14 @@ export function overTimeCard(run) {
   const seen = run.steps?.some((step) => step.kv_tokens != null);
   const cache = run.settings.kv_cache_tokens;
   // A cache far above its use would flatten the line, and a live server forgets its oldest steps.
-  const marks =
-    cache && cache < 4 * Math.max(...memory)
-      ? [{ y: cache, label: `cache of ${count(cache)}` }]
-      : [];
+  const isNear = cache && cache < 4 * Math.max(...memory);
+  const marks = isNear ? [{ y: cache, label: `cache of ${count(cache)}` }] : [];
   const held = seen && memory.map((level, n) => (times[n] < run.steps[0].start ? null : level));
   const simulate = `simulate ${run.settings.replicas ? "one replica " : ""}with --steps`;
   const why = run.source === "simulated" ? simulate : "use the server's own GET /run";
   return card(
     "Over time",
-    row([
+    chartRow([
       chart("Requests", ["running", "waiting"], [running, waiting]),
       seen && chart("KV cache, in tokens", ["used"], [held], marks),
       chart("Output tokens a second", ["tokens"], [tokens]),

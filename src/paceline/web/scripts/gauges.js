@@ -5,29 +5,28 @@ import { count, percent, round, seconds } from "./words.js";
 
 const width = (share) => `${100 * Math.min(1, share || 0)}%`;
 
-export function tile(label, value, detail) {
-  return h(
-    ".tile",
-    { role: "group", "aria-label": label },
-    h("p.label", {}, label),
-    h("p.value", {}, h("b", {}, value)),
-    detail && note(detail),
-  );
+export const tile = (label, value, detail) => frame(label, value, null, detail && note(detail));
+
+/** The seats and the cache that were in use in a step. */
+export function occupancy({ running, kv_tokens }, settings) {
+  return [
+    meter("Seats", running, settings.max_num_seqs, "taken"),
+    meter("KV cache", kv_tokens, settings.kv_cache_tokens, "used"),
+  ];
 }
 
 /** Reads "5,600 of 8,000 used". A null `capacity` is unbounded. */
-export function meter(label, used, capacity, verb) {
+function meter(label, used, capacity, verb) {
   const limit = capacity ? ` of ${count(capacity)} ${verb}` : ` ${verb}, no limit`;
   const level = h(used >= 0.95 * capacity ? ".level.full" : ".level", {
     style: { width: width(capacity && used / capacity), minWidth: used && capacity ? "3px" : 0 },
   });
-  return h(
-    ".tile",
-    { role: "group", "aria-label": label },
-    h("p.label", {}, label),
-    h("p.value", {}, h("b", {}, count(used)), limit),
-    h(".track", {}, level),
-  );
+  return frame(label, count(used), limit, h(".track", {}, level));
+}
+
+function frame(label, value, unit, below) {
+  const reading = h("p.note.value", {}, h("b", {}, value), unit);
+  return h(".tile", { role: "group", "aria-label": label }, note(label), reading, below);
 }
 
 /** Where some time went. `parts` are [state, label, seconds]; unknown ones are left out. */

@@ -1,8 +1,8 @@
 // The picture of a batch: a row for each request, and a column for each step.
 
 import { fill, h } from "./dom.js";
-import { showRequest } from "./request.js";
-import { STATES, isWork, search } from "./timeline.js";
+import { requestButton } from "./request.js";
+import { STATES, isWork, search, statesOf } from "./timeline.js";
 import { FAILURES, count, moment, plural, round, seconds } from "./words.js";
 
 const MOST_ROWS = 160; // drawn at once, however long the run
@@ -11,13 +11,10 @@ const MOST_CELLS = 40; // with more steps than this, neighbours in one state are
 export const swatch = (state) => h(`span.swatch.${state}`, { "aria-hidden": "true" });
 
 export function legend(run) {
-  const states = Object.keys(STATES).filter(
-    (s) => s !== "held" || run.settings.policy === "static",
-  );
   return h(
     "ul.legend",
     {},
-    states.map((state) => h("li", {}, swatch(state), STATES[state].label)),
+    statesOf(run).map((state) => h("li", {}, swatch(state), STATES[state].label)),
     h("li", {}, h("span.event.preempted", {}, "✕"), "Preempted"),
     h("li", {}, h("span.event.finished", {}, "✓"), "Finished"),
   );
@@ -50,7 +47,7 @@ export class Lanes {
   }
 
   /** Fixes the height and the width of names, so that they stay the same whoever is in view. */
-  makeRoomFor(rows, letters) {
+  setSize(rows, letters) {
     this.element.style.setProperty("--letters", letters);
     this.element.style.setProperty("--rows", rows);
   }
@@ -67,11 +64,9 @@ export class Lanes {
     const present = timeline.rows.filter(
       (row) => row.first <= to && Math.max(row.first, row.last) >= from,
     );
-    this.#shown = busiest(present, view).map((row) => ({ row, status: h("span.status") }));
-    fill(
-      this.#rows,
-      this.#shown.map(({ row, status }) => drawRow(timeline.run, row, status, view)),
-    );
+    this.#shown = busiest(present, view).map((row) => ({ row, status: h("span.status.line") }));
+    const drawn = this.#shown.map(({ row, status }) => drawRow(timeline.run, row, status, view));
+    fill(this.#rows, drawn);
     fill(this.#ticks, ticks(view));
     const hidden = present.length - this.#shown.length;
     fill(this.#more, hidden > 0 && `and ${plural(hidden, "more request")}`);
@@ -106,9 +101,8 @@ const between = (left, right) => ({ left: `${100 * left}%`, width: `${100 * (rig
 function busiest(rows, { from, to }) {
   if (rows.length <= MOST_ROWS) return rows;
   const works = (row) => row.spans.some((s) => isWork(s.state) && s.from <= to && s.to >= from);
-  const kept = new Set(
-    [...rows.filter(works), ...rows.filter((r) => !works(r))].slice(0, MOST_ROWS),
-  );
+  const workersFirst = [...rows.filter(works), ...rows.filter((row) => !works(row))];
+  const kept = new Set(workersFirst.slice(0, MOST_ROWS));
   return rows.filter((row) => kept.has(row));
 }
 
@@ -122,15 +116,11 @@ function statusText(row, index) {
 
 function drawRow(run, row, status, view) {
   const { from, to, left, right } = view;
-  const { id, arrival } = row.request;
+  const { arrival } = row.request;
   const inView = (index) => index !== null && index >= from && index <= to;
   const spans = row.spans
     .filter((span) => span.from <= to && span.to >= from)
-    .map(({ state, ...span }) => ({
-      state,
-      from: Math.max(span.from, from),
-      to: Math.min(span.to, to),
-    }));
+    .map((span) => ({ ...span, from: Math.max(span.from, from), to: Math.min(span.to, to) }));
   const event = (kind, sign, at) =>
     h(`span.event.${kind}`, { style: { left: `${100 * at}%` } }, sign);
   // On the clock, a request also waits for the step that was running when it arrived.
@@ -143,9 +133,7 @@ function drawRow(run, row, status, view) {
     row.preemptedAt.filter(inView).map((index) => event("preempted", "✕", left(index))),
     inView(row.finishedAt) && event("finished", "✓", right(row.finishedAt)),
   );
-  const onclick = () => showRequest(row.request, run);
-  const name = h("button.name", { type: "button", title: id, "data-key": id, onclick }, row.name);
-  return h(".row", {}, name, lane, status);
+  return h(".row", {}, requestButton(row.request, run), lane, status);
 }
 
 function describe({ state, from, to }) {

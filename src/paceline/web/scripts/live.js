@@ -3,9 +3,9 @@
 import { diagnosis, sourceBadge } from "./about.js";
 import { Chart } from "./chart.js";
 import { chat } from "./chat.js";
-import { button, card, fill, h, note } from "./dom.js";
-import { AMOUNT } from "./figures.js";
-import { meter, queueAgainstInference, targets, tile } from "./gauges.js";
+import { button, card, columns, fill, h, note, stack, tiles } from "./dom.js";
+import { AMOUNT, chartRow } from "./figures.js";
+import { occupancy, queueAgainstInference, targets, tile } from "./gauges.js";
 import { Lanes, legend } from "./lanes.js";
 import { batchText } from "./narration.js";
 import { requestTable } from "./request.js";
@@ -18,6 +18,7 @@ const WINDOW_SECONDS = 60;
 const RATE_SECONDS = 5;
 const STEPS = 120;
 const ROWS = 12;
+const NOTHING_YET = "Nothing has run in the last minute. Send a burst to see batching.";
 // The least time between polls, and the share of a server's core that answering them may take.
 const USUAL = { leastMs: 1000, share: 0.005 };
 const WATCHING = { leastMs: 300, share: 0.05 }; // while the page's own reply or burst is running
@@ -25,19 +26,15 @@ const WATCHING = { leastMs: 300, share: 0.05 }; // while the page's own reply or
 export class Live {
   #title = h("header.title");
   #problem = h("p.problem", { role: "alert" });
-  #tiles = h(".tiles");
+  #tiles = tiles();
   #lanes = new Lanes();
-  #empty = h(
-    ".empty",
-    {},
-    note("Nothing has run in the last minute. Send a burst to see batching."),
-  );
+  #empty = h(".empty", {}, note(NOTHING_YET));
   #underLanes = h(".split");
   #burstNote = h("p.bad", { role: "status" });
   #burst = button("Send a burst", () => this.#sendBurst(), ".primary");
   #diagnosis = h("div");
-  #targets = h(".stack");
-  #time = h(".stack");
+  #targets = stack();
+  #time = stack();
   #requests = h("div");
   #watching = 0;
   #polling = false;
@@ -51,7 +48,7 @@ export class Live {
     this.queue = new Chart("Requests", { x, y: AMOUNT, series: ["running", "waiting"] });
     this.throughput.show([[], []]);
     this.queue.show([[], [], []]);
-    this.#lanes.makeRoomFor(ROWS, "chat-0000".length);
+    this.#lanes.setSize(ROWS, "chat-0000".length);
     const steps = h(
       "section.card",
       { "aria-label": "Recent steps" },
@@ -59,24 +56,16 @@ export class Live {
       h(".layers", {}, this.#lanes.element, this.#empty),
       this.#underLanes,
     );
-    this.element = h(
-      ".stack",
-      {},
+    const conversation = chat((reply) => this.#watch(reply));
+    this.element = stack(
       [this.#title, this.#problem, this.#tiles],
-      h(
-        ".columns.uneven",
-        {},
-        steps,
-        chat((reply) => this.#watch(reply)),
-      ),
+      h(".columns.uneven", {}, steps, conversation),
       this.#diagnosis,
-      h(
-        ".columns",
-        {},
+      columns(
         card("Against the targets", this.#targets),
         card("Queue against inference", this.#time),
       ),
-      card("Over time", h(".charts", {}, this.throughput.element, this.queue.element)),
+      card("Over time", chartRow([this.throughput, this.queue])),
       card("Latest requests", this.#requests),
     );
     document.addEventListener("visibilitychange", () => this.wake());
@@ -124,10 +113,7 @@ export class Live {
     fill(this.#burstNote);
     try {
       const { sent, errors } = await (await this.#watch(call("ui/burst", {}))).json();
-      fill(
-        this.#burstNote,
-        errors.length > 0 && `${errors.length} of ${sent} failed: ${errors[0]}`,
-      );
+      if (errors.length) fill(this.#burstNote, `${errors.length} of ${sent} failed: ${errors[0]}`);
     } catch (error) {
       fill(this.#burstNote, error.message);
     }
@@ -144,15 +130,11 @@ export class Live {
     const rate = slices.tokens.slice(-RATE_SECONDS).reduce((a, b) => a + b) / RATE_SECONDS;
     const step = open.length ? steps.at(-1) : null; // with nobody here, the last step is history
     const waiting = step?.waiting ?? open.length;
+    const why = waiting ? (LIMITS[step?.held_by] ?? "until the next step") : "nobody is waiting";
     fill(
       this.#tiles,
-      tile(
-        "Queue",
-        count(waiting),
-        waiting ? (LIMITS[step?.held_by] ?? "until the next step") : "nobody is waiting",
-      ),
-      meter("Seats", step?.running ?? 0, settings.max_num_seqs, "taken"),
-      meter("KV cache", step?.kv_tokens ?? 0, settings.kv_cache_tokens, "used"),
+      tile("Queue", count(waiting), why),
+      occupancy(step ?? { running: 0, kv_tokens: 0 }, settings),
       tile("Output tokens a second", figure(rate), `over the last ${RATE_SECONDS} s`),
     );
 
@@ -160,21 +142,15 @@ export class Live {
     const state = [steps.at(-1)?.end, steps.length, requests.length, open.length].join();
     if (state === this.#drawn || this.element.querySelector("button.name:active")) return;
     this.#drawn = state;
-    fill(
-      this.#title,
-      h("h1", {}, measurement.model),
-      sourceBadge(run),
-      note(`policy ${settings.policy}`),
-    );
+    const policy = note(`policy ${settings.policy}`);
+    fill(this.#title, h("h1", {}, measurement.model), sourceBadge(run), policy);
     const judged = requests.length ? `${count(requests.length)} ended in the last minute. ` : "";
     fill(this.#diagnosis, diagnosis(summary.diagnosis, judged));
     fill(this.#targets, targets(summary));
     fill(this.#time, queueAgainstInference(summary));
     const latest = [...requests, ...open].sort((a, b) => b.arrival - a.arrival).slice(0, ROWS);
-    fill(
-      this.#requests,
-      latest.length ? requestTable(latest, run) : note("None in the last minute."),
-    );
+    const listed = latest.length ? requestTable(latest, run) : note("None in the last minute.");
+    fill(this.#requests, listed);
     this.#drawSteps(run);
   }
 

@@ -1,6 +1,6 @@
 // The page's frame and its tabs. A saved report has only `report`; a served page has `served` too.
 
-import { button, fill, h, note } from "./dom.js";
+import { button, fill, h, note, stack } from "./dom.js";
 import { Live } from "./live.js";
 import { report } from "./report.js";
 import { call, connect } from "./server.js";
@@ -24,7 +24,7 @@ const tabs = [
 
 /** All that the server remembers, held still. */
 function replay() {
-  const element = h(".stack");
+  const element = stack();
   const wake = async () => {
     try {
       const run = await (await call("run")).json();
@@ -43,15 +43,10 @@ const main = h("main");
 const links = tabs.map(({ id, label }) => h("a", { href: `#${id}` }, label));
 const icon = h("img", { src: document.querySelector("link[rel=icon]").href, alt: "" });
 const replica = /\/replicas\/([^/]+)\/ui$/.exec(location.pathname)?.[1];
-document.body.append(
-  h(
-    "header.top",
-    {},
-    h("span.brand", {}, icon, "Paceline", replica && h("span.muted", {}, `replica ${replica}`)),
-    h("nav", { "aria-label": "Views" }, links),
-  ),
-  main,
-);
+const which = replica && h("span.muted", {}, `replica ${replica}`);
+const brand = h("span.brand", {}, icon, "Paceline", which);
+const nav = h("nav", { "aria-label": "Views" }, links);
+document.body.append(h("header.top", {}, brand, nav), main);
 
 function open() {
   const current = tabs.find(({ id }) => `#${id}` === location.hash) ?? tabs[0];

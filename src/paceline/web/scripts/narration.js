@@ -1,7 +1,7 @@
 // Says what happened in one step, and why. `now` is that step's snapshot.
 
 import { SAME_MOMENT } from "./timeline.js";
-import { LIMITS, count, list, plural } from "./words.js";
+import { LIMITS, count, listNames, plural } from "./words.js";
 
 const MOST_NAMED = 5;
 
@@ -43,29 +43,21 @@ export function narrate({ run, steps }, index, now) {
   };
   const why = whyHeld(step, run.settings);
   const byRatio = run.settings.policy === "waiting-ratio" && now.prefill.length;
+  const sitting = now.paused.filter((row) => !isOut(row));
+  const whySit = byRatio
+    ? "since this policy never mixes prefill with decode"
+    : "as the step is full";
+  const queued = now.paused.filter((row) => isOut(row) && !now.preempted.includes(row));
+  const lost = plural(tokens(now.recompute), "token");
   const sentences = [
     say(now.preempted, "is|are", "paused to make room, with all saved work dropped"),
     say(now.decode, "gets its|each get their", "next token"),
     now.prefill.length > 2
       ? say(now.prefill, "reads|read", `${plural(tokens(now.prefill), "prompt token")} in all`)
       : now.prefill.map((row) => reading(row, step, index)),
-    say(
-      now.recompute,
-      "recomputes|recompute",
-      `${plural(tokens(now.recompute), "token")} lost in the pause`,
-    ),
-    say(
-      now.paused.filter((row) => !isOut(row)),
-      "sits|sit",
-      byRatio
-        ? "out, since this policy never mixes prefill with decode"
-        : "out, as the step is full",
-    ),
-    say(
-      [...now.paused.filter((row) => isOut(row) && !now.preempted.includes(row)), ...now.waiting],
-      "waits|wait",
-      why ? `because ${why}` : "for the next step",
-    ),
+    say(now.recompute, "recomputes|recompute", `${lost} lost in the pause`),
+    say(sitting, "sits|sit", `out, ${whySit}`),
+    say([...queued, ...now.waiting], "waits|wait", why ? `because ${why}` : "for the next step"),
     say(now.held, "has its answer|have their answers", "but must stay until the batch ends"),
     say(now.finishing, "finishes|finish", "after this step, which frees room for others"),
   ];
@@ -75,7 +67,7 @@ export function narrate({ run, steps }, index, now) {
 /** `verb` is its singular and its plural, with a bar between them. */
 function say(rows, verb, rest) {
   if (!rows.length) return null;
-  return `${list(rows.map((row) => row.name))} ${verb.split("|")[rows.length > 1 ? 1 : 0]} ${rest}.`;
+  return `${listNames(rows)} ${verb.split("|")[rows.length > 1 ? 1 : 0]} ${rest}.`;
 }
 
 function reading({ name, request, spans }, step, index) {

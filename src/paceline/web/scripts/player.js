@@ -38,16 +38,11 @@ export class Player {
       this.#byTime = byTime;
       this.#show(this.#index, true);
     });
+    const menus = h(".menus", {}, axis.element, this.#menus);
     this.element = h(
       "section.card.player",
       { "aria-label": "Player", onkeydown: (event) => this.#press(event) },
-      h(
-        "header",
-        {},
-        h("h2", {}, "Step by step"),
-        this.#badge,
-        h(".menus", {}, axis.element, this.#menus),
-      ),
+      h("header", {}, h("h2", {}, "Step by step"), this.#badge, menus),
       h(
         ".transport",
         {},
@@ -68,33 +63,23 @@ export class Player {
     this.#pause();
     this.timeline = timelineOf(run);
     const [steps, rows] = [run.steps.length, this.timeline.rows.length];
-    const widths = [
-      ...WIDTHS.filter((width) => width < steps),
-      ...(steps <= WIDTHS.at(-1) ? [steps] : []),
-    ];
+    const widths = WIDTHS.filter((width) => width < steps);
+    if (steps <= WIDTHS.at(-1)) widths.push(steps);
     this.width = rows <= 100 ? widths.at(-1) : Math.min(steps, WIDTHS[1]);
     this.speed = SPEEDS.find((speed) => steps / speed <= 20) ?? SPEEDS[2];
-    const zoom = menu(
-      "Steps in view",
-      widths.map((width) => [width, width === steps ? "All steps" : plural(width, "step")]),
-      (width) => {
-        this.width = width;
-        this.#show(this.#index, true);
-      },
-    );
-    const pace = menu(
-      "Speed",
-      SPEEDS.map((speed) => [speed, `${speed} a second`]),
-      (speed) => (this.speed = speed),
-    );
-    zoom.set(this.width);
-    pace.set(this.speed);
-    fill(this.#menus, zoom.element, pace.element);
+    const zooms = widths.map((n) => [n, n === steps ? "All steps" : plural(n, "step")]);
+    const zoom = menu("Steps in view", zooms, this.width, (width) => {
+      this.width = width;
+      this.#show(this.#index, true);
+    });
+    const paces = SPEEDS.map((speed) => [speed, `${speed} a second`]);
+    const pace = menu("Speed", paces, this.speed, (speed) => (this.speed = speed));
+    fill(this.#menus, zoom, pace);
     fill(this.#badge, sourceBadge(run));
     fill(this.#legend, legend(run));
     this.#slider.max = steps;
     const letters = this.timeline.rows.reduce((most, row) => Math.max(most, row.name.length), 1);
-    this.#lanes.makeRoomFor(Math.min(rows, MOST_ROWS_HIGH), letters);
+    this.#lanes.setSize(Math.min(rows, MOST_ROWS_HIGH), letters);
     this.#show(index, true);
   }
 
@@ -154,9 +139,8 @@ export class Player {
 
   #press(event) {
     const { key, target } = event;
-    const hasOwnKeys = target.matches(
-      key === " " ? "button, select, [type=radio]" : "select, [type=radio]",
-    );
+    const clicks = key === " " && target.matches("button");
+    const hasOwnKeys = clicks || target.matches("select, [type=radio]");
     if (hasOwnKeys || event.altKey || event.ctrlKey || event.metaKey) return;
     const stride = event.shiftKey ? 10 : 1;
     const action = {

@@ -1,7 +1,7 @@
 // A report on one run or several. Each is {name, run, findings}.
 
 import { about, comparisonCard, diagnosis, settingsCard, sourceBadge } from "./about.js";
-import { card, choices, fill, h, note } from "./dom.js";
+import { card, choices, columns, fill, h, note, stack, tiles } from "./dom.js";
 import { distributionsCard, kneeCard, overTimeCard, pointsCard } from "./figures.js";
 import { queueAgainstInference, targets, tile } from "./gauges.js";
 import { Player } from "./player.js";
@@ -12,21 +12,16 @@ const SLOWEST = 10;
 
 export function report({ runs, comparison }) {
   const shown = withShortNames(runs);
-  if (shown.length === 1) return h(".stack", {}, oneRun(shown[0], distributionsCard(shown)));
-  const chosen = h(".stack", {}, oneRun(shown[0]));
+  if (shown.length === 1) return stack(oneRun(shown[0], distributionsCard(shown)));
+  const chosen = stack(oneRun(shown[0]));
   const options = shown.map((each) => [each, each.name]);
-  return h(
-    ".stack",
-    {},
+  const chooser = choices("Run in detail", options, (each) => fill(chosen, oneRun(each)));
+  return stack(
     h("header.title", {}, h("h1", {}, `${shown.length} runs compared`)),
     comparisonCard(shown, comparison),
     !shown.every(({ run }) => run.knee) && pointsCard(shown),
     distributionsCard(shown),
-    h(
-      ".split",
-      {},
-      choices("Run in detail", options, (each) => fill(chosen, oneRun(each))).element,
-    ),
+    h(".split", {}, chooser.element),
     chosen,
   );
 }
@@ -48,23 +43,16 @@ function oneRun(shown, distributions) {
   const slowest = run.requests
     .toSorted((a, b) => (b.latency ?? -1) - (a.latency ?? -1))
     .slice(0, SLOWEST);
+  const subtitle = note([model, workload].filter(Boolean).join(" · "));
   return [
-    h(
-      "header.title",
-      {},
-      h("h1", {}, name),
-      sourceBadge(run),
-      note([model, workload].filter(Boolean).join(" · ")),
-    ),
+    h("header.title", {}, h("h1", {}, name), sourceBadge(run), subtitle),
     beyond
       ? diagnosis(beyond.diagnosis, `At ${figure(beyond.rate)} a second: `)
       : diagnosis(summary.diagnosis),
     headline(summary),
     run.knee && kneeCard(shown),
     run.steps?.length > 0 && player(run),
-    h(
-      ".columns",
-      {},
+    columns(
       card("Against the targets", targets(summary)),
       card("Queue against inference", queueAgainstInference(summary), littlesLaw(summary)),
     ),
@@ -77,9 +65,7 @@ function oneRun(shown, distributions) {
 
 function headline(summary) {
   const { requests, failed, latency, overloaded } = summary;
-  return h(
-    ".tiles",
-    {},
+  return tiles(
     tile("Requests", count(requests), failed ? `${count(failed)} failed` : "none failed"),
     tile(
       "Output tokens a second",

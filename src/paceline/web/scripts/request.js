@@ -1,26 +1,25 @@
 // Where one request's time went, and the table from which one is chosen.
 
-import { button, fill, h, note, table } from "./dom.js";
+import { button, factTable, fill, h, note, stack, table } from "./dom.js";
 import { timeBar, timingBar } from "./gauges.js";
 import { call, isLive } from "./server.js";
 import { FAILURES, count, moment, seconds, shortName } from "./words.js";
 
+/** The request's name, which opens its details. */
+export function requestButton(request, run) {
+  const { id } = request;
+  const onclick = () => showRequest(request, run);
+  return h("button.name", { type: "button", title: id, "data-key": id, onclick }, shortName(id));
+}
+
 export function requestTable(requests, run) {
-  const row = (request) => {
-    const onclick = () => showRequest(request, run);
-    const name = shortName(request.id);
-    return [
-      h(
-        "button.name",
-        { type: "button", title: request.id, "data-key": request.id, onclick },
-        name,
-      ),
-      outcome(request),
-      count(request.prompt_tokens),
-      count(request.output_tokens),
-      ...[request.wait, request.ttft, request.latency].map((time) => seconds(time)),
-    ];
-  };
+  const row = (request) => [
+    requestButton(request, run),
+    outcome(request),
+    count(request.prompt_tokens),
+    count(request.output_tokens),
+    ...[request.wait, request.ttft, request.latency].map((time) => seconds(time)),
+  ];
   const headings = ["Request", "State", "Prompt", "Answer", "Wait", "First token", "Latency"];
   return table(headings, requests.map(row));
 }
@@ -32,8 +31,8 @@ function outcome({ failure, wait, ttft, latency }) {
 }
 
 /** A live server knows more than a run file does, so it is asked if `run` is its own. */
-export async function showRequest(request, run) {
-  const body = h(".stack", {}, details(request));
+async function showRequest(request, run) {
+  const body = stack(details(request));
   const close = button("Close", () => dialog.close());
   const dialog = h(
     "dialog",
@@ -42,7 +41,7 @@ export async function showRequest(request, run) {
       onclose: () => dialog.remove(),
       onclick: (event) => event.target === dialog && dialog.close(),
     },
-    h(".stack", {}, h("header.split", {}, h("h2", {}, request.id), close), body),
+    stack(h("header.split", {}, h("h2", {}, request.id), close), body),
   );
   document.body.append(dialog);
   dialog.showModal();
@@ -70,13 +69,7 @@ function details(request, timing) {
     ["Tier", request.service_tier === "flex" && "background"],
   ];
   const bar = timing ? timingBar(timing) : request.latency != null && recordBar(request);
-  return [
-    bar,
-    table(
-      null,
-      facts.filter(([, value]) => value),
-    ),
-  ];
+  return [bar, factTable(facts)];
 }
 
 function recordBar({ wait, inference, paused, ttft, latency }) {

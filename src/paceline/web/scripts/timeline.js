@@ -12,6 +12,9 @@ export const STATES = {
   held: { label: "Held", letter: "H" }, // answered, but a static batch ends together
 };
 
+export const statesOf = (run) =>
+  Object.keys(STATES).filter((state) => state !== "held" || run.settings.policy === "static");
+
 export const SAME_MOMENT = 5e-6; // a live server rounds its times to the microsecond
 
 /** The first index in [0, length) for which `isPast` holds, or `length`. */

@@ -1,7 +1,7 @@
 // Sliders that rerun the server's own simulator. Nothing here knows how a batch is formed.
 
 import { diagnosis } from "./about.js";
-import { card, choices, fill, h, menu, note } from "./dom.js";
+import { card, choices, fill, h, menu, note, stack, tiles } from "./dom.js";
 import { tile } from "./gauges.js";
 import { whyHeld } from "./narration.js";
 import { Player } from "./player.js";
@@ -62,32 +62,14 @@ export function whatIf({ stops, presets }) {
   };
 
   const examples = Object.entries(presets).map(([name, { title }]) => [name, title]);
-  const example = menu("Example", examples, choose);
-  const controls = {
-    policy: choices(
-      "Policy",
-      stops.policy.map((name) => [name, name]),
-      (policy) => change({ policy }),
-    ),
-    ...Object.fromEntries(
-      Object.keys(SLIDERS).map((name) => [name, slider(name, stops[name], change)]),
-    ),
-  };
+  const example = menu("Example", examples, examples[0][0], choose);
+  const policies = stops.policy.map((name) => [name, name]);
+  const controls = { policy: choices("Policy", policies, (policy) => change({ policy })) };
+  for (const name of Object.keys(SLIDERS)) controls[name] = slider(name, stops[name], change);
   choose(examples[0][0]);
-  return h(
-    ".what-if",
-    {},
-    h(
-      ".stack",
-      {},
-      card("Start from", example.element, lesson),
-      card(
-        "Change",
-        Object.values(controls).map(({ element }) => element),
-      ),
-    ),
-    results,
-  );
+  const elements = Object.values(controls).map(({ element }) => element);
+  const side = stack(card("Start from", example, lesson), card("Change", elements));
+  return h(".what-if", {}, side, results);
 }
 
 function slider(name, stops, change) {
@@ -130,22 +112,14 @@ function describe({ summary, settings }, step) {
     summary.preemptions && plural(summary.preemptions, "preemption"),
     summary.failed && `${count(summary.failed)} refused`,
   ];
+  const requests = plural(summary.requests, "request");
+  const setbacks = extras.filter(Boolean).join(", ") || "no preemptions";
   return [
-    h(
-      ".tiles",
-      {},
-      tile(
-        "Run at once",
-        count(step?.running ?? 0),
-        `of ${plural(summary.requests, "request")}, at the peak`,
-      ),
+    tiles(
+      tile("Run at once", count(step?.running ?? 0), `of ${requests}, at the peak`),
       tile("Wait", count(step?.waiting ?? 0), why),
       tile("Mean wait", seconds(summary.wait.mean), `longest ${seconds(summary.wait.max)}`),
-      tile(
-        "All done after",
-        seconds(summary.finished_at),
-        extras.filter(Boolean).join(", ") || "no preemptions",
-      ),
+      tile("All done after", seconds(summary.finished_at), setbacks),
     ),
     diagnosis(summary.diagnosis),
     littlesLaw(summary),

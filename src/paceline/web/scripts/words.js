@@ -40,7 +40,8 @@ export function shortName(id) {
   return parts ? `${parts[1].slice(0, 4)}-${parts[2]}` : id;
 }
 
-export function list(names, most = 4) {
+export function listNames(rows, most = 4) {
+  const names = rows.map((row) => row.name);
   if (names.length > most) {
     return `${names.slice(0, most - 1).join(", ")} and ${count(names.length - most + 1)} more`;
   }
