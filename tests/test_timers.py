@@ -18,7 +18,8 @@ import sys
 from paceline.cli.main import main
 from paceline.server.http import connection
 from paceline.web import what_if
-connection.IDLE_SECONDS = connection.STALL_SECONDS = what_if.MOST_SECONDS = {LIMIT_SECONDS}
+connection.IDLE_SECONDS = connection.STALL_SECONDS = {LIMIT_SECONDS}
+what_if.MAX_SIMULATION_SECONDS = {LIMIT_SECONDS}
 del sys.argv[1:4]  # the usual command, up to "serve"
 main()
 """

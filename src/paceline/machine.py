@@ -1,7 +1,9 @@
 """What this process has really been granted, which in a container is less than the host has."""
 
 import os
+import resource
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 
 from platformdirs.unix import Unix
@@ -33,6 +35,16 @@ def granted_memory_bytes(root: Path = _ROOT) -> int:
         for name in ("memory.max", "memory.high", "memory.limit_in_bytes"):
             limits += _numbers(group / name)
     return min(limits)
+
+
+def allow_open_files(wanted: int) -> int:
+    """Raise this process's limit towards `wanted`, and say how many of those it may open."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if not 0 <= soft < wanted:  # "no limit" can be -1
+        return wanted
+    with suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (min(wanted, hard % 2**63), hard))
+    return resource.getrlimit(resource.RLIMIT_NOFILE)[0]
 
 
 def cache_dir() -> Path:

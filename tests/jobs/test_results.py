@@ -14,7 +14,7 @@ def add(path, numbers):
         results.use_model(ModelMark("model", "digest"))
         undone = [n for n in numbers if not results.has(n)]
         results.append([Result(n, n, f"id-{n}", 200, {"usage": {}}) for n in undone])
-        if results.tally.done == 3:
+        if results.counts.done == 3:
             results.finish()
     return path.read_bytes()
 

@@ -59,17 +59,17 @@ def test_only_the_sliders_own_values_are_simulated(viewer, change):
     assert reply.json()["error"]["message"].startswith(f"{next(iter(change))} must be one of")
 
 
-def answer_apart(preset):
+def answer_in_subprocess(preset):
     with ThreadPoolExecutor(1) as thread:  # Playwright has an event loop running on this one
-        return thread.submit(asyncio.run, what_if.answer_apart(question(preset))).result()
+        return thread.submit(asyncio.run, what_if.answer_in_subprocess(question(preset))).result()
 
 
 def test_the_servers_own_settings_do_not_reach_a_simulation(monkeypatch):
     monkeypatch.setenv("PACELINE_MAX_MODEL_LEN", "100")
-    assert json.loads(answer_apart("seats-700"))["summary"]["failed"] == 0
+    assert json.loads(answer_in_subprocess("seats-700"))["summary"]["failed"] == 0
 
 
 def test_a_simulation_that_takes_too_long_is_ended(monkeypatch):
-    monkeypatch.setattr(what_if, "MOST_SECONDS", 0.001)
+    monkeypatch.setattr(what_if, "MAX_SIMULATION_SECONDS", 0.001)
     with pytest.raises(InvalidRequest, match="try fewer or shorter requests"):
-        answer_apart("seats-700")
+        answer_in_subprocess("seats-700")

@@ -41,4 +41,4 @@ def batch(
         summary = finish_job(source, results, model, settings)
         results.finish()
     print(*summary, f"Results: {output}", sep="\n")
-    fail_if_rows_did(results.tally)
+    fail_if_rows_did(results.counts)

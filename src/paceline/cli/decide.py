@@ -58,4 +58,4 @@ def decide(
                 columns = job.table.truth_columns if job.table else {}
                 report += accuracy_lines(job.scores(results), columns)
                 print(*report, sep="\n", file=sys.stdout if output else sys.stderr)
-    fail_if_rows_did(results.tally)
+    fail_if_rows_did(results.counts)

@@ -20,19 +20,19 @@ from paceline.settings import Settings
 def finish_job(source: Source, results: ResultFile, model: str, settings: Settings) -> list[str]:
     """Run the rows that are left, and give the summary's lines."""
     logging.basicConfig(format="%(message)s")
-    before = replace(results.tally)
+    before = replace(results.counts)
     settings = replace(settings, preset=settings.preset or "offline", served_model_name=None)
     try:
         with _job(source, results, model, settings) as job:
             began = time.monotonic()
             with closing(job), progress(source.count, before.done) as show:
                 for _ in job:
-                    show(results.tally)
+                    show(results.counts)
             seconds = time.monotonic() - began
     except KeyboardInterrupt:
-        print(f"Stopped after {results.tally.done:,} of {source.count:,} rows.", file=sys.stderr)
+        print(f"Stopped after {results.counts.done:,} of {source.count:,} rows.", file=sys.stderr)
         raise
-    return summary(before, results.tally, seconds)
+    return summary(before, results.counts, seconds)
 
 
 @contextmanager

@@ -33,7 +33,7 @@ class Score:
     right: Counter[object] = field(default_factory=Counter)
     unreadable: int = 0  # true answers that the question cannot have
     first_unreadable_line: int | None = None
-    odds: defaultdict[object, "array[float]"] = field(
+    probabilities: defaultdict[object, "array[float]"] = field(  # of yes, by true answer
         default_factory=lambda: defaultdict(lambda: array("d"))
     )
 
@@ -46,7 +46,7 @@ class Score:
         self.rows[truth] += 1
         self.right[truth] += truth == guess
         if answer["type"] == "noul":
-            self.odds[truth].append(answer["noul"])
+            self.probabilities[truth].append(answer["noul"])
 
     @property
     def balanced_accuracy(self) -> float | None:
@@ -56,9 +56,9 @@ class Score:
 
     def ranking(self) -> Ranking | None:
         """For a yes/no question that has had both answers."""
-        if len(self.odds) < 2:
+        if len(self.probabilities) < 2:
             return None
-        yes, no = np.sort(self.odds[True]), np.sort(self.odds[False])
+        yes, no = np.sort(self.probabilities[True]), np.sort(self.probabilities[False])
         beaten = no.searchsorted(yes, "left") + no.searchsorted(yes, "right")  # a tie counts half
         seen = np.union1d(yes, no)
         thresholds = np.append(seen[0], (seen[1:] + seen[:-1]) / 2)
@@ -87,8 +87,8 @@ def score(answered: Iterable[tuple[JobRow, Result]]) -> dict[str, Score]:
 def _truth_and_guess(answer: Mapping[str, Any], given: str) -> tuple[object, object]:
     if answer["type"] == "noul":
         return _YES_OR_NO.get(given.casefold()), answer["noul"] >= 0.5
-    odds = answer["probabilities"]  # by an option's name, or by a level's number
+    options = answer["probabilities"]  # by an option's name, or by a level's number
     names = {str(text).strip(): level for level, text in answer.get("legend", {}).items()}
     # A level's own text comes first: on a scale of 1 to 5, "1" is not the level numbered 1.
     truth = names.get(given, given)
-    return truth if truth in odds else None, max(odds, key=odds.__getitem__)
+    return truth if truth in options else None, max(options, key=options.__getitem__)

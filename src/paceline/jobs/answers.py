@@ -13,7 +13,7 @@ from paceline.jobs.rows import JobRow, Result
 SORTED_ROWS = 1024
 """How many rows are ordered together, so that those with the same start run one after another."""
 
-_SORTED_TOKENS = 2**18  # fewer rows are, if they are long
+_SORTED_TOKENS = 2**18  # so fewer rows are sorted together, if they are long
 _TRIES = 3  # of a row whose step failed, which may have been a neighbour's doing
 _TURN_SECONDS = 0.25
 

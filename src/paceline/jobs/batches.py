@@ -96,7 +96,7 @@ class Batches:
     def _work(self) -> None:
         while self._take_wake():
             try:
-                self._run_what_is_ours()
+                self._run_own_batches()
             except Unavailable:
                 pass  # the next launch, or the next request, takes it up again
             except DiskTrouble as error:
@@ -105,11 +105,12 @@ class Batches:
                 _log.exception("Batches have stopped because of a bug.")
 
     def _take_wake(self) -> bool:
+        """Whether there is a reason to look again. If not, the thread counts as ended."""
         with self._lock:
             self._working, self._woken = self._woken, False
             return self._working
 
-    def _run_what_is_ours(self) -> None:
+    def _run_own_batches(self) -> None:
         if not self._store.exists():
             return
         at_launch, self._swept = not self._swept, True
@@ -188,7 +189,7 @@ class Batches:
     def _report(self, batch_id: str, results: ResultFile) -> bool:
         """Store the counts so far. False if the batch has been cancelled."""
         with self._store.editing(batch_id) as batch:
-            _count(batch, results.tally, results.rows)
+            _count(batch, results.counts, results.rows)
             batch["errors"] = None
             if batch["status"] == "validating":
                 batch["status"], batch["in_progress_at"] = "in_progress", int(time.time())
@@ -197,34 +198,36 @@ class Batches:
     def _end(self, batch_id: str, results: ResultFile | None, errors: BatchErrors | None) -> None:
         """However it ended, the rows that were done are handed over."""
         outputs: dict[OutputKey, Iterable[bytes]] = {}
-        if results and results.tally.completed:
+        if results and results.counts.completed:
             outputs["output_file_id"] = (x for x in results.lines() if not parse_result(x).failed)
-        if results and results.tally.failed:
+        if results and results.counts.failed:
             outputs["error_file_id"] = (x for x in results.lines() if parse_result(x).failed)
         with self._store.editing(batch_id, outputs) as batch:
             now, batch["errors"] = int(time.time()), errors
             if results:
-                _count(batch, results.tally, results.rows)
+                _count(batch, results.counts, results.rows)
             if errors:
                 batch["status"], batch["failed_at"] = "failed", now
             elif batch["status"] == "cancelling":
                 batch["status"], batch["cancelled_at"] = "cancelled", now
             else:
                 batch["status"], batch["completed_at"] = "completed", now
-        counts = batch["request_counts"]
-        notice = "%s %s: %d of %d rows answered, %d failed."
-        numbers = counts["completed"], counts["total"], counts["failed"]
-        _log.info(notice, batch_id, batch["status"], *numbers)
+        notice = "%(id)s %(status)s: %(completed)d of %(total)d rows answered, %(failed)d failed."
+        _log.info(notice, {**batch, **batch["request_counts"]})
 
 
-def _count(batch: Batch, tally: ResultCounts, rows: int) -> None:
-    batch["request_counts"] = {"total": rows, "completed": tally.completed, "failed": tally.failed}
+def _count(batch: Batch, counts: ResultCounts, rows: int) -> None:
+    batch["request_counts"] = {
+        "total": rows,
+        "completed": counts.completed,
+        "failed": counts.failed,
+    }
     batch["usage"] = {
-        "input_tokens": tally.input_tokens,
-        "input_tokens_details": {"cached_tokens": tally.cached_tokens},
-        "output_tokens": tally.output_tokens,
+        "input_tokens": counts.input_tokens,
+        "input_tokens_details": {"cached_tokens": counts.cached_tokens},
+        "output_tokens": counts.output_tokens,
         "output_tokens_details": {"reasoning_tokens": 0},
-        "total_tokens": tally.input_tokens + tally.output_tokens,
+        "total_tokens": counts.input_tokens + counts.output_tokens,
     }
 
 

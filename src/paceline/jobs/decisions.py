@@ -55,7 +55,7 @@ class DecisionJob:
         """The whole output, in the input's order. Every row must have its result."""
         ordered = (result for _, result in self._answered(results))
         if self.table:
-            yield from self.table.answered(ordered, any_failed=results.tally.failed > 0)
+            yield from self.table.answered(ordered, any_failed=results.counts.failed > 0)
         elif self.is_single:
             result = next(ordered)
             if result.failed:
@@ -71,7 +71,7 @@ class DecisionJob:
         """An output names no job, so it is this job's only if the results reproduce it."""
         if not path.exists() or (path.is_file() and not path.stat().st_size):
             return
-        if path.is_file() and results.tally.done == self.source.count:
+        if path.is_file() and results.counts.done == self.source.count:
             own = hashlib.sha256()
             for piece in self.answers(results):
                 own.update(piece)

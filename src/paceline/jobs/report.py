@@ -16,10 +16,10 @@ from paceline.jobs.results import ResultCounts
 _LOG_SECONDS = 10  # between lines of progress, where there is no terminal
 
 
-def fail_if_rows_did(tally: ResultCounts) -> None:
-    if tally.first_error:
-        line, message = tally.first_error
-        rows = f"{tally.failed:,} of {tally.done:,} rows failed"
+def fail_if_rows_did(counts: ResultCounts) -> None:
+    if counts.first_error:
+        line, message = counts.first_error
+        rows = f"{counts.failed:,} of {counts.done:,} rows failed"
         raise PacelineError(f"{rows}; the first is on line {line}: {message}")
 
 
@@ -33,16 +33,16 @@ def progress(total: int, done_before: int) -> Iterator[Callable[[ResultCounts], 
     ) as bar:
         task = bar.add_task("", total=total, completed=done_before)
 
-        def show(tally: ResultCounts) -> None:
+        def show(counts: ResultCounts) -> None:
             nonlocal logged_at
             now = time.monotonic()
-            text = f"{tally.done:,} of {total:,} rows"
-            if tally.failed:
-                text += f", {tally.failed:,} failed"
-            if rate := (tally.done - done_before) / (now - began):
-                left = timedelta(seconds=round((total - tally.done) / rate))
+            text = f"{counts.done:,} of {total:,} rows"
+            if counts.failed:
+                text += f", {counts.failed:,} failed"
+            if rate := (counts.done - done_before) / (now - began):
+                left = timedelta(seconds=round((total - counts.done) / rate))
                 text += f", {_figure(rate)} rows/s, {left} left"
-            bar.update(task, completed=tally.done, description=text)
+            bar.update(task, completed=counts.done, description=text)
             if bar.disable and now - logged_at >= _LOG_SECONDS:
                 print(text, file=sys.stderr)
                 logged_at = now
@@ -71,7 +71,7 @@ def summary(before: ResultCounts, after: ResultCounts, seconds: float) -> list[s
 def accuracy_lines(scores: Mapping[str, Score], columns: Mapping[str, str]) -> Iterator[str]:
     for name, score in scores.items():
         against = f"column {columns[name]!r}" if name in columns else "the expected answers"
-        yes = f", {score.rows[True]:,} of them yes" if score.odds else ""
+        yes = f", {score.rows[True]:,} of them yes" if score.probabilities else ""
         yield f"\n{name!r} against {against}: {score.rows.total():,} rows{yes}"
         if (accuracy := score.balanced_accuracy) is None:
             yield "  no score, which needs rows with at least two different true answers"

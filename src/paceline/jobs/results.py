@@ -70,7 +70,7 @@ class ResultFile:
             raise PacelineError(f"{path} is not a regular file, so it cannot hold results")
         self.path = path
         self.rows = rows
-        self.tally = ResultCounts()
+        self.counts = ResultCounts()
         self.model: ModelMark | None = None
         self._input_digest = input_digest
         self._offsets = array("q", [_NOT_DONE]) * rows  # of each row's line
@@ -91,7 +91,7 @@ class ResultFile:
         return self._offsets[number - 1] != _NOT_DONE
 
     def done_rows(self) -> bytes:
-        """`has` of every row, for a process that cannot ask."""
+        """A byte for each row, 1 if it is done, to send to another process."""
         return bytes(offset != _NOT_DONE for offset in self._offsets)
 
     def use_model(self, model: ModelMark) -> None:
@@ -157,7 +157,7 @@ class ResultFile:
     def _note(self, result: Result, line_bytes: int) -> None:
         self._offsets[result.number - 1] = self._size
         self._size += line_bytes
-        self.tally.add(result)
+        self.counts.add(result)
 
     def _line(self, result: Result) -> bytes:
         assert self.model

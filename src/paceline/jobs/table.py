@@ -95,8 +95,8 @@ class TextTable:
                 yield line(record.cells + [""] * len(self._questions), error)
             else:
                 answers = result.body["answers"]
-                odds = [f"{answers[name]['noul']:.6f}" for name in self._questions]
-                yield line(record.cells + odds, "")
+                probabilities = [f"{answers[name]['noul']:.6f}" for name in self._questions]
+                yield line(record.cells + probabilities, "")
 
     def _find_header(self, column: str) -> tuple[int, str]:
         if column_key(column) and (found := find_header(self._lines(), [column_key(column)], 1)):

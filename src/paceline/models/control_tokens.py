@@ -24,18 +24,15 @@ class ControlTokens:
         controls = {i: t for i, t in backend.get_added_tokens_decoder().items() if t.special}
         secret = _secret()
         self._aliases = {token.content: f"\0{secret}:{i}\0" for i, token in controls.items()}
-        backend.add_tokens(
-            [
-                tokenizers.AddedToken(
-                    self._aliases[t.content], lstrip=t.lstrip, rstrip=t.rstrip, normalized=False
-                )
-                for t in controls.values()
-            ]
-        )
-        backend.encode_special_tokens = True
-        self._real_ids = {
-            backend.token_to_id(self._aliases[t.content]): i for i, t in controls.items()
+        aliases = {
+            i: tokenizers.AddedToken(
+                self._aliases[t.content], lstrip=t.lstrip, rstrip=t.rstrip, normalized=False
+            )
+            for i, t in controls.items()
         }
+        backend.add_tokens(list(aliases.values()))
+        backend.encode_special_tokens = True
+        self._real_ids = {backend.token_to_id(alias.content): i for i, alias in aliases.items()}
 
         longest_first = sorted(self._aliases, key=len, reverse=True)
         self._spelling = re.compile("|".join(map(re.escape, longest_first)) or "(?!)")

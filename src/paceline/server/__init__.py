@@ -1,6 +1,6 @@
 """HTTP in front of an engine.
 
-`process` owns the socket and the signals, and `app` the routes. A route reads a body (`body`), has
-a protocol translate it, hands it to the engine (`relay`) and sends what comes back (`responses`).
-Before it stand `connection`, `request_log` and `access`, and `failures` shapes its errors.
+`process` owns the socket and the signals, and `app` the routes. A route goes through `flow`, which
+reads the body, has a protocol translate it, hands it to the engine (`relay`) and sends what comes
+back. `http/` has what stands between the socket and a route.
 """

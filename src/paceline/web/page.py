@@ -28,10 +28,11 @@ def page(contents: str) -> str:
 
 @cache
 def _head() -> str:
-    modules = {f"paceline/{path.name}": _module(path) for path in _files("scripts", "*.js")}
+    scripts, sheets = sorted(_HERE.glob("scripts/*.js")), sorted(_HERE.glob("styles/*.css"))
+    modules = {f"paceline/{path.name}": _module(path) for path in scripts}
     imports = json.dumps({"imports": modules})
     charts = f"/*\n{_read(_CHARTS / 'LICENSE')}*/\n{_read(_CHARTS / 'uPlot.iife.min.js')}"
-    styles = "\n".join(map(_read, [_CHARTS / "uPlot.min.css", *_files("styles", "*.css")]))
+    styles = "\n".join(map(_read, [_CHARTS / "uPlot.min.css", *sheets]))
     # The browser itself then keeps the page from every other host.
     policy = (
         "default-src 'none'; connect-src 'self'; img-src data:; style-src 'unsafe-inline'; "
@@ -57,10 +58,6 @@ def _module(path: Path) -> str:
     """A module at a data URL has no folder, so it names its neighbours through the import map."""
     source = _read(path).replace('from "./', 'from "paceline/')
     return _data_url("text/javascript", f"{source}//# sourceURL={path.name}\n")
-
-
-def _files(folder: str, pattern: str) -> list[Path]:
-    return sorted((_HERE / folder).glob(pattern))
 
 
 def _read(path: Path) -> str:

@@ -18,7 +18,7 @@ from paceline.telemetry.run import Run, run_lines
 from paceline.timers import timeout
 from paceline.web.presets import PRESETS, STOPS
 
-MOST_SECONDS = 20
+MAX_SIMULATION_SECONDS = 20
 
 _SETTINGS = ("policy", "max_num_seqs", "kv_cache_tokens")
 _CHOICES = {**STOPS, "preset": tuple(PRESETS), "scripted": (False, True)}
@@ -36,18 +36,18 @@ def checked_question(given: Mapping[str, Any]) -> dict[str, Any]:
     return {name: choices[choices.index(given[name])] for name, choices in _CHOICES.items()}
 
 
-async def answer_apart(question: Mapping[str, Any]) -> bytes:
+async def answer_in_subprocess(question: Mapping[str, Any]) -> bytes:
     """The run file for a checked question."""
     # The server's own settings must not reach a simulation whose sliders say otherwise.
     environment = {k: v for k, v in os.environ.items() if not k.startswith("PACELINE_")}
     command = [sys.executable, "-P", "-m", __name__, json.dumps(question)]
     process = subprocess.Popen(command, env=environment, stdout=subprocess.PIPE)
     try:
-        async with timeout(MOST_SECONDS):
+        async with timeout(MAX_SIMULATION_SECONDS):
             run, _ = await asyncio.to_thread(process.communicate)
     except TimeoutError:
-        message = f"this takes over {MOST_SECONDS} s to simulate; try fewer or shorter requests"
-        raise InvalidRequest(message) from None
+        problem = f"this takes over {MAX_SIMULATION_SECONDS} s to simulate"
+        raise InvalidRequest(f"{problem}; try fewer or shorter requests") from None
     finally:
         process.kill()
     if process.returncode:

@@ -3,7 +3,8 @@ import json
 import pytest
 
 from paceline.errors import InvalidRequest
-from paceline.protocols.decisions import DecisionRequest, describe
+from paceline.protocols.decisions import DecisionRequest
+from paceline.protocols.decisions.errors import describe
 
 NOUL = {"type": "noul"}
 GOOD = {"model": "jev-latest", "state": "text", "questions": {"q": NOUL}}

@@ -16,7 +16,7 @@ import aiohttp
 
 from paceline.records import Limit
 
-_MOST_REPLY_BYTES = 64 * 2**20
+_MAX_REPLY_BYTES = 64 * 2**20
 _TOO_LONG = re.compile(r"context|too long|must fit|max\w*[-_ ](model|total|input)", re.IGNORECASE)
 _CONTENT = ("content", "reasoning_content", "reasoning", "tool_calls")
 
@@ -56,7 +56,7 @@ async def send(
             reply.status = response.status
             async for data in response.content.iter_any():
                 pieces.append((time.monotonic(), data))
-                if response.content.total_bytes > _MOST_REPLY_BYTES:
+                if response.content.total_bytes > _MAX_REPLY_BYTES:
                     raise _WrongShape("a reply that does not end")
         reply.ended_at = time.monotonic()
         if reply.status != 200:

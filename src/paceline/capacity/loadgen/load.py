@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import math
-import resource
 import secrets
 import time
 from collections.abc import Callable, Coroutine, Iterator
@@ -20,6 +19,7 @@ from paceline.capacity.loadgen.remote import Remote
 from paceline.capacity.workloads.workload import RETRY_AFTER_SECONDS, Call, Workload
 from paceline.config import DEFAULT_GAP_SECONDS, DEFAULT_TTFT_SECONDS
 from paceline.errors import PacelineError
+from paceline.machine import allow_open_files
 from paceline.scheduling import Targets
 from paceline.telemetry.profile import profile_of_run
 from paceline.telemetry.run import Budget, RequestRecord, Run
@@ -60,7 +60,7 @@ class LoadGenerator:
         self._remote, self._timeout = remote, timeout
         self._runner = asyncio.Runner(loop_factory=uvloop.new_event_loop)
         self._task: asyncio.Task[Any] | None = None
-        _allow_many_sockets()
+        allow_open_files(2**16)  # each request in flight holds one, and 1,024 is the usual limit
 
         async def prepare() -> None:
             self._session = remote.session()
@@ -220,14 +220,6 @@ def _record(call: Call, due: float, began: float, reply: MeasuredReply) -> Reque
         max_gap=round(max(b - a for a, b in pairwise(times)), 6) if streamed else None,
         **reply.timing,
     )
-
-
-def _allow_many_sockets() -> None:
-    """Every request in flight holds one, and the usual soft limit is 256 or 1,024."""
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    with contextlib.suppress(ValueError, OSError):
-        wanted = 65536 if hard == resource.RLIM_INFINITY else hard
-        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))
 
 
 def find_knee(

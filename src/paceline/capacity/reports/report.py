@@ -21,9 +21,9 @@ from paceline.records import Limit
 from paceline.telemetry.run import Budget, RequestRecord, Run, Service, StepRecord, Summary
 from paceline.telemetry.words import figure, percent, seconds, target
 
-MOST_REQUESTS_LISTED = 16
-MOST_STEP_LINES = 40
-_MOST_IDS_NAMED = 3
+_MAX_REQUESTS_LISTED = 16
+_MAX_STEP_LINES = 40
+_MAX_IDS_NAMED = 3
 
 _BLANK: Cells = ()
 _TIMES = {
@@ -58,7 +58,7 @@ def report(runs: Sequence[Run], varied: Mapping[str, Cells], budget: Budget | No
     for run, lead in zip(runs, leads, strict=True):
         parts += [paragraph(lead + text) for text in _findings(run, alone=len(runs) == 1)]
     for run, lead in zip(runs, leads, strict=True):
-        is_short = len(run.requests) <= MOST_REQUESTS_LISTED
+        is_short = len(run.requests) <= _MAX_REQUESTS_LISTED
         details = [_request_table(run.requests)] if is_short else []
         details += [_step_table(run.steps)] if run.steps else []
         parts += [lead.rstrip(), *details] if lead and details else details
@@ -297,7 +297,7 @@ def _step_table(steps: Sequence[StepRecord]) -> str:
     for (batch, finished), group in alike:
         numbered = list(group)
         (first, start), (last, end) = numbered[0], numbered[-1]
-        if len(rows) > MOST_STEP_LINES:
+        if len(rows) > _MAX_STEP_LINES:
             rest = f"\nSteps from {first:,} on are in the run file (-o)."
             return table(rows, left=(0, 3, 4)) + rest
         number = f"{first}-{last}" if last > first else str(first)
@@ -313,7 +313,7 @@ def _batch_and_finished(step: StepRecord) -> tuple[str, str]:
         for kind, ids in kinds.items()
         if ids
     ]
-    batch = ", ".join(named if len(named) <= _MOST_IDS_NAMED else counted)
+    batch = ", ".join(named if len(named) <= _MAX_IDS_NAMED else counted)
     finished = " ".join(map(_short, step.finished))
     return batch, finished if len(finished) <= 12 else f"x{len(step.finished)}"
 

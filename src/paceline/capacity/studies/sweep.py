@@ -11,7 +11,7 @@ from paceline.errors import PacelineError
 from paceline.telemetry.run import Run
 from paceline.telemetry.words import flag
 
-_MOST_RUNS = 64
+_MAX_RUNS = 64
 
 
 class Sweep:
@@ -26,8 +26,8 @@ class Sweep:
         options = {**traffic.typed, "noise": noise}
         seed = options.pop("seed")  # it follows the noise in the files' names
         grid = combinations({**options, "seed": seed, **settings})
-        if len(grid) > _MOST_RUNS:
-            raise PacelineError(f"these values make {len(grid)} runs; compare at most {_MOST_RUNS}")
+        if len(grid) > _MAX_RUNS:
+            raise PacelineError(f"these values make {len(grid)} runs; compare at most {_MAX_RUNS}")
         self.varied = {  # each option that has several values, with its value in each run
             flag(name): [values[name] for values in grid]
             for name in grid[0]

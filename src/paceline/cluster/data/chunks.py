@@ -23,7 +23,7 @@ from paceline.jobs.runner import model_mark, own_window
 NO_ROWS = marshal.dumps([])
 
 _SORTED_BYTES = 2**20  # fewer rows are sorted together, if they are long
-_CHUNK_BYTES = 2**15  # and fewer go in a chunk
+_CHUNK_BYTES = 2**15  # likewise, fewer rows go in a chunk
 _values = attrgetter(*(member.name for member in fields(JobRow)))
 
 

@@ -57,7 +57,7 @@ def spread_job(
                     yield
                 else:
                     wait.warn_once_if_long()
-        if results.tally.done == source.count:
+        if results.counts.done == source.count:
             return
 
 
@@ -92,7 +92,7 @@ def _configure(replicas: int) -> None:
 
 
 def _dataset(source: Source, results: ResultFile, model: str, share: Share) -> ray.data.Dataset:
-    seats, left = share.settings.resolved().max_num_seqs, source.count - results.tally.done
+    seats, left = share.settings.resolved().max_num_seqs, source.count - results.counts.done
     rows_each = max(-(-left // share.replicas), 1)
     chunk_rows = min(max(rows_each // (seats * _MIN_CHUNKS_PER_SEAT), 1), _MAX_CHUNK_ROWS)
     # A worker holds a chunk for each seat, so its batch is full even if each is down to one row.

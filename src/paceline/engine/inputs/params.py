@@ -62,15 +62,15 @@ _StopTokens = Annotated[
     at_most(MAX_STOP_TOKENS),
     AfterValidator(tuple),
 ]
-_MOST_BIAS = 100
+_MAX_BIAS = 100
 _Biases = Annotated[
     Mapping[
         Annotated[int, Field(ge=0, le=INT32_MAX), BeforeValidator(str)],  # JSON keys are text
-        Annotated[float, Field(ge=-_MOST_BIAS, le=_MOST_BIAS), NUMBER],
+        Annotated[float, Field(ge=-_MAX_BIAS, le=_MAX_BIAS), NUMBER],
     ],
     Field(
         description=f"a map of at most {MAX_BIASED_TOKENS} token ids to numbers "
-        f"from -{_MOST_BIAS} to {_MOST_BIAS}"
+        f"from -{_MAX_BIAS} to {_MAX_BIAS}"
     ),
     at_most(MAX_BIASED_TOKENS),
     AfterValidator(dict),

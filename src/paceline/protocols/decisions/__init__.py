@@ -3,11 +3,10 @@
 request = DecisionRequest.parse(body)                       # needs no model
 decision = Decision(request, engine, request_id, received)
 reply = decision.reply(completion)                          # of `decision.submission`
-status, refusal = describe(error)                           # if any of those raised
+status, refusal = errors.describe(error)                    # if any of those raised
 """
 
 from paceline.protocols.decisions.decision import Decision
-from paceline.protocols.decisions.errors import describe
 from paceline.protocols.decisions.requests import DecisionRequest
 
-__all__ = ["Decision", "DecisionRequest", "describe"]
+__all__ = ["Decision", "DecisionRequest"]

@@ -1,7 +1,7 @@
-"""Reads the odds of a question's possible answers off the model's logits.
+"""Reads the probabilities of a question's possible answers off the model's logits.
 
 The model is never left to write. Each possible answer is a list of tokens, and all that matters is
-where the lists part ways. There the model's odds for the tokens on offer are scaled to add up to 1.
+where the lists part ways. There the probabilities of the tokens on offer are scaled to add up to 1.
 "yes" and "no" part once. "refund all", "refund half" and "keep" part twice, so that question takes
 two readouts, and the probability of "refund all" is the product of its two shares.
 """
@@ -50,6 +50,6 @@ def probabilities(forks: Sequence[Fork], readouts: Iterator[Sequence[float]]) ->
 def _shares(logprobs: Sequence[float], fork: Fork) -> list[float]:
     """Of each onward token, and then of ending. Any token that is not on offer would end it."""
     highest = 0.0 if fork.ended else max(logprobs)
-    odds = [math.exp(logprob - highest) for logprob in logprobs]
-    odds.append(max(1 - sum(odds), 0.0) if fork.ended else 0.0)
-    return [each / sum(odds) for each in odds]
+    weights = [math.exp(logprob - highest) for logprob in logprobs]
+    weights.append(max(1 - sum(weights), 0.0) if fork.ended else 0.0)
+    return [each / sum(weights) for each in weights]

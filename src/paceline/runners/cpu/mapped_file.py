@@ -42,7 +42,7 @@ class MappedFile:
             yield
             self._require_intact()
 
-    def make_way(self) -> None:
+    def let_writer_in(self) -> None:
         with self._lock:
             self._copy_if_a_writer_came()
 
@@ -81,13 +81,13 @@ class _Watcher:
 
     def _watch(self) -> None:
         while signal.sigwait({signal.SIGURG}):
-            self._make_way()
+            self._let_writer_in()
 
-    def _make_way(self) -> None:
+    def _let_writer_in(self) -> None:
         with self._lock:
             files = list(self._files)
         for file in files:
-            file.make_way()
+            file.let_writer_in()
 
 
 @cache

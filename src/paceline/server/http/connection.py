@@ -4,13 +4,12 @@ Timers belong to connections, so a server that has none never wakes.
 """
 
 import asyncio
-import contextlib
 import re
-import resource
 from typing import Any
 
 from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol
 
+from paceline.machine import allow_open_files
 from paceline.server.http.body import MAX_BODY_BYTES
 from paceline.server.http.failures import refusal
 from paceline.timers import Timer
@@ -30,12 +29,8 @@ _HTTP2_OFFER = re.compile(rb"\r\nupgrade:[ \t]*h2c[ \t]*(?=\r\n|\Z)", re.IGNOREC
 def connection_limit(queue_limit: int | None) -> int:
     """Enough for a full queue and as many again, if the process may open that many files."""
     wanted = max(DEFAULT_CONNECTION_LIMIT, 2 * (queue_limit or 0)) + _OTHER_FILES
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    if 0 <= soft < wanted:  # "no limit" can be -1
-        with contextlib.suppress(ValueError, OSError):
-            resource.setrlimit(resource.RLIMIT_NOFILE, (min(wanted, hard % 2**63), hard))
-        wanted = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
-    return max(wanted - _OTHER_FILES, wanted // 2)
+    files = allow_open_files(wanted)
+    return max(files - _OTHER_FILES, files // 2)
 
 
 class ConnectionSet:
@@ -45,7 +40,7 @@ class ConnectionSet:
         self.limit = limit
         self.held_bytes = 0
         self.open: set[Connection] = set()
-        self.awaited: dict[Connection, None] = {}  # owing a request; longest silent first
+        self.awaited: dict[Connection, None] = {}  # yet to send a request; longest silent first
 
 
 class Connection(HttpToolsProtocol):

@@ -32,30 +32,18 @@ def server_log(as_json: bool) -> Iterator[None]:
         writer.finish()
 
 
-class _Redacting(logging.Formatter):
-    """A traceback says where an error was raised and of what type, but not what it quotes."""
-
-    def format(self, record: logging.LogRecord) -> str:
-        message = record.getMessage()
-        error = record.exc_info[1] if record.exc_info else None
-        if error is None:
-            return message
-        # Below its first line, asyncio describes the task, and with it the error.
-        return "\n".join([message.partition("\n")[0], *_traceback_lines(error, set())])
-
-
-class TextLines(_Redacting):
+class TextLines(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
         fields = getattr(record, "fields", None)
         if fields is None:
-            return super().format(record)
+            return _redacted(record)
         pairs = (f"{name}={value}" for name, value in fields.items() if value is not None)
         return f"{_time(record)} {' '.join(pairs)}"
 
 
-class JsonLines(_Redacting):
+class JsonLines(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
-        message = super().format(record)  # with the traceback, if there is one
+        message = _redacted(record)
         line = {"time": _time(record), "level": record.levelname.lower(), "message": message}
         return json.dumps(line | getattr(record, "fields", {}))
 
@@ -93,6 +81,16 @@ class BackgroundWriter(logging.Handler):
             with contextlib.suppress(OSError):  # a closed pipe or a full disk
                 while unwritten:
                     unwritten = unwritten[os.write(self._descriptor, unwritten) :]
+
+
+def _redacted(record: logging.LogRecord) -> str:
+    """The message, and a traceback that gives an error's place and type but not what it quotes."""
+    message = record.getMessage()
+    error = record.exc_info[1] if record.exc_info else None
+    if error is None:
+        return message
+    # Below its first line, asyncio describes the task, and with it the error.
+    return "\n".join([message.partition("\n")[0], *_traceback_lines(error, set())])
 
 
 def _traceback_lines(error: BaseException, seen: set[int]) -> Iterator[str]:

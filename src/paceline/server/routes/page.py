@@ -40,13 +40,13 @@ def page_routes(*, live: bool, needs_key: bool = False, report: str = "null") ->
 
     @router.post("/ui/what-if")
     async def what_if(request: Request) -> Response:
-        from paceline.web.what_if import answer_apart, checked_question
+        from paceline.web.what_if import answer_in_subprocess, checked_question
 
         question = checked_question(read_object(await read_body(request)))
         async with one_at_a_time:
             if await request.is_disconnected():
                 raise Aborted("the client closed the connection")
-            run = await answer_apart(question)
+            run = await answer_in_subprocess(question)
         return Response(run, media_type="application/json")
 
     return router

@@ -4,7 +4,7 @@ import { fill, h, table } from "./dom.js";
 
 const DASHES = [[], [7, 4], [2, 3], [10, 3, 2, 3]]; // so that lines differ by more than colour
 const COLOURS = 5;
-const MOST_TABLE_ROWS = 30;
+const MAX_TABLE_ROWS = 30;
 
 const theme = (name) => getComputedStyle(document.documentElement).getPropertyValue(`--${name}`);
 const rem = () => parseFloat(getComputedStyle(document.documentElement).fontSize);
@@ -124,7 +124,7 @@ export class Chart {
   #tabulate() {
     if (!this.#details.open) return;
     const { length } = this.#data[0];
-    const stride = Math.ceil(length / MOST_TABLE_ROWS);
+    const stride = Math.ceil(length / MAX_TABLE_ROWS);
     const indexes = [...Array(length).keys()].filter((n) => (length - 1 - n) % stride === 0);
     const rows = indexes.map((n) => this.#row(n));
     fill(this.#table, table([this.x.label, ...this.series], rows));

@@ -6,7 +6,7 @@ import { requestButton } from "./request.js";
 import { call } from "./server.js";
 import { plural, seconds } from "./words.js";
 
-const MOST_TOKENS = 256;
+const MAX_TOKENS = 256;
 
 /** `watch` is given a promise for each reply, so that the page can look more often meanwhile. */
 export function chat(watch) {
@@ -61,7 +61,7 @@ export function chat(watch) {
 async function answer(messages, write, signal) {
   const body = {
     messages,
-    max_tokens: MOST_TOKENS,
+    max_tokens: MAX_TOKENS,
     stream: true,
     stream_options: { include_usage: true },
   };

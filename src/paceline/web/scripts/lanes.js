@@ -5,8 +5,8 @@ import { requestButton } from "./request.js";
 import { STATES, isWork, search, statesOf } from "./timeline.js";
 import { FAILURES, count, moment, plural, round, seconds } from "./words.js";
 
-const MOST_ROWS = 160; // drawn at once, however long the run
-const MOST_CELLS = 40; // with more steps than this, neighbours in one state are drawn as one bar
+const MAX_ROWS = 160; // drawn at once, however long the run
+const MAX_CELLS = 40; // with more steps than this, neighbours in one state are drawn as one bar
 
 export const swatch = (state) => h(`span.swatch.${state}`, { "aria-hidden": "true" });
 
@@ -99,10 +99,10 @@ const between = (left, right) => ({ left: `${100 * left}%`, width: `${100 * (rig
 
 /** If there are too many to draw, those that only wait are the first to be left out. */
 function busiest(rows, { from, to }) {
-  if (rows.length <= MOST_ROWS) return rows;
+  if (rows.length <= MAX_ROWS) return rows;
   const works = (row) => row.spans.some((s) => isWork(s.state) && s.from <= to && s.to >= from);
   const workersFirst = [...rows.filter(works), ...rows.filter((row) => !works(row))];
-  const kept = new Set(workersFirst.slice(0, MOST_ROWS));
+  const kept = new Set(workersFirst.slice(0, MAX_ROWS));
   return rows.filter((row) => kept.has(row));
 }
 
@@ -144,7 +144,7 @@ function describe({ state, from, to }) {
 
 function bars(span, { from, to, left, right }) {
   const { label, letter } = STATES[span.state];
-  if (to - from >= MOST_CELLS) {
+  if (to - from >= MAX_CELLS) {
     const style = between(left(span.from), right(span.to));
     return h(`.bar.${span.state}`, { style, title: describe(span) });
   }

@@ -3,12 +3,12 @@
 import { SAME_MOMENT } from "./timeline.js";
 import { LIMITS, count, listNames, plural } from "./words.js";
 
-const MOST_NAMED = 5;
+const MAX_NAMED = 5;
 
 /** Such as "A: decode + B: prefill". In a large batch, those who do the same are counted. */
 export function batchText(now, index) {
   const each = (rows) => rows.map((row) => `${row.name}: ${row.stateAt(index)}`);
-  if (now.batch.length <= MOST_NAMED) return each(now.batch).join(" + ");
+  if (now.batch.length <= MAX_NAMED) return each(now.batch).join(" + ");
   const part = (state) =>
     now[state].length > 2 ? `${now[state].length} × ${state}` : each(now[state]);
   return ["decode", "prefill", "recompute"].flatMap(part).join(" + ");

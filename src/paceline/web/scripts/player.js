@@ -9,8 +9,8 @@ import { count, plural } from "./words.js";
 
 const SPEEDS = [1, 5, 20, 100]; // steps a second
 const WIDTHS = [20, 200, 2000]; // steps in view
-const MOST_FRAMES_PER_SECOND = 20;
-const MOST_ROWS_HIGH = 14;
+const MAX_FRAMES_PER_SECOND = 20;
+const MAX_ROWS_HIGH = 14;
 
 export class Player {
   #index = 0;
@@ -79,7 +79,7 @@ export class Player {
     fill(this.#legend, legend(run));
     this.#slider.max = steps;
     const letters = this.timeline.rows.reduce((most, row) => Math.max(most, row.name.length), 1);
-    this.#lanes.setSize(Math.min(rows, MOST_ROWS_HIGH), letters);
+    this.#lanes.setSize(Math.min(rows, MAX_ROWS_HIGH), letters);
     this.#show(index, true);
   }
 
@@ -120,7 +120,7 @@ export class Player {
   #resume() {
     this.#play.textContent = "Pause";
     this.#panel.ariaLive = "off"; // a screen reader could not keep up
-    const stride = Math.ceil(this.speed / MOST_FRAMES_PER_SECOND);
+    const stride = Math.ceil(this.speed / MAX_FRAMES_PER_SECOND);
     const advance = () => {
       this.#show(this.#index + stride);
       const isInSight = this.element.offsetParent !== null;
