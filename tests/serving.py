@@ -178,7 +178,7 @@ class InProcess(Served):
         from paceline.settings import Settings
 
         self.engine = launch(model, Settings(**settings))
-        self.gate = self.engine.loop.runner = Gate(self.engine.loop.runner)
+        self.gate = self.engine._loop.runner = Gate(self.engine._loop.runner)
         self._server = Server(self.engine, drain_seconds)
         listener = listen("127.0.0.1", 0)
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 16384)  # quick to fill

@@ -131,14 +131,15 @@ def test_closing_ends_calls_under_way_and_refuses_more(tiny_model):
 
 def test_a_step_that_raises_or_hangs_is_an_error_and_the_next_call_works(tiny_model, monkeypatch):
     with LLM(tiny_model()) as llm:
-        gate = llm._engine.loop.runner = Gate(llm._engine.loop.runner)
+        gate = llm._engine._loop.runner = Gate(llm._engine._loop.runner)
         gate.error = RuntimeError("broken")
         with pytest.raises(PacelineError, match="step failed"):
             list(llm.stream("hi"))
         gate.error = None
         gate.hold()
         with monkeypatch.context() as patch, pytest.raises(PacelineError, match="no progress"):
-            patch.setattr("paceline.engine.engine.STALL_SECONDS", 0.01)
+            patch.setattr("paceline.engine.watchdog.STALL_SECONDS", 0.01)
+            patch.setattr("paceline.engine.watchdog.GIVE_UP_FACTOR", 10**6)
             llm.generate("hi")
         gate.allow()
         assert llm.generate("hi", GREEDY).output_tokens == 4
@@ -147,7 +148,7 @@ def test_a_step_that_raises_or_hangs_is_an_error_and_the_next_call_works(tiny_mo
 def test_a_forgotten_model_stops_its_thread(tiny_model):
     before = set(threading.enumerate())
     llm = LLM(tiny_model())
-    (thread,) = set(threading.enumerate()) - before
+    (thread,) = (it for it in set(threading.enumerate()) - before if it.name == "paceline-engine")
     del llm
     gc.collect()
     assert not thread.is_alive()

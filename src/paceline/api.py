@@ -11,6 +11,7 @@ from queue import Empty, SimpleQueue
 from typing import Any, Self, overload
 
 from paceline.engine import DEFAULT_MODEL
+from paceline.engine.engine import Engine
 from paceline.engine.inputs.params import SamplingParams
 from paceline.engine.inputs.prompts import Message
 from paceline.engine.inputs.submission import Submission
@@ -32,8 +33,13 @@ class LLM:
     """
 
     def __init__(self, model: str | os.PathLike[str] = DEFAULT_MODEL, **settings: Any) -> None:
-        self._engine = launch(model, _for_one_process(settings))
-        self._close = weakref.finalize(self, self._engine.close)
+        self._launched = launch(model, _for_one_process(settings))
+        self._close = weakref.finalize(self, self._launched.close)
+
+    @property
+    def _engine(self) -> Engine:
+        self._launched.check_process()
+        return self._launched
 
     @overload
     def generate(self, prompt: str | list[int], params: Params = None) -> Completion: ...
@@ -138,7 +144,7 @@ class LLM:
         finally:  # after an error or Ctrl-C, nobody is waiting for the rest
             for submission in submissions[:sent]:
                 if submission.id not in done:
-                    self._engine.abort(submission.id, Aborted("the call was interrupted"))
+                    self._launched.abort(submission.id, Aborted("the call was interrupted"))
         return [done[submission.id] for submission in submissions]
 
     def _deltas(self, submission: Submission) -> Generator[Delta, None, None]:
@@ -153,7 +159,7 @@ class LLM:
                         return
                     yield event
         finally:
-            self._engine.abort(submission.id, Aborted("the stream was closed"))
+            self._launched.abort(submission.id, Aborted("the stream was closed"))
 
     def _next(self, reports: SimpleQueue[Report]) -> Report:
         """A stuck engine cannot end its own requests."""

@@ -33,6 +33,20 @@ class Draw:
     labels: tuple[int, ...] = ()  # tokens whose logprobs are reported whatever is picked
 
 
+@dataclass(frozen=True, slots=True)
+class CacheScope:
+    """Who may reuse a request's cached work. A cache hit shows in `cached_tokens` and in the time
+    to the first token, so whoever shares it can test a guess at the prompt."""
+
+    user: str | None = None  # other users share only the first `system_tokens`
+    salt: str | None = None  # other salts share nothing
+    system_tokens: int = 0  # the leading system message and the tools
+
+    def owner(self, tokens: int) -> tuple[str | None, str | None]:
+        """Two prompts that start with the same `tokens` share them if this is equal too."""
+        return self.salt, self.user if tokens > self.system_tokens else None
+
+
 @dataclass(slots=True)
 class Row:
     """One sequence's part in a step: compute `tokens[start : start + count]`.

@@ -26,7 +26,7 @@ def prompts_in(chunk):
 def worker(tiny_model, monkeypatch):
     monkeypatch.setattr(logging.getLogger("paceline"), "handlers", [])
     worker = Worker(str(tiny_model()), local_share(Settings(threads=1, max_num_seqs=4)))
-    worker.engine.loop.runner = Gate(worker.engine.loop.runner)
+    worker.engine._loop.runner = Gate(worker.engine._loop.runner)
     yield worker
     worker.engine.close()
 
@@ -55,12 +55,12 @@ def test_chunks_share_one_batch(worker):
     with ThreadPoolExecutor(4) as threads:
         some = chunks(rows(map(str, range(40)), max_tokens=100, ignore_eos=True), 2)
         assert sum(len(reply.results) for reply in threads.map(worker.answer, some)) == 40
-    sizes = [len(step) for step in worker.engine.loop.runner.steps]
+    sizes = [len(step) for step in worker.engine._loop.runner.steps]
     assert sum(sizes) / len(sizes) > 3.6  # of 4 seats
 
 
 def test_a_broken_engine_sends_its_error_and_its_log_and_fails_no_row(worker):
-    worker.engine.loop.runner.error = RuntimeError("the cause")
+    worker.engine._loop.runner.error = RuntimeError("the cause")
     reply = worker.answer(next(chunks(rows(["a"]), 8)))
     assert (reply.results, reply.error[:7]) == ([], "line 1:")
     assert "RuntimeError: the cause" in reply.log[0].getMessage()

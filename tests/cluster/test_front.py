@@ -34,6 +34,19 @@ def test_a_shared_start_is_found_in_every_protocol(key):
     assert saved_tokens({key: "One." + LONG}, {key: "Two." + LONG}) == 0
 
 
+def test_routing_shares_between_users_and_salts_only_what_the_cache_does():
+    def asked(**who):
+        system = {"role": "system", "content": "s" * 400}
+        return {"messages": [system, {"role": "user", "content": "u" * 400}], **who}
+
+    assert saved_tokens(asked(user="ann"), asked(user="ann")) == 200
+    assert saved_tokens(asked(user="ann"), asked(user="bob")) == 100
+    assert saved_tokens(asked(user="ann"), asked()) == 100
+    assert saved_tokens(asked(cache_salt="a"), asked(cache_salt="a")) == 200
+    assert saved_tokens(asked(cache_salt="a"), asked(cache_salt="b")) == 0
+    assert saved_tokens({"prompt": LONG, "user": "ann"}, {"prompt": LONG, "user": "bob"}) == 0
+
+
 def test_token_ids_have_a_shared_start_too():
     assert saved_tokens({"prompt": [*range(200), 7]}, {"prompt": [*range(200), 9, 9]}) > 150
 

@@ -20,7 +20,7 @@ def start(tiny_model):
 
         def start(**settings):
             engine = launch(tiny_model(), Settings(**settings))
-            gate = engine.loop.runner = Gate(engine.loop.runner)
+            gate = engine._loop.runner = Gate(engine._loop.runner)
             stack.callback(engine.close)
             stack.callback(gate.allow)
             gate.hold()
@@ -71,11 +71,11 @@ def test_an_abort_releases_the_finished_part_of_a_static_batch(start):
 
 def test_the_time_of_real_steps_refines_the_cost(start):
     engine, gate = start()
-    run = gate.run
-    gate.run = lambda step: time.sleep(5 * engine.starting_cost.of(step)) or run(step)
+    run, before = gate.run, engine.cost
+    gate.run = lambda step: time.sleep(5 * before.seconds(step.work)) or run(step)
     reports = SimpleQueue()
     engine.submit(submission("slow", 30), reports.put)
     gate.allow()
     while not isinstance(reports.get()[-1][1], Completion):
         pass
-    assert engine.loop.expected_seconds() > 1.2 * engine.starting_cost.seconds(engine.loop._work)
+    assert engine._loop.expected_seconds() > 1.2 * before.seconds(engine._loop._work)

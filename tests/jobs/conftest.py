@@ -11,6 +11,6 @@ from tests.serving import Gate
 def engine(tiny_model):
     """A tiny model's engine, whose runner is a `Gate`."""
     with closing(launch(tiny_model(), Settings(threads=1, max_num_seqs=4))) as engine:
-        engine.loop.runner = Gate(engine.loop.runner)
+        engine._loop.runner = Gate(engine._loop.runner)
         yield engine
-        engine.loop.runner.allow()
+        engine._loop.runner.allow()

@@ -29,7 +29,7 @@ def test_rows_with_the_same_start_run_together(tiny_model, serve):
 
 def test_the_batch_stays_full_while_rows_remain(engine):
     run(engine, rows(map(str, range(40)), max_tokens=20, ignore_eos=True))
-    sizes = [len(step) for step in engine.loop.runner.steps]
+    sizes = [len(step) for step in engine._loop.runner.steps]
     assert sum(sizes) / len(sizes) > 3.6  # of 4 seats
 
 
@@ -44,11 +44,11 @@ def test_input_is_read_only_a_little_ahead(engine, monkeypatch):
 
 
 def test_a_failed_step_is_tried_again(engine):
-    gate = engine.loop.runner
+    gate = engine._loop.runner
     gate.error = RuntimeError("once")
     gate.allow(1)
     job = answer_rows(rows(["a"]), engine, 8)
-    while not engine.stats.failed_steps_in_a_row:
+    while not engine.stats.failed_steps:
         assert next(job) == []
     gate.error = None
     gate.allow()
@@ -69,7 +69,7 @@ def test_a_grammar_that_fails_midway_fails_only_its_row(engine):
 
 
 def test_a_broken_engine_stops_the_job_and_fails_no_row(engine):
-    engine.loop.runner.error = RuntimeError("always")
+    engine._loop.runner.error = RuntimeError("always")
     with pytest.raises(StepFailed, match="line 1"):
         for some in answer_rows(rows(["a"]), engine, 8):
             assert some == []

@@ -5,7 +5,7 @@ import random
 from collections import defaultdict, deque
 from dataclasses import dataclass
 
-from paceline.records import Draw, StepResult
+from paceline.records import CacheScope, Draw, StepResult
 from paceline.scheduling import Request, Scheduler, StepCost, is_decode
 from paceline.settings import Settings
 
@@ -15,15 +15,16 @@ SMALL_CPU = "step=0.005,prompt_token=0.001,decode_token=0.001,context_token=0.00
 _unused_tokens = itertools.count(10**6, 10**6)
 
 
-def request(id, prompt, output, arrival=0.0, n=1, **more):
+def request(id, prompt, output, arrival=0.0, n=1, user=None, **more):
     """`prompt` is tokens, or the length of a prompt that shares nothing with any other."""
     if isinstance(prompt, int):
         prompt = range(first := next(_unused_tokens), first + prompt)
+    more.setdefault("scope", CacheScope(user))
     return Request(str(id), prompt, [Draw(choice=i) for i in range(n)], output, arrival, **more)
 
 
 def ttft(request):
-    return request.first_token_at - request.arrival
+    return request.account.first_token_at - request.arrival
 
 
 @dataclass
@@ -63,7 +64,7 @@ class Drive:
         if step is None:
             return None
         running, start = self.scheduler.load().running, self.now
-        self.now += self.cost.of(step) * self._noise()
+        self.now += self.cost.seconds(step.work) * self._noise()
         prefill, decode, tokens = defaultdict(int), [], {}
         for sequence, row in zip(step.sequences, step.rows, strict=True):
             if is_decode(row):

@@ -3,7 +3,7 @@ import random
 import pytest
 
 from paceline.errors import PacelineError
-from paceline.records import Draw, Row, Step
+from paceline.records import Draw, Row
 from paceline.scheduling import StepCost, Work
 from paceline.scheduling.cost import TERMS
 
@@ -31,7 +31,7 @@ def random_work(chance):
 def test_what_each_term_counts(term, amount):
     chunk = Row(0, [], prompt_tokens=50, start=10, count=3, blocks=[], readout=None)
     decode = Row(1, [], prompt_tokens=5, start=20, count=1, blocks=[], readout=Draw())
-    assert StepCost.parse(f"{term}=2").of(Step([chunk, decode])) == 2 * amount
+    assert StepCost.parse(f"{term}=2").seconds(Work.of([chunk, decode])) == 2 * amount
 
 
 def test_the_first_tokens_hide_behind_reading_the_weights():

@@ -1,10 +1,9 @@
 """The promises of the deadline policy, on a virtual clock."""
 
-import itertools
-
 import pytest
 
-from paceline.scheduling.deadline import BACKGROUND_PATIENCE, LATE_TURN
+from paceline.scheduling import StepCost, Targets
+from paceline.scheduling.deadline import BACKGROUND_PATIENCE
 from tests.scheduling.harness import SMALL_CPU, Drive, request, ttft
 
 WITH_ATTENTION = f"{SMALL_CPU},attention_pair=0.0000005,weight_read=0.004"
@@ -37,7 +36,7 @@ def test_a_long_prompt_neither_freezes_streams_nor_holds_up_a_short_one(user):
         request("long", 1800, 1, 0.2, user=user),
         request("short", 10, 1, 0.3, user=user),
     )
-    assert long.ended_at < drive.token_times["a"][-1]
+    assert long.account.ended_at < drive.token_times["a"][-1]
     assert 0.08 < max(drive.largest_gap("a"), drive.largest_gap("b")) <= 0.1
     assert ttft(short) < 0.2
     assert ttft(long) < 4
@@ -46,10 +45,10 @@ def test_a_long_prompt_neither_freezes_streams_nor_holds_up_a_short_one(user):
 def test_a_short_prompt_passes_a_longer_one_only_while_that_stays_on_time():
     drive = Drive(max_num_batched_tokens=50)
     long, short = drive.run(request("long", 600, 1), request("short", 50, 1, 0.1))
-    assert short.first_token_at < long.first_token_at <= 1
+    assert short.account.first_token_at < long.account.first_token_at <= 1
     drive = Drive(max_num_batched_tokens=50)
     long, short = drive.run(request("long", 850, 1), request("short", 200, 1, 0.5))
-    assert long.first_token_at <= short.first_token_at
+    assert long.account.first_token_at <= short.account.first_token_at
     assert max(ttft(long), ttft(short)) <= 1
 
 
@@ -74,19 +73,19 @@ def test_siblings_count_their_shared_prompt_once():
     drive = Drive()
     backlog = [request(i, 3000, 1) for i in range(3)]
     (family, *_) = drive.run(request("family", 600, 1, n=4), *backlog)
-    assert family.ended_at <= 1
+    assert family.account.ended_at <= 1
 
 
-def test_streams_are_admitted_only_as_far_as_they_can_keep_their_gap():
-    drive = Drive("step=0.005,prompt_token=0.004,decode_token=0.004", noise=0.15)
+def test_streams_are_admitted_only_as_far_as_they_can_keep_a_gap_that_was_given():
+    drive = Drive("step=0.005,prompt_token=0.004,decode_token=0.004", noise=0.15, gap=0.1)
     requests = drive.run(*(request(i, 4, 60) for i in range(40)))
     assert max(drive.largest_gap(each.id) for each in requests) <= 0.1
     assert max(len(step.decode) for step in drive.steps) >= 17
-    assert requests[-1].waited_for == "policy"
+    assert requests[-1].account.waited_for == "policy"
 
 
 def test_a_wrong_step_cost_is_corrected_while_serving():
-    drive = Drive(believed_cost="step=0.01,prompt_token=0.0004,decode_token=0.0004")
+    drive = Drive(believed_cost="step=0.01,prompt_token=0.0004,decode_token=0.0004", gap=0.1)
     drive.run(request("stream", 10, 150), request("long", 20_000, 1))
     beside_stream = [step.seconds for step in drive.steps if step.decode and step.prefill]
     assert beside_stream[0] > 0.15
@@ -110,21 +109,49 @@ def test_a_late_prompt_gets_its_turn_amid_a_flood_of_short_ones(limits):
     drive.run(long, *flood(60, every=0.03), until=lambda: long.outcome)
     assert long.outcome == "finished"
     assert drive.now < 60, "the flood must outlast it"
-    waited = [s for s in drive.steps if s.start >= long.arrival and s.prefill]
-    passed_over = itertools.groupby(waited, key=lambda step: "long" in step.prefill)
-    assert max(len(list(steps)) for served, steps in passed_over if not served) < LATE_TURN
-    assert ttft(long) < 1 + LATE_TURN * 1800 * 0.001 * 1.25
+    usual = Drive(policy="continuous", **limits)
+    others = usual.run(request("long", 1800, 1, 0.5), *flood(5, every=0.03))
+    assert ttft(others[0]) < ttft(long) <= 2 * max(map(ttft, others)) + 1
 
 
 @pytest.mark.parametrize("limits", [{}, {"max_num_seqs": 8}, {"kv_cache_tokens": 4096}])
 @pytest.mark.parametrize("cost", [SMALL_CPU, "step=0.005,prompt_token=0.003,decode_token=0.003"])
 @pytest.mark.parametrize("arrival", [0, 3, 20])
 def test_one_user_with_fifty_requests_does_not_shut_out_another_with_one(limits, cost, arrival):
-    drive, single = Drive(cost, **limits), request("single", 48, 20, arrival, user="bob")
+    drive, single = Drive(cost, gap=0.1, **limits), request("single", 48, 20, arrival, user="bob")
     many = [request(i, 48, 2000, user="ann") for i in range(50)]
     drive.run(*many, single, until=lambda: single.outcome)
     assert ttft(single) <= 1
     assert drive.largest_gap("single") <= 0.1
+
+
+def test_a_second_user_stays_on_time_beside_a_backlog_of_minutes():
+    drive, chat = Drive(), flood(60, every=2, prompt=96, output=48, user="bob")
+    backlog = [request(i, 96, 48, user="ann") for i in range(500)]
+    drive.run(*backlog, *chat, until=lambda: chat[-1].outcome)
+    assert not backlog[-1].outcome
+    assert max(map(ttft, chat)) <= 1
+
+
+def test_a_preempted_stream_returns_before_anyone_new():
+    drive = Drive(kv_cache_tokens=320)
+    first = [request(name, 100, 150, user=name) for name in ("ann", "bob")]
+    later = [request(i, 20, 1, 0.7, user=str(i)) for i in range(5)]
+    drive.run(*first, *later)
+    [at] = [at for at, step in enumerate(drive.steps) if step.preempted]
+    assert drive.steps[at].end < 0.7 + min(map(ttft, later))
+    assert next(iter(next(s.prefill for s in drive.steps[at:] if s.prefill))) == "bob"
+
+
+def test_default_targets_follow_the_measured_cost_both_ways():
+    busy = "step=0.075,prompt_token=0.015,decode_token=0.015"
+    drive = Drive(believed_cost=busy)
+    assert drive.scheduler.targets.ttft > 3 and drive.scheduler.targets.gap > 0.7
+    drive.run(*flood(10, every=0.5, prompt=96, output=48))
+    assert drive.scheduler.targets == Targets(1, 0.1)
+    drive.cost = StepCost.parse(busy)
+    drive.run(*(request(i, 96, 48, drive.now + 5 * i) for i in range(10)))
+    assert drive.scheduler.targets.ttft > 2 and drive.scheduler.targets.gap > 0.4
 
 
 def test_users_take_turns_once_they_are_late():
@@ -155,9 +182,9 @@ def test_background_work_yields_seats_and_memory(limits):
     background = [request(i, 200, 300, background=True) for i in range(8)]
     drive.run(*background, chat)
     assert ttft(chat) <= 1
-    assert chat.waited_for is None
-    assert chat.preemptions == 0
-    assert any(each.preemptions for each in background)
+    assert chat.account.waited_for is None
+    assert chat.account.preemptions == 0
+    assert any(each.account.preemptions for each in background)
     assert {each.outcome for each in background} == {"finished"}
 
 
@@ -184,5 +211,5 @@ def test_offline_keeps_a_gap_only_if_one_is_given():
 def test_background_work_is_not_starved_by_endless_interactive_work():
     drive, (first, second) = Drive(), job(2)
     drive.run(*flood(80, every=0.043), first, second, until=lambda: drive.now > 79)
-    assert BACKGROUND_PATIENCE <= first.ended_at < BACKGROUND_PATIENCE + 10
-    assert 2 * BACKGROUND_PATIENCE <= second.ended_at < 2 * BACKGROUND_PATIENCE + 10
+    assert BACKGROUND_PATIENCE <= first.account.ended_at < BACKGROUND_PATIENCE + 10
+    assert 2 * BACKGROUND_PATIENCE <= second.account.ended_at < 2 * BACKGROUND_PATIENCE + 10

@@ -16,8 +16,8 @@ def test_static_batches_start_and_end_together(seats, waits, latencies, finished
     drive = Drive("step=1,prefill_step=2", policy="static", max_num_seqs=seats)
     rows = zip("abcde", [4, 3, 6, 2, 3], [0, 1, 2, 3, 9], strict=True)
     requests = drive.run(*(request(id, 1, work, arrival) for id, work, arrival in rows))
-    assert [r.started_at - r.arrival for r in requests] == waits
-    assert [r.ended_at - r.arrival for r in requests] == latencies
+    assert [r.account.started_at - r.arrival for r in requests] == waits
+    assert [r.account.ended_at - r.arrival for r in requests] == latencies
     assert [ttft(r) for r in requests] == [wait + 3 for wait in waits]
     assert drive.now == finished_at
 
@@ -33,9 +33,9 @@ def twelve_together(prompt, answer):
 def test_seats_or_memory(prompt, at_once, held_by):
     drive, requests = twelve_together(prompt, 100)
     assert max(step.running for step in drive.steps) == at_once
-    assert {r.waited_for for r in requests[at_once:]} == {held_by}
-    assert {r.waited_for for r in requests[:at_once]} == {None, "step_budget"}
-    assert not any(r.preemptions for r in requests)
+    assert {r.account.waited_for for r in requests[at_once:]} == {held_by}
+    assert {r.account.waited_for for r in requests[:at_once]} == {None, "step_budget"}
+    assert not any(r.account.preemptions for r in requests)
 
 
 def test_answers_that_outgrow_memory_pause_the_newest():
@@ -76,7 +76,7 @@ def test_admission_by_ratio(running, waiting, settings, decode_steps):
     drive.add(*(request(i, 4, 100) for i in range(running)))
     assert len(drive.step().prefill) == running
     late = drive.run(*(request(f"late{i}", 4, 100, drive.now) for i in range(waiting)))
-    assert [r.started_at - r.arrival for r in late] == pytest.approx(
+    assert [r.account.started_at - r.arrival for r in late] == pytest.approx(
         [decode_steps * 0.02] * waiting
     )
     assert not any(step.prefill and step.decode for step in drive.steps)
@@ -85,6 +85,6 @@ def test_admission_by_ratio(running, waiting, settings, decode_steps):
 def test_waiting_ratio_reserves_only_so_much_and_preempts_only_what_outgrows_it():
     drive = Drive("step=1", policy="waiting-ratio", kv_cache_tokens=2400)
     endless, short = drive.run(request("endless", 16, 2000), request("short", 300, 1000, 500))
-    assert short.started_at == 500
-    assert (endless.preemptions, short.preemptions) == (1, 0)
+    assert short.account.started_at == 500
+    assert (endless.account.preemptions, short.account.preemptions) == (1, 0)
     assert endless.sequences[0].output_tokens == 2000

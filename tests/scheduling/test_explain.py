@@ -12,11 +12,13 @@ def explained(cost, **settings):
 
 
 def test_only_default_targets_are_relaxed_and_only_when_the_model_is_too_slow():
-    assert Targets.choose(Settings(), StepCost.parse(SMALL_CPU)) == Targets(1, 0.1)
-    assert Targets.choose(Settings(), StepCost.parse(SLOW)) == Targets(3, 0.4)
-    assert Targets.choose(Settings(gap="100ms"), StepCost.parse(SLOW)) == Targets(3, 0.1)
+    assert Targets.in_force(Settings().resolved(), StepCost.parse(SMALL_CPU)) == Targets(1, 0.1)
+    assert Targets.in_force(Settings().resolved(), StepCost.parse(SLOW)) == Targets(2.58, 0.225)
+    assert Targets.in_force(Settings(gap="100ms").resolved(), StepCost.parse(SLOW)) == Targets(
+        2.58, 0.1
+    )
     assert "Relaxed" not in explained(SMALL_CPU)
-    assert "Relaxed --gap from 100 ms to 400 ms" in explained(SLOW)
+    assert "Relaxed --gap from 100 ms to 225 ms" in explained(SLOW)
     assert "Relaxed --gap" not in explained(SLOW, gap="100ms")
 
 

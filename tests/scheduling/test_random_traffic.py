@@ -5,13 +5,13 @@ Prompts use two tokens, so that they keep sharing their starts.
 
 import random
 import zlib
-from collections import Counter, deque
+from collections import Counter
 
 import pytest
 
-from paceline.errors import InvalidRequest, Overloaded
+from paceline.errors import InvalidRequest
 from paceline.records import BLOCK_TOKENS, StepResult
-from paceline.scheduling import Scheduler, StepCost, Work
+from paceline.scheduling import Scheduler, Status, StepCost, Work
 from paceline.settings import Settings
 from tests.scheduling.harness import POLICIES, SMALL_CPU, request
 
@@ -68,7 +68,6 @@ class Trial:
             kv_cache_tokens=chance.choice([32, 70, 128, 256]),
             max_num_seqs=chance.choice([1, 2, 4, 16]),
             max_num_batched_tokens=chance.choice([1, 7, 16, 50, 384]),
-            max_concurrent_requests=chance.choice([5, None]),
             prefix_cache=chance.random() < 0.8,
             ttft=chance.choice([0.001, 0.02, 0.2, None]),
             gap=chance.choice([0.001, 0.015, None]),
@@ -78,9 +77,6 @@ class Trial:
         self.scheduler = Scheduler(self.settings.resolved(), self.cost)
         self.memory = Memory(self.settings.kv_cache_tokens // BLOCK_TOKENS)
         self.starts = [chance.choices([0, 1], k=80) for _ in range(2)]
-        # With overlap, a step is planned before the one ahead of it is committed.
-        self.most_in_flight = chance.choice([1, 1, 2])
-        self.in_flight = deque()
         self.now = 0.0
         self.live, self.ended, self.seen = [], [], Counter()
 
@@ -93,7 +89,7 @@ class Trial:
                 self.end(self.scheduler.abort(self.chance.choice(self.live), self.now))
             self.step()
             self.audit()
-            if not (arrivals or self.live or self.in_flight):
+            if not (arrivals or self.live):
                 return
         pytest.fail("some request never ended")
 
@@ -114,28 +110,24 @@ class Trial:
         )
         try:
             self.scheduler.add(new)
-        except (InvalidRequest, Overloaded):
+        except InvalidRequest:
             return
         self.live.append(new)
 
     def step(self):
         step = self.scheduler.plan(self.now)
-        assert step or self.in_flight or not self.live, "there is work, so there must be a step"
+        assert step or not self.live, "there is work, so there must be a step"
         if step:
             assert step.work == Work.of(step.rows)
             assert sum(row.count for row in step.rows) <= self.settings.max_num_batched_tokens
             self.seen.update(copies=len(step.copies), preemptions=len(step.preempted))
-            # What follows a failed step on the same device fails with it.
-            fail = self.chance.random() < 0.01 or any(not result for _, result in self.in_flight)
+            fail = self.chance.random() < 0.01
             result = self.memory.run(step, fail)
-            self.in_flight.append((step, None if fail else result))
-        if self.in_flight and (not step or len(self.in_flight) == self.most_in_flight):
-            step, result = self.in_flight.popleft()
-            self.now += self.cost.of(step)
-            if result:
-                self.end(self.scheduler.commit(step, result, self.now))
-            else:
+            self.now += self.cost.seconds(step.work)
+            if fail:
                 self.end(self.scheduler.fail(step, self.now))
+            else:
+                self.end(self.scheduler.commit(step, result, self.now))
 
     def end(self, requests):
         for ended in requests:
@@ -146,6 +138,7 @@ class Trial:
         load = self.scheduler.load()
         unfinished = [s for r in self.live for s in r.sequences if not s.finish_reason]
         seated = [sequence for sequence in unfinished if sequence.blocks]
+        assert seated == [sequence for sequence in unfinished if sequence.status != Status.WAITING]
         held = {block for sequence in seated for block in sequence.blocks}
         assert (load.requests, load.running) == (len(self.live), len(seated))
         assert load.waiting == len(unfinished) - len(seated)
@@ -155,13 +148,13 @@ class Trial:
 
     def check_outcomes(self):
         for ended in self.ended:
-            self.seen.update([ended.outcome], cached=ended.cached_tokens)
-            timing = ended.timing(ended.ended_at)
+            self.seen.update([ended.outcome], cached=ended.account.cached_tokens)
+            timing = ended.timing(ended.account.ended_at)
             assert timing.total_ms == pytest.approx(
-                1000 * (ended.ended_at - ended.arrival), abs=0.01
+                1000 * (ended.account.ended_at - ended.arrival), abs=0.01
             )
-            assert ended.cached_tokens < ended.prompt_tokens
-            assert self.settings.prefix_cache or not ended.cached_tokens
+            assert ended.account.cached_tokens < ended.prompt_tokens
+            assert self.settings.prefix_cache or not ended.account.cached_tokens
             assert self.scheduler.abort(ended, self.now) == []
             if ended.outcome == "finished":
                 assert timing.other_ms == pytest.approx(0, abs=0.01)

@@ -5,7 +5,7 @@ import sys
 import pytest
 
 from paceline.errors import InvalidRequest
-from paceline.records import StepResult
+from paceline.records import CacheScope, StepResult
 from paceline.scheduling import blocks
 from tests.scheduling.harness import POLICIES, Drive, request
 
@@ -38,7 +38,7 @@ def test_requests_that_arrive_together_compute_their_prefix_once(policy, budget)
     drive = Drive(policy=policy, max_num_batched_tokens=budget)
     requests = drive.run(*(request(i, [7] * 320 + [i] * 10, 3) for i in range(6)))
     assert drive.computed_prompt_tokens() == 320 + 6 * 10
-    assert sum(each.cached_tokens for each in requests) == 5 * 320
+    assert sum(each.account.cached_tokens for each in requests) == 5 * 320
 
 
 @every_policy
@@ -49,7 +49,7 @@ def test_siblings_share_their_prompt_to_the_last_token(policy, prefix_cache, sea
     drive = Drive(policy=policy, prefix_cache=prefix_cache, max_num_seqs=seats)
     (family,) = drive.run(request("family", prompt, 1, n=4))
     assert drive.computed_prompt_tokens() == prompt + 3
-    assert family.cached_tokens == 0
+    assert family.account.cached_tokens == 0
 
 
 def test_without_the_prefix_cache_requests_share_nothing():
@@ -58,11 +58,35 @@ def test_without_the_prefix_cache_requests_share_nothing():
     assert drive.computed_prompt_tokens() == 2 * 101
 
 
+@pytest.mark.parametrize(
+    ("first", "second", "cached"),
+    [
+        (CacheScope(), CacheScope(), 96),
+        (CacheScope("ann", None, 40), CacheScope("ann", None, 40), 96),
+        (CacheScope("ann", None, 40), CacheScope("bob", None, 40), 32),
+        (CacheScope("ann", None, 40), CacheScope("bob", None, 100), 32),
+        (CacheScope("ann", None, 40), CacheScope(), 32),
+        (CacheScope("ann"), CacheScope("bob"), 0),
+        (CacheScope(salt="a"), CacheScope(salt="a"), 96),
+        (CacheScope(None, "a", 40), CacheScope(None, "b", 40), 0),
+        (CacheScope(salt="a"), CacheScope(), 0),
+        (CacheScope(salt="a"), CacheScope(user="a"), 0),
+    ],
+)
+@pytest.mark.parametrize("later", [0, 5])
+def test_users_share_only_the_system_message_and_salts_nothing(first, second, cached, later):
+    drive = Drive()
+    drive.run(request(0, [7] * 100, 1, scope=first), request(1, [7] * 100, 1, later, scope=second))
+    assert drive.computed_prompt_tokens() == 200 - cached
+
+
 def test_the_least_recently_used_prefix_is_evicted_from_its_end():
     drive = Drive(kv_cache_tokens=16 * 9)
 
     def cached(token, blocks=4):
-        return drive.run(request(token, [token] * (16 * blocks + 1), 1, drive.now))[0].cached_tokens
+        return drive.run(request(token, [token] * (16 * blocks + 1), 1, drive.now))[
+            0
+        ].account.cached_tokens
 
     assert [cached(1), cached(2), cached(1)] == [0, 0, 64]
     assert cached(3, blocks=2) == 0
@@ -75,7 +99,7 @@ def test_blank_blocks_are_used_again_before_new_memory_is_touched():
         drive.add(request(index, 64, 1))
         step = drive.scheduler.plan(0)
         touched.update(step.rows[0].blocks)
-        drive.scheduler.commit(step, StepResult({index: 0}), 0)
+        drive.scheduler.commit(step, StepResult({step.rows[0].sequence_id: 0}), 0)
     assert touched == {0, 1, 2, 3}
 
 
@@ -85,8 +109,8 @@ def test_the_oldest_always_advances_and_preemptions_are_few(policy, prefix_cache
     drive = Drive(policy=policy, kv_cache_tokens=128, prefix_cache=prefix_cache)
     requests = drive.run(*(request(i, 40, 80) for i in range(3)))
     assert all("0" in step.decode for step in drive.steps[1:80])
-    assert requests[0].preemptions == 0
-    assert 1 <= sum(each.preemptions for each in requests) <= 3
+    assert requests[0].account.preemptions == 0
+    assert 1 <= sum(each.account.preemptions for each in requests) <= 3
     assert [each.sequences[0].output_tokens for each in requests] == [80] * 3
 
 
@@ -96,7 +120,11 @@ def test_a_failed_step_ends_only_its_own_requests_and_publishes_nothing():
     assert drive.scheduler.fail(drive.scheduler.plan(0), 1) == [first]
     drive.now = 1
     drive.run()
-    assert (first.outcome, second.outcome, second.cached_tokens) == ("failed", "finished", 0)
+    assert (first.outcome, second.outcome, second.account.cached_tokens) == (
+        "failed",
+        "finished",
+        0,
+    )
 
 
 def test_aborting_the_last_of_a_static_batch_releases_the_rest():
@@ -110,11 +138,12 @@ def test_aborting_the_last_of_a_static_batch_releases_the_rest():
 def test_timing_says_where_every_millisecond_went():
     drive = Drive("step=1,prefill_step=2", policy="waiting-ratio", max_num_seqs=2)
     first, _, third = drive.run(request(0, 5, 4, 0), request(1, 5, 9, 4), request(2, 5, 1, 5))
-    timing = first.timing(first.ended_at + 0.25, received=-0.5)
+    first.intake_seconds = 0.5
+    timing = first.timing(first.account.ended_at + 0.25)
     assert (timing.queue_ms, timing.prefill_ms, timing.decode_ms) == (0, 3000, 3000)
     assert (timing.paused_ms, timing.other_ms, timing.total_ms) == (3000, 750, 9750)
     assert (timing.ttft_ms, timing.waited_for) == (3500, "policy")
-    timing = third.timing(third.ended_at)
+    timing = third.timing(third.account.ended_at)
     assert (timing.queue_ms, timing.waited_for) == (4000, "seats")
 
 
@@ -153,5 +182,5 @@ def test_a_cached_prompt_is_hashed_once_however_many_siblings_arrive_with_it(mon
     again = request("again", 1, 1, n=50)
     again.prompt = first.prompt
     drive.add(again)
-    assert [each.cached_on_arrival for each in again.sequences] == [1600] * 50
+    assert [each.computed for each in again.sequences] == [1600] * 50
     assert len(hashes) == 100

@@ -15,7 +15,6 @@ from threading import Event, current_thread
 import openai
 import pytest
 
-from paceline.engine import engine
 from paceline.scheduling import Request
 from paceline.server import flow, relay
 from tests.routes import ROUTES, STREAMING, error_message
@@ -268,7 +267,8 @@ def test_a_step_that_hangs_gives_503_until_it_returns(serve, tiny_model, monkeyp
     queued = server.send("b")
     server.wait_for("requests_open", 2)
     with monkeypatch.context() as patch:
-        patch.setattr(engine, "STALL_SECONDS", 0.01)
+        patch.setattr("paceline.engine.watchdog.STALL_SECONDS", 0.01)
+        patch.setattr("paceline.engine.watchdog.GIVE_UP_FACTOR", 10**6)
         assert "no progress" in events(read_reply(running)[1])[0]["error"]["message"]
         assert read_reply(queued)[0] == 503
         assert server.http.get("/health").status_code == server.complete("c").status_code == 503
@@ -277,13 +277,6 @@ def test_a_step_that_hangs_gives_503_until_it_returns(serve, tiny_model, monkeyp
     server.wait_for(FAILED, 2)
     assert server.http.get("/health").status_code == server.complete("c").status_code == 200
     assert_idle(server)
-
-
-def test_a_bug_in_the_engine_ends_every_request_and_fails_health(serve, tiny_model, monkeypatch):
-    server = serve(tiny_model())
-    monkeypatch.setattr("paceline.scheduling.Scheduler.commit", None)
-    assert server.complete("a").status_code == 503
-    assert server.http.get("/health").status_code == server.complete("b").status_code == 503
 
 
 def test_a_long_prompt_is_tokenised_while_others_are_served(serve, tiny_model, monkeypatch):

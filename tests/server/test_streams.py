@@ -56,9 +56,9 @@ def stage(smol, tiny_model, tmp_path_factory):
     for name in ("tokenizer.json", "tokenizer_config.json"):
         shutil.copy(smol.folder / name, folder)
     with closing(InProcess(folder, threads=1)) as server, LLM(folder, threads=1) as llm:
-        for loop in (server.engine.loop, llm._engine.loop):
+        for loop in (server.engine._loop, llm._engine._loop):
             loop.runner = Scripted(loop.runner)
-        yield server, llm, [server.engine.loop.runner, llm._engine.loop.runner]
+        yield server, llm, [server.engine._loop.runner, llm._engine._loop.runner]
 
 
 @st.composite

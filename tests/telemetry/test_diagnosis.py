@@ -97,5 +97,6 @@ def test_it_says_who_paid():
     run = simulate(rows, cost="step=1", policy="continuous", max_num_seqs=2)
     assert run.summary.diagnosis.text == (
         "Bound by seats: all 2 were taken, and 1 of 3 requests lost 2.00 s each to waiting. "
-        "Raise --max-num-seqs to 4."
+        "Raise --max-num-seqs to 4. Steps are too slow for the default targets; in force: "
+        "--ttft 2s, --gap 1.25s."
     )

@@ -9,7 +9,7 @@ OPTIONS = {"cost": "step=0.01,prompt_token=0.001", "max_model_len": 200, "steps"
 SHARED = {"prompt": "private words " * 30, "output_tokens": 5}
 ROWS = [
     {"id": "</script>", "arrival": 0, **SHARED},
-    {"arrival": 1, "service_tier": "flex", "user": "ann", **SHARED},
+    {"arrival": 1, "service_tier": "flex", "user": "ann", "system_tokens": 32, **SHARED},
     {"arrival": 0.5, "prompt_tokens": 500, "output_tokens": 3},
     {"arrival": 2, "prompt_tokens": 190, "output_tokens": 30, "max_tokens": 99},
 ]

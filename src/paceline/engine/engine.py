@@ -2,33 +2,42 @@
 
 import contextlib
 import logging
+import os
 import threading
 import time
 from collections.abc import Callable
+from concurrent.futures import Future, InvalidStateError
 from functools import partial
 from queue import SimpleQueue
 
 from paceline.config import EngineConfig
-from paceline.engine.decoding.compiler import Compiler
-from paceline.engine.inputs.logprob_limit import answer_room
+from paceline.engine.decoding.compiler import GrammarCompiler
+from paceline.engine.inputs.logprob_limit import max_answer_tokens
 from paceline.engine.inputs.params import draws
 from paceline.engine.inputs.prompts import Prompts
 from paceline.engine.inputs.submission import Submission
 from paceline.engine.loop import StepLoop
+from paceline.engine.open_request import OpenRequest
 from paceline.engine.outputs import Listener
-from paceline.engine.progress import Progress
+from paceline.engine.watchdog import Watchdog
 from paceline.errors import InvalidRequest, Overloaded, PacelineError, Unavailable
 from paceline.models import Model
 from paceline.records import Draw
 from paceline.runners import Runner
-from paceline.scheduling import Request, Scheduler, StepCost
+from paceline.scheduling import Request, Scheduler, StepCost, Targets
 from paceline.settings import Settings
+from paceline.telemetry.observer import Observer
 
-STALL_SECONDS = 30.0
-_STALL_FACTOR = 20  # times what the step should take, for models whose steps are slow by nature
-_FAILED_STEPS_IN_A_ROW = 3
+_FAILED_STEPS_TO_BE_UNWELL = 3  # in a row
+FAILED_STEPS_TO_GIVE_UP = 20
+
+_FORKED = (
+    "the model was loaded before this process was forked, and its threads did not come along; "
+    "load it in the child process, or use multiprocessing's spawn method"
+)
 
 _log = logging.getLogger(__name__)
+_never_freed: list["Engine"] = []
 
 
 class Engine:
@@ -44,22 +53,37 @@ class Engine:
         self.max_model_len = config.max_model_len
         self.max_model_len_flag = scheduler.max_length_flag
         self.prompts = Prompts(model, self.max_model_len)
-        self.compiler = Compiler(model)
-        self.starting_cost = scheduler.cost
-        self._messages: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
-        vocab_size = model.description.vocab_size
-        self.loop = StepLoop(scheduler, runner, vocab_size, self._messages.put, self._count_ending)
-        self.stats = self.loop.stats
-        self.history = self.loop.history
-        self.device = runner.device
+        self.compiler = GrammarCompiler(model)
+        self.device, self.instruction_set = runner.device, runner.instruction_set
         self.open_requests = 0
+        self.failure: Future[str] = Future()  # says why, if the engine stops for good unasked
         self._scheduler = scheduler
+        self._observer = observer = Observer(scheduler)
+        self.stats, self.history = observer.stats, observer.history
+        self._messages: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
+        vocab_size, post = model.description.vocab_size, self._messages.put
+        self._loop = StepLoop(scheduler, runner, observer, vocab_size, post, self._count_ending)
         self._refusal: str | None = None  # why no more requests are taken
         # Reentrant, because the garbage collector can close an engine from inside any thread.
         self._admission = threading.RLock()
-        self._turn_began: float | None = None
+        self._pid = os.getpid()
+        self._watchdog = Watchdog(self._loop.expected_seconds, self._give_up)
         self._thread = threading.Thread(target=self._serve, name="paceline-engine", daemon=True)
         self._thread.start()
+
+    @property
+    def cost(self) -> StepCost:
+        """As it has been measured so far."""
+        return self._scheduler.cost
+
+    @property
+    def targets(self) -> Targets:
+        return self._scheduler.targets
+
+    def check_process(self) -> None:
+        """Raise in a forked child, where anything that waits for another thread would hang."""
+        if os.getpid() != self._pid:
+            raise Unavailable(_FORKED)
 
     def check(self, submission: Submission) -> None:
         """Raise `InvalidRequest` if this engine could never serve the request."""
@@ -67,7 +91,7 @@ class Engine:
         if submission.grammar:
             self.compiler.check(submission.grammar)
 
-    def check_room(self) -> None:
+    def check_available(self) -> None:
         """Raise `Unavailable` or `Overloaded` if a request would be refused just now."""
         if reason := self._refusal or self.stall():
             raise Unavailable(reason)
@@ -77,32 +101,29 @@ class Engine:
 
     def submit(self, submission: Submission, listener: Listener) -> None:
         """Refuse a request at once, or see to it that `listener` is told of exactly one ending."""
-        progress = Progress(submission, self._request(submission), listener, self.model)
-        if submission.grammar and not progress.guide:
-            progress.guide = self.compiler.compile(submission.grammar).result()
+        opened = OpenRequest(submission, request := self._request(submission), listener, self.model)
+        if submission.grammar and not opened.matcher:
+            opened.matcher = self.compiler.compile(submission.grammar).result()
         with self._admission:
-            self.check_room()
+            self.check_available()
             self.open_requests += 1
-            progress.request.arrival = time.monotonic()  # in the lock, so arrivals are in order
-            self._messages.put(partial(self.loop.add, progress))
+            request.arrival = time.monotonic()  # in the lock, so that arrivals are in order
+            request.intake_seconds = request.arrival - submission.received
+            self._messages.put(partial(self._loop.add, opened))
 
     def abort(self, request_id: str, error: PacelineError) -> None:
         """End a request with `error` before the next step, unless it has ended by then."""
-        self._messages.put(partial(self.loop.abort, request_id, error))
+        self._messages.put(partial(self._loop.abort, request_id, error))
 
     def stall(self) -> str | None:
         """What to tell people if the present step has taken far longer than it should."""
-        began = self._turn_began
-        seconds = 0.0 if began is None else time.monotonic() - began
-        if seconds < STALL_SECONDS or seconds < _STALL_FACTOR * self.loop.expected_seconds():
-            return None
-        return f"the engine has made no progress for {seconds:.0f} s"
+        return self._watchdog.stall()
 
     def trouble(self) -> str | None:
         """Why requests are better sent elsewhere, or None if all is well."""
-        failures = self.stats.failed_steps_in_a_row
+        failures = self._loop.failed_steps_in_a_row
         failing = (
-            f"the last {failures} steps failed" if failures >= _FAILED_STEPS_IN_A_ROW else None
+            f"the last {failures} steps failed" if failures >= _FAILED_STEPS_TO_BE_UNWELL else None
         )
         return self._refusal or self.stall() or failing
 
@@ -113,6 +134,9 @@ class Engine:
 
     def close(self) -> None:
         """End the open requests and free the model, once the present step is over."""
+        if os.getpid() != self._pid:
+            _never_freed.append(self)  # that would wait for threads that only the parent has
+            return
         self.refuse_more("the model has been closed")
         self._messages.put(None)
         while self._thread.is_alive() and self._thread is not threading.current_thread():
@@ -124,21 +148,20 @@ class Engine:
         params = submission.params
         self.prompts.token_ids(params.logit_bias, "logit_bias")
         self.prompts.token_ids(params.stop_token_ids, "stop_token_ids")
-        questions = submission.questions
         # Each prompt of a list draws as it would alone.
-        prompts = submission.branches or [submission.prompt]
+        prompts = () if submission.labels else submission.branches or [submission.prompt]
         own_draws = [draw for _ in prompts for draw in draws(params, self.model.sampling_defaults)]
         request = Request(
             submission.id,
             submission.prompt,
-            [Draw(labels=question.labels) for question in questions] or own_draws,
-            # The scheduler cuts the answer to the room left.
-            max_tokens=1 if questions else answer_room(submission, self.max_model_len),
-            branches=[question.tokens for question in questions] or submission.branches,
-            prompt_logprobs=params.prompt_logprobs,
-            arrival=submission.received,
+            own_draws or [Draw(labels=labels) for labels in submission.labels],
+            max_answer_tokens(submission, self.max_model_len),
+            submission.received,
             background=submission.background,
-            user=submission.user,
+            scope=submission.scope,
+            branches=submission.branches,
+            is_decision=bool(submission.labels),
+            prompt_logprobs=params.prompt_logprobs,
         )
         try:
             self._scheduler.check(request)
@@ -151,31 +174,38 @@ class Engine:
         with self._admission:
             self.open_requests -= 1
 
+    def _give_up(self, reason: str) -> None:
+        """Only a new process can mend this, so whoever owns the engine is told to end."""
+        self.refuse_more(reason)
+        with contextlib.suppress(InvalidStateError):
+            self.failure.set_result(reason)
+
     def _serve(self) -> None:
         try:
             self._run_until_closed()
-        except Exception:
+        except BaseException:  # a panic in a Rust library is no `Exception`
             _log.exception("The engine has stopped because of a bug.")
-            self.refuse_more("the engine has stopped because of a bug; see the log")
-            self._turn_away_the_unread()
-        self._turn_began = None
-        self.loop.end_all(Unavailable(self._refusal))
-        self.loop.runner.close()
+            self._give_up("the engine has stopped because of a bug; see the log")
+        self._turn_away_the_unread()
+        self._loop.close(Unavailable(self._refusal))
+        self._watchdog.close()
+        self.compiler.close()
 
     def _run_until_closed(self) -> None:
         busy = False
-        while True:
+        while (failures := self._loop.failed_steps_in_a_row) < FAILED_STEPS_TO_GIVE_UP:
             while not (busy and self._messages.empty()):
+                self._watchdog.restart(busy)
                 message = self._messages.get()  # an idle engine sleeps here, with no timeout
                 if message is None:
                     return
                 if not busy:
-                    self.stats.lap(None)
+                    self._observer.lap(None)
                 message()
                 busy = True
-            self._turn_began = time.monotonic()
-            busy = self.loop.turn()
-            self._turn_began = None
+            self._watchdog.restart(busy)
+            busy = self._loop.turn()
+        self._give_up(f"the last {failures} steps failed; see the log")
 
     def _turn_away_the_unread(self) -> None:
         """Requests that were accepted during the fatal step are owed an ending too."""

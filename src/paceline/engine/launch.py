@@ -22,16 +22,16 @@ def launch(id_or_folder: str | os.PathLike[str], settings: Settings) -> Engine:
 
 def summary(engine: Engine) -> list[str]:
     """The start-up lines: everything that was decided on the user's behalf, in plain words."""
-    config, runner = engine.config, engine.loop.runner
+    config = engine.config
     seats, cache_tokens = config.max_num_seqs, config.kv_cache_tokens
     token_bytes = cache_bytes_per_token(
-        engine.model.description, config.quantization, runner.device
+        engine.model.description, config.quantization, engine.device
     )
     weights = "int8 weights" if config.quantization == "int8" else "float32 arithmetic"
-    place = f"CPU ({runner.instruction_set}) with {_count(config.threads, 'thread')} and {weights}"
+    place = f"CPU ({engine.instruction_set}) with {_count(config.threads, 'thread')} and {weights}"
     taken = ", taken only as it is used"
-    if runner.device == "cuda":
-        place, taken = f"GPU ({runner.instruction_set}) in bfloat16", ""
+    if engine.device == "cuda":
+        place, taken = f"GPU ({engine.instruction_set}) in bfloat16", ""
     typical = min(_TYPICAL_REQUEST_TOKENS, engine.max_model_len)
     in_cache = cache_tokens // typical
     bound = "the cache is the limit" if in_cache < seats else "seats are the limit"
@@ -42,7 +42,7 @@ def summary(engine: Engine) -> list[str]:
         f"Requests of {typical} tokens that fit at once: {min(in_cache, seats)} ({bound}).",
         f"A prompt and its answer may have {engine.max_model_len:,} tokens, and "
         f"{_count(config.max_concurrent_requests, 'request')} may be running or queued.",
-        *explain_policy(config, engine.starting_cost),
+        *explain_policy(config, engine.cost),
     ]
 
 

@@ -131,6 +131,6 @@ class _Window:
 def require_engine(engine: Engine) -> None:
     """Raise `Unavailable` if the engine is closing or stuck."""
     try:
-        engine.check_room()
+        engine.check_available()
     except Overloaded:
         return

@@ -1,14 +1,14 @@
 """Decides what each step computes. No tensors, clock, threads or I/O: times are seconds, passed in.
 
-Read `scheduler` first, then `batch` (how a step is packed), `policies` and `deadline` (in what
-order), and `blocks` (where saved work lives).
+Read `scheduler` first. `policies` and `deadline` choose the order that it follows, and `blocks` is
+the paged KV cache with its prefix cache.
 """
 
-from paceline.scheduling.batch import PlannedStep
 from paceline.scheduling.cost import Sample, StepCost, Work, is_decode
 from paceline.scheduling.explain import explain_policy
-from paceline.scheduling.request import Request, Sequence
+from paceline.scheduling.request import Request, Sequence, Status
 from paceline.scheduling.scheduler import Load, Scheduler
+from paceline.scheduling.step import PlannedStep
 from paceline.scheduling.targets import Targets
 
 __all__ = [
@@ -18,6 +18,7 @@ __all__ = [
     "Sample",
     "Scheduler",
     "Sequence",
+    "Status",
     "StepCost",
     "Targets",
     "Work",

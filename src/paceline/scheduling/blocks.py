@@ -1,4 +1,4 @@
-"""The KV cache's blocks: who holds each, and which are worth keeping for a later prompt."""
+"""The KV cache's blocks, and the prefix cache: those that are kept for a later prompt."""
 
 import math
 from array import array
@@ -17,7 +17,7 @@ class BlockPool:
     """A block is held by some sequences, idle (held by none, but cached) or blank.
 
     A sequence writes only to blocks that it alone holds. What it has written becomes readable by
-    others when it is published under a key: a hash of every token up to that point.
+    others when it is published under a hash of every token up to that point.
     """
 
     def __init__(self, capacity: int | None) -> None:
@@ -27,7 +27,7 @@ class BlockPool:
         self._blank: list[int] = []
         self._numbered = 0  # blocks get numbers as they are first needed
         self._block_of: dict[bytes, int] = {}
-        self._keys_of: dict[int, list[bytes]] = {}
+        self._hashes_of: dict[int, list[bytes]] = {}
 
     @property
     def held_blocks(self) -> int:
@@ -45,7 +45,7 @@ class BlockPool:
         return BLOCK_TOKENS * len(self._cached_blocks(sequence, 0))
 
     def fits(self, sequence: Sequence) -> bool:
-        """Whether there is room for all of a waiting sequence's tokens."""
+        """Whether there are blocks for all of a waiting sequence's tokens."""
         needed = blocks_for(sequence.length)
         if needed <= self.free_blocks:
             return True
@@ -68,58 +68,60 @@ class BlockPool:
         # Last block first, so that it is evicted first: a block is useless without those before it.
         for block in reversed(sequence.blocks):
             self._drop(block)
-        sequence.blocks = []  # a new list, since a running step may have been lent the old one
-        sequence.computed = 0
+        sequence.blocks = []  # not cleared, since the latest step's row still has the list
 
-    def catch_up(self, sequence: Sequence) -> None:
-        """Skip whatever whole blocks others have published since the sequence last ran."""
+    def skip_cached(
+        self, sequence: Sequence, copies: list[tuple[int, int]], being_computed: set[bytes]
+    ) -> bool:
+        """Move a prompt past whatever others have published since it last ran.
+
+        False if it should sit this step out, because another row is computing the very tokens that
+        come next. `being_computed` has their hashes, and `copies` is the step's list.
+        """
         first = sequence.computed // BLOCK_TOKENS
         for index, block in enumerate(self._cached_blocks(sequence, first), first):
             self._hold(block)
             self._drop(sequence.blocks[index])
             sequence.blocks[index] = block
             sequence.computed = (index + 1) * BLOCK_TOKENS
-
-    def next_key(self, sequence: Sequence) -> bytes | None:
-        """The key of the next tokens that the sequence needs, if another could supply them."""
-        index = sequence.computed // BLOCK_TOKENS
-        if _in_shared_tail(sequence):
-            return _tail_key(sequence)
-        return _block_key(sequence, index) if index < _reusable_blocks(sequence) else None
-
-    def copy_shared_tail(self, sequence: Sequence) -> tuple[int, int] | None:
-        """Skip to the end of what siblings share, if a (source, target) copy can supply it.
-
-        Siblings part ways inside that block, so each needs one of its own.
-        """
-        source = self._block_of.get(_tail_key(sequence)) if _in_shared_tail(sequence) else None
-        if source is None:
-            return None
-        sequence.computed = sequence.shared_tokens
-        return source, sequence.blocks[sequence.computed // BLOCK_TOKENS]
+        index, shared = sequence.computed // BLOCK_TOKENS, sequence.request.shared_tokens
+        in_tail = index == shared // BLOCK_TOKENS and sequence.computed < shared
+        if in_tail and sequence.prompt_logprobs is None:
+            # Siblings part ways inside this block, so each needs a copy of its own.
+            next_hash = _tail_hash(sequence)
+            if next_hash in self._block_of:
+                copies.append((self._block_of[next_hash], sequence.blocks[index]))
+                sequence.computed = shared
+                return True
+        elif index < _reusable_blocks(sequence):
+            next_hash = _block_hash(sequence, index)
+        else:
+            return True
+        is_first = next_hash not in being_computed
+        being_computed.add(next_hash)
+        return is_first
 
     def publish(self, sequence: Sequence, start: int, end: int) -> None:
         """Offer others what a step has computed, from `start` up to `end`."""
-        last = min(end, sequence.cacheable_tokens) // BLOCK_TOKENS
-        for index in range(start // BLOCK_TOKENS, last):
-            self._name(sequence.blocks[index], _block_key(sequence, index))
-        shared = sequence.shared_tokens
+        for index in range(start // BLOCK_TOKENS, _cacheable(sequence, end) // BLOCK_TOKENS):
+            self._name(sequence.blocks[index], _block_hash(sequence, index))
+        shared = sequence.request.shared_tokens
         if start < shared <= end and shared % BLOCK_TOKENS:
-            self._name(sequence.blocks[shared // BLOCK_TOKENS], _tail_key(sequence))
+            self._name(sequence.blocks[shared // BLOCK_TOKENS], _tail_hash(sequence))
 
     def _cached_blocks(self, sequence: Sequence, first: int) -> list[int]:
         blocks = []
         for index in range(first, _reusable_blocks(sequence)):
-            block = self._block_of.get(_block_key(sequence, index))
+            block = self._block_of.get(_block_hash(sequence, index))
             if block is None:
                 break
             blocks.append(block)
         return blocks
 
-    def _name(self, block: int, key: bytes) -> None:
-        if key not in self._block_of:
-            self._block_of[key] = block
-            self._keys_of.setdefault(block, []).append(key)
+    def _name(self, block: int, block_hash: bytes) -> None:
+        if block_hash not in self._block_of:
+            self._block_of[block_hash] = block
+            self._hashes_of.setdefault(block, []).append(block_hash)
 
     def _take(self) -> int:
         """A blank block that was used before, so that no new memory is touched; else a new one;
@@ -131,8 +133,8 @@ class BlockPool:
             self._numbered += 1
         else:
             block, _ = self._idle.popitem(last=False)
-            for key in self._keys_of.pop(block):
-                del self._block_of[key]
+            for block_hash in self._hashes_of.pop(block):
+                del self._block_of[block_hash]
         self._holders[block] = 1
         return block
 
@@ -143,41 +145,46 @@ class BlockPool:
     def _drop(self, block: int) -> None:
         if others := self._holders.pop(block) - 1:
             self._holders[block] = others
-        elif block in self._keys_of:
+        elif block in self._hashes_of:
             self._idle[block] = None
         else:
             self._blank.append(block)
 
 
+def _cacheable(sequence: Sequence, tokens: int) -> int:
+    """How many of its first `tokens` may be shared."""
+    request = sequence.request
+    if request.cacheable_tokens is None:
+        return tokens
+    return min(tokens, max(request.cacheable_tokens, request.shared_tokens))
+
+
 def _reusable_blocks(sequence: Sequence) -> int:
     """The cache holds no logits, so the last token is always computed, and a scored prompt too."""
-    if sequence.scoring is not None:
+    if sequence.prompt_logprobs is not None:
         return 0
-    return min(sequence.length - 1, sequence.cacheable_tokens) // BLOCK_TOKENS
+    return _cacheable(sequence, sequence.length - 1) // BLOCK_TOKENS
 
 
-def _in_shared_tail(sequence: Sequence) -> bool:
-    shared = sequence.shared_tokens
-    return shared - shared % BLOCK_TOKENS <= sequence.computed < shared and sequence.scoring is None
+def _block_hash(sequence: Sequence, index: int) -> bytes:
+    hashes = sequence.block_hashes
+    while len(hashes) <= index:
+        hashes.append(_hash(sequence, len(hashes), BLOCK_TOKENS))
+    return hashes[index]
 
 
-def _block_key(sequence: Sequence, index: int) -> bytes:
-    keys = sequence.keys
-    while len(keys) <= index:
-        keys.append(_key(sequence, len(keys), BLOCK_TOKENS))
-    return keys[index]
+def _tail_hash(sequence: Sequence) -> bytes:
+    """Of the partly filled block in which the start that it shares with its siblings ends."""
+    return _hash(sequence, *divmod(sequence.request.shared_tokens, BLOCK_TOKENS))
 
 
-def _tail_key(sequence: Sequence) -> bytes:
-    return _key(sequence, *divmod(sequence.shared_tokens, BLOCK_TOKENS))
-
-
-def _key(sequence: Sequence, index: int, count: int) -> bytes:
-    """Names everything up to the first `count` tokens of block `index`.
+def _hash(sequence: Sequence, index: int, count: int) -> bytes:
+    """Names everything up to the first `count` tokens of block `index`, and who may share it.
 
     The hash is cryptographic, because a collision would give one client another's context.
     """
-    before = _block_key(sequence, index - 1) if index else sequence.salt.rjust(16, b"\0")
     start = index * BLOCK_TOKENS
-    tokens = (sequence.tokens or sequence.prompt)[start : start + count]
-    return blake2b(before + array("q", tokens).tobytes(), digest_size=16).digest()
+    before = _block_hash(sequence, index - 1) if index else bytes(16)
+    tokens = array("q", (sequence.tokens or sequence.prompt)[start : start + count])
+    owner = repr(sequence.request.scope.owner(start + count)).encode()
+    return blake2b(before + owner + tokens.tobytes(), digest_size=16).digest()

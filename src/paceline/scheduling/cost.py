@@ -8,7 +8,7 @@ from statistics import median
 from typing import Self
 
 from paceline.errors import PacelineError
-from paceline.records import Row, Step
+from paceline.records import Row
 
 
 def is_decode(row: Row) -> bool:
@@ -27,16 +27,22 @@ class Work:
     # Prompt tokens whose logprobs are wanted. Each needs its logits, and so costs as a decode does.
     scored_tokens: int = 0
 
+    def add_row(self, row: Row) -> None:
+        start, count = row.start, row.count
+        self.context_tokens += start
+        self.attention_pairs += count * start + count * (count + 1) // 2
+        if is_decode(row):
+            self.decode_tokens += 1
+        else:
+            self.prompt_tokens += count
+            self.scored_tokens += count * (row.prompt_logprobs is not None)
+
     @classmethod
     def of(cls, rows: Iterable[Row]) -> "Work":
-        work, decodes, context_tokens = Work(), 0, 0
+        work = Work()
         for row in rows:
-            if is_decode(row):
-                decodes += 1
-                context_tokens += row.start
-            else:
-                work = work.with_chunk(row.start, row.count, row.prompt_logprobs is not None)
-        return work.with_decodes(decodes, context_tokens)
+            work.add_row(row)
+        return work
 
     def with_chunk(self, start: int, count: int, scored: bool = False) -> "Work":
         """This, and `count` prompt tokens that follow `start` cached ones."""
@@ -102,9 +108,6 @@ class StepCost:
     def __str__(self) -> str:
         return ",".join(f"{name}={value:.4g}" for name, value in self.terms().items() if value)
 
-    def of(self, step: Step) -> float:
-        return self.seconds(Work.of(step.rows))
-
     def seconds(self, work: Work) -> float:
         prompt, decode = self._token_seconds(work)
         return (
@@ -115,21 +118,20 @@ class StepCost:
             + self.attention_pair * work.attention_pairs
         )
 
-    def overhead(self, streams: Work) -> float:
-        """What a step takes besides its prompt tokens, once it has too many to hide any."""
-        return (
-            self.step
-            + self.prefill_step
-            + self.decode_token * streams.decode_tokens
-            + self.context_token * streams.context_tokens
-            + self.attention_pair * streams.attention_pairs
-        )
+    def overhead(self, start: int) -> float:
+        """What each chunk of a prompt costs however short it is, after `start` cached tokens."""
+        return self.step + self.prefill_step + self.context_token * start
+
+    def decode_seconds(self, count: int, context_tokens: int) -> float:
+        """What `count` streams add to a step that has too many tokens to hide any."""
+        per_token = self.context_token + self.attention_pair
+        return (self.decode_token + self.attention_pair) * count + per_token * context_tokens
 
     def chunk_seconds(self, start: int, count: int, scored: bool = False) -> float:
-        """What `count` prompt tokens add to that, after `start` cached ones."""
+        """What `count` prompt tokens add to such a step, after `start` cached ones."""
         pairs = count * start + count * (count + 1) // 2
         token = self.decode_token if scored else self.prompt_token
-        return token * count + self.context_token * start + self.attention_pair * pairs
+        return token * count + self.attention_pair * pairs
 
     def longest_chunk(
         self, work: Work, start: int, most: int, seconds: float, scored: bool = False

@@ -1,176 +1,243 @@
-"""The default policy: it takes latency targets, and works out the rest from the step cost."""
+"""The default policy. It takes latency targets, and works out the rest from the step cost.
 
+It is `continuous` with two liberties: steps are cut short so that streams keep their gap, and
+prompts take turns by user and then go shortest first. Both delay the oldest prompt. `delay` keeps
+count, and as that count nears its bound the policy gives the liberties up.
+"""
+
+import itertools
 import math
 from collections import Counter
-from collections.abc import Iterable
-from itertools import islice
+from collections.abc import Collection
+from itertools import accumulate, chain, islice, takewhile, zip_longest
 
-from paceline.scheduling.batch import StepBuilder
+from paceline.config import SchedulerConfig
+from paceline.records import BLOCK_TOKENS
+from paceline.scheduling.blocks import blocks_for
 from paceline.scheduling.cost import StepCost, Work
-from paceline.scheduling.policies import Policy
-from paceline.scheduling.queues import FairQueue
-from paceline.scheduling.request import Sequence
-from paceline.scheduling.targets import PLANNED_SHARE, SMALL_MIXED_STEP, Targets
-from paceline.scheduling.triage import Triage
-
-LATE_TURN = 8
-"""Of this many steps with prompt work, at least one goes first to the prompts that are late."""
+from paceline.scheduling.delay import Delay, place, prefill_seconds
+from paceline.scheduling.policies import Policy, decodes_and_prefills
+from paceline.scheduling.queue import WaitingQueue
+from paceline.scheduling.request import Sequence, Status
+from paceline.scheduling.step import Offer, Plan, PlannedStep, State
+from paceline.scheduling.targets import MOST_OVERHEAD, PLANNED_SHARE, Targets, shortest_useful_step
 
 BACKGROUND_PATIENCE = 30
 """In first-token targets: how long interactive work may keep a background request unfinished."""
 
-_GUEST_SHARE = 0.25  # of a step, for a user whom another's streams would leave no room
+_LOOKAHEAD = 64  # waiting sequences, and users; planning stays cheap however long the queue is
+_GUEST_SHARE = 0.25  # of a step, on top, for a user whom another's streams would leave no time
 _SMALLEST_MIXED_STEP = Work().with_decodes(1, 1).with_chunk(0, 1)
 
 
 class Deadline(Policy):
-    """Fills each step in this order, for as long as the step may take:
+    """Offers each step to streams, then to prompts, then to background work."""
 
-    1. streams, every one;
-    2. prompts that can still have their first token on time;
-    3. prompts that cannot, user by user;
-    4. background streams, then background prompts.
-    """
+    defers_background = True
 
-    def __init__(self, targets: Targets, keep_gap: bool, keep_steps_short: bool) -> None:
-        self._targets = targets
-        self._gap_seconds = PLANNED_SHARE * targets.gap if keep_gap else math.inf
-        self._quiet_seconds = targets.ttft / 2 if keep_steps_short else math.inf
-        self._late = FairQueue()
-        self._triage = Triage(targets.ttft, give_up=self._late.add)
-        self._background = FairQueue()
-        self._late_passed_over = 0  # steps in a row
-        self._users: set[str | None] = set()  # the first two: with one, fairness has nothing to do
+    def __init__(self, config: SchedulerConfig) -> None:
+        super().__init__(config)
+        self._delay = Delay()
+        self._last_turn: dict[str | None, int] = {}  # of the users who have more prompts to come
+        self._turns = itertools.count(1)
         self._watched: Sequence | None = None  # the background sequence that is next to be promoted
         self._watched_since = 0.0
 
-    def enqueue(self, sequence: Sequence) -> None:
-        if len(self._users) < 2:
-            self._users.add(sequence.request.user)
-        if sequence.background:
-            self._background.add(sequence)
-        elif sequence.output_tokens:
-            self._late.add(sequence)
+    def plan(self, state: State) -> Plan:
+        background = [s for s in state.running if s.background]
+        running = [s for s in state.running if not s.background] if background else state.running
+        decodes, prefills = decodes_and_prefills(running)
+        plan, has_prompts = Plan([Offer(decodes)]), bool(prefills or state.waiting)
+        if has_prompts:
+            self._offer_prompts(plan, state, decodes, prefills)
         else:
-            self._triage.add(sequence)
+            self._delay.clear()
+        if background or state.background:
+            alone = not (decodes or has_prompts)
+            seconds = self._target_seconds(state.cost, beside_streams=not alone)
+            queued = self._in_turns(state.background, self.free_seats(state))
+            plan.offers.append(Offer([*chain(*decodes_and_prefills(background)), *queued], seconds))
+            plan.promote = self._starved(state, background, alone)
+        if self._last_turn:
+            users = {sequence.user for sequence in prefills}
+            self._last_turn = {
+                user: at
+                for user, at in self._last_turn.items()
+                if user in state.waiting.by_user
+                or user in state.background.by_user
+                or user in users
+            }
+        return plan
 
-    def dequeue(self, sequence: Sequence) -> None:
-        if sequence.background:
-            self._background.discard(sequence)
-        else:
-            self._triage.discard(sequence)
-            self._late.discard(sequence)
-
-    def victim(self, running: Iterable[Sequence]) -> Sequence:
+    def victim(self, running: Collection[Sequence]) -> Sequence:
         """Background work first; then the newest of the user who has most."""
-        sequences = list(running)
-        seats = Counter((s.background, s.request.user) for s in sequences)
-        return max(
-            sequences, key=lambda s: (s.background, seats[s.background, s.request.user], s.id)
+        seats = Counter((s.background, s.user) for s in running)
+        return max(running, key=lambda s: (s.background, seats[s.background, s.user], s.id))
+
+    def observe(self, step: PlannedStep, cost: StepCost, seconds: float) -> None:
+        self._delay.add_step(step, cost, seconds)
+        if step.work.prompt_tokens:
+            for sequence, row in zip(step.sequences, step.rows, strict=True):
+                if row.readout and sequence.last_token_at is None:
+                    self._last_turn[sequence.user] = next(self._turns)
+
+    def _offer_prompts(
+        self, plan: Plan, state: State, decodes: list[Sequence], prefills: list[Sequence]
+    ) -> None:
+        cost, ttft = state.cost, Targets.in_force(self.config, state.cost).ttft
+        # Only a sequence that has been admitted has its tokens, and those lead the queue.
+        preempted = list(takewhile(lambda s: s.tokens, state.waiting))
+        heads = [*prefills, *islice(state.waiting, len(preempted) + 1)]
+        resuming = [s for s in heads if s.last_token_at is not None]
+        oldest = min((s for s in heads if s.last_token_at is None), key=place, default=None)
+        self._delay.update(oldest, cost, ttft, state.now)
+        yielding = sorted((s for s in state.running if s.background), key=place, reverse=True)
+        guest, hosts = None, list[Sequence]()
+        if oldest is None or self._is_overdue(oldest, [*decodes, *prefills]):
+            order = sorted([*prefills, *islice(state.waiting, _LOOKAHEAD)], key=place)
+        else:
+            order = self._in_order([*prefills, *self._admissible(state, yielding)], state, ttft)
+            next_up = [*prefills, *self._in_turns(state.waiting, 2)]
+            guest, hosts = _guest_and_hosts(next_up, [*decodes, *prefills])
+        prompts = [*resuming, *(s for s in order if s.last_token_at is None and s is not guest)]
+
+        streams = Work().with_decodes(len(decodes), sum(s.computed for s in decodes))
+        first = guest or prompts[0]
+        short = self._step_seconds(cost, streams, first, beside_streams=True)
+        seconds = short if decodes else self._step_seconds(cost, streams, first, False)
+        if guest:
+            if guest.status is Status.WAITING:
+                plan.admit = Offer([guest], displaces=[*yielding, *hosts])
+            on_top = cost.seconds(streams) + _GUEST_SHARE * seconds
+            plan.offers.append(Offer([guest], max(seconds, on_top)))
+        count = _streams_that_fit(prompts, streams, cost, short)
+        # A first token comes when its step ends, so what joins that step must not make it late.
+        spare_times = [] if decodes else _spare_times(prompts[:count], state, ttft)
+        for sequence, spare in zip(prompts, spare_times, strict=False):
+            plan.offers.append(Offer([sequence], seconds, yielding))
+            seconds = min(seconds, max(short, PLANNED_SHARE * spare))
+        late = prompts[len(spare_times) : count]
+        plan.offers.append(Offer(late, min(seconds, short) if spare_times else seconds, yielding))
+        plan.offers.append(Offer(prompts[count:], 0))
+
+    # In what order.
+
+    def _in_order(self, prompts: list[Sequence], state: State, ttft: float) -> list[Sequence]:
+        """Users take turns, and each one's shortest goes first. But no prompt is made late if all
+        would be on time in order of arrival."""
+        arrived = sorted(prompts, key=place)
+        if len(prompts) == 1:
+            return prompts
+        turn = self._last_turn.get
+        order = sorted(arrived, key=lambda s: (turn(s.user, 0), s.length - s.expected_start))
+        on_time = [
+            len(_spare_times(each, state, ttft)) == len(prompts) for each in (order, arrived)
+        ]
+        return arrived if on_time == [False, True] else order
+
+    def _is_overdue(self, oldest: Sequence, running: list[Sequence]) -> bool:
+        """Whether nobody more may pass it. Those who have passed keep their seats and blocks until
+        their answers end, however long that is, so they get no more than half of either."""
+        passers = [sequence for sequence in running if place(sequence) > place(oldest)]
+        blocks = sum(len(sequence.blocks) for sequence in passers)
+        return (
+            not self._delay.may_pass
+            or 2 * len(passers) >= self.config.max_num_seqs
+            or 2 * blocks * BLOCK_TOKENS >= (self.config.kv_cache_tokens or math.inf)
         )
 
-    def fill(self, batch: StepBuilder) -> None:
-        running = batch.seats.running
-        guest = self._seat_crowded_out(batch) if len(self._users) > 1 else None
-        batch.add_streams([s for s in running if s.streaming and not s.background])
-        seconds = math.inf
-        if self._triage or self._late:
-            seconds = self._add_interactive_prompts(batch, guest)
-        if self._background or len(running) > len(batch.step.rows):
-            self._add_background(batch, seconds)
+    def _admissible(self, state: State, background: list[Sequence]) -> list[Sequence]:
+        """The next in turn, and as many more as could all be admitted beside it. So a prompt that
+        passes for being short takes no seat or block that another was due to have."""
+        queued = self._in_turns(state.waiting, max(1, self.free_seats(state) + len(background)))
+        free_blocks = state.free_blocks + sum(len(sequence.blocks) for sequence in background)
+        needs = accumulate(blocks_for(sequence.length) for sequence in queued)
+        return queued[: max(1, sum(need <= free_blocks for need in needs))]
 
-    def _beside_streams(self, cost: StepCost) -> float:
-        """How long a step may take when streams wait for it.
+    def _in_turns(self, queue: WaitingQueue, count: int) -> list[Sequence]:
+        """Each user's first, then each one's second, and so on. Who was served last comes last."""
+        users = sorted(islice(queue.by_user, _LOOKAHEAD), key=lambda u: self._last_turn.get(u, 0))
+        rounds = zip_longest(*(queue.by_user[user] for user in users))
+        return list(islice(filter(None, chain.from_iterable(rounds)), min(count, _LOOKAHEAD)))
 
-        If no prompt could ever join a stream within the gap, keeping to it would serve one request
-        at a time and still miss it.
-        """
-        if cost.seconds(_SMALLEST_MIXED_STEP) > self._gap_seconds:
-            return cost.seconds(SMALL_MIXED_STEP) / PLANNED_SHARE
-        return self._gap_seconds
-
-    def _add_interactive_prompts(self, batch: StepBuilder, guest: Sequence | None) -> float:
-        """Returns how long the step may take without making any of its first tokens late."""
-
-        def yielder() -> Sequence | None:
-            return _newest(s for s in batch.seats.running if s.background)
-
-        short_seconds = batch.next_step_seconds = self._beside_streams(batch.cost)
-        seconds = short_seconds if batch.step.rows else self._quiet_seconds
-        if guest and guest.blocks and batch.seconds > (1 - _GUEST_SHARE) * seconds:
-            batch.add_prompt(guest, batch.seconds + _GUEST_SHARE * seconds)
-        on_time = self._triage.order(batch, seconds) if self._triage else []
-        # Work that is late already must not hold up, for long, a prompt that is on time.
-        late_seconds = min(seconds, short_seconds) if on_time else seconds
-        first_late = self._late.first()
-        if first_late and (first_late.output_tokens or self._late_passed_over >= LATE_TURN - 1):
-            batch.add_prompts(self._late, late_seconds, yielder)
-        for sequence in on_time:
-            if batch.is_full(seconds):
-                break
-            batch.add_prompt(sequence, seconds, yielder)
-            if sequence in batch.chunks and batch.chunks[sequence].readout:
-                # Its first token comes when the step ends, so what joins it must not make it late.
-                seconds = min(seconds, PLANNED_SHARE * self._triage.seconds_left(sequence, batch))
-        if self._late and not batch.is_full(late_seconds := min(seconds, late_seconds)):
-            # Those that hold seats come first, since that is how seats come free.
-            batch.add_prompts([s for s in batch.seated_prompts() if not s.background], late_seconds)
-            batch.add_prompts(self._late, late_seconds, yielder)
-        if first_late is None or first_late in batch.chunks:
-            self._late_passed_over = 0
-        elif batch.chunks:
-            self._late_passed_over += 1
-        return seconds
-
-    def _add_background(self, batch: StepBuilder, seconds: float) -> None:
-        alone = not batch.step.rows
-        if batch.step.held_by is None:  # else interactive work was left out, and nothing is spare
-            seconds = min(
-                seconds, self._quiet_seconds if alone else self._beside_streams(batch.cost)
+    def _starved(self, state: State, background: list[Sequence], alone: bool) -> Sequence | None:
+        """Watch one background sequence at a time, and name it once it has waited out its patience
+        with interactive work in every step."""
+        watched, ttft = self._watched, Targets.in_force(self.config, state.cost).ttft
+        if alone or not (watched and watched.background) or watched.status is Status.FINISHED:
+            self._watched, self._watched_since = (
+                next(chain(background, state.background)),
+                state.now,
             )
-            batch.add_streams([s for s in batch.streams() if s.background], seconds)
-            batch.add_prompts([s for s in batch.seated_prompts() if s.background], seconds)
-            batch.add_prompts(self._background, seconds)
-        self._promote_if_starved(batch, alone)
+        return (
+            self._watched if state.now - self._watched_since >= BACKGROUND_PATIENCE * ttft else None
+        )
 
-    def _promote_if_starved(self, batch: StepBuilder, alone: bool) -> None:
-        """Watch one background sequence at a time, and treat it as late once it has waited out
-        its patience with interactive work in every step."""
-        watched = self._watched
-        if alone or not watched or watched.finish_reason or watched.request.outcome:
-            seated = (sequence for sequence in batch.seats.running if sequence.background)
-            self._watched = next(seated, None) or self._background.first()
-            self._watched_since = batch.now
-        elif batch.now - self._watched_since >= BACKGROUND_PATIENCE * self._targets.ttft:
-            self._background.discard(watched)
-            watched.background, self._watched = False, None
-            if not watched.streaming:
-                self._late.add(watched)
+    # For how long.
 
-    def _seat_crowded_out(self, batch: StepBuilder) -> Sequence | None:
-        """If one user holds most of the seats in use, find another user's prompt, and seat it at
-        the first one's expense if need be."""
-        prompts = [*self._triage, *islice(self._late, 2)]
-        if not prompts:
-            return None
-        running = batch.seats.running
-        seats = Counter(sequence.request.user for sequence in running if not sequence.background)
-        if not seats:
-            return None
-        host = max(seats, key=seats.__getitem__)
-        guest = next((s for s in prompts if seats[s.request.user] + 2 <= seats[host]), None)
-        if guest is None or 2 * seats[host] <= seats.total():
-            return None
+    def _target_seconds(self, cost: StepCost, beside_streams: bool) -> float:
+        """A step with no streams leaves half of `--ttft` to a request that just misses it."""
+        if beside_streams and self.config.gap and self._keeps_gap(cost):
+            return PLANNED_SHARE * self.config.gap
+        if self.config.preset == "offline" and not (beside_streams and self.config.gap):
+            return math.inf
+        targets = Targets.in_force(self.config, cost)
+        seconds = PLANNED_SHARE * targets.gap if beside_streams else targets.ttft / 2
+        return max(seconds, shortest_useful_step(self.config, cost))
 
-        def yielder() -> Sequence | None:
-            hosted = [s for s in running if s.request.user == host and not s.background]
-            spare = hosted if len(hosted) >= seats[guest.request.user] + 2 else []
-            return _newest(s for s in running if s.background) or _newest(spare)
+    def _keeps_gap(self, cost: StepCost) -> bool:
+        """A gap that was given does not yield, unless no prompt could ever join a stream within it.
+        Keeping to that would serve one request at a time, and still miss."""
+        return cost.seconds(_SMALLEST_MIXED_STEP) <= PLANNED_SHARE * (self.config.gap or 0)
 
-        if not guest.blocks:
-            batch.admit(guest, yielder)
-        return guest
+    def _step_seconds(
+        self, cost: StepCost, streams: Work, first: Sequence, beside_streams: bool
+    ) -> float:
+        """The target, stretched as far as is needed to get `first` and those behind it done."""
+        seconds, start = self._target_seconds(cost, beside_streams), first.expected_start
+        if beside_streams and self._keeps_gap(cost):
+            return seconds
+        if self._delay.stretch == 1 or seconds == math.inf:
+            return math.inf
+        full = cost.seconds(streams.with_chunk(start, self.config.max_num_batched_tokens))
+        # Neither overhead nor streams may leave a prompt next to nothing of a step.
+        least = max(cost.overhead(start) / MOST_OVERHEAD, cost.seconds(streams) / PLANNED_SHARE)
+        seconds = max(seconds, least)
+        return seconds + self._delay.stretch * max(0.0, full - seconds)
 
 
-def _newest(sequences: Iterable[Sequence]) -> Sequence | None:
-    return max(sequences, key=lambda sequence: sequence.id, default=None)
+def _streams_that_fit(
+    prompts: list[Sequence], streams: Work, cost: StepCost, seconds: float
+) -> int:
+    """How many of `prompts` may be offered, if the next step is to decode them all in `seconds`."""
+    for count, sequence in enumerate(prompts, 1):
+        if sequence.request.max_tokens > 1:
+            streams = streams.with_decodes(1, sequence.length)
+            if cost.seconds(streams.with_decodes(1, 0)) > seconds:
+                return count
+    return len(prompts)
+
+
+def _spare_times(prompts: list[Sequence], state: State, ttft: float) -> list[float]:
+    """How long each may yet wait for its first token, up to the first that would be late."""
+    spare_times, seconds = [], state.cost.overhead(0)
+    for sequence in prompts:
+        seconds += prefill_seconds(sequence, state.cost)
+        if seconds > (spare := sequence.queued_at + ttft - state.now):
+            break
+        spare_times.append(spare)
+    return spare_times
+
+
+def _guest_and_hosts(
+    prompts: list[Sequence], running: list[Sequence]
+) -> tuple[Sequence | None, list[Sequence]]:
+    """If one user holds most of the seats in use: another user's prompt, and the sequences that
+    may be preempted for it, newest first."""
+    seats = Counter(sequence.user for sequence in running)
+    for host, held in seats.most_common(1):
+        for guest in prompts if 2 * held > len(running) else []:
+            if guest.last_token_at is None and (spare := held - seats[guest.user] - 1) > 0:
+                hosted = sorted((s for s in running if s.user == host), key=place, reverse=True)
+                return guest, hosted[:spare]
+    return None, []

@@ -10,7 +10,7 @@ _TYPICAL_CONTEXT_TOKENS = TYPICAL_PROMPT_TOKENS + _TYPICAL_ANSWER_TOKENS // 2
 
 def explain_policy(config: SchedulerConfig, cost: StepCost) -> list[str]:
     """A few sentences, one a line, for the start-up log."""
-    targets = Targets.choose(config, cost)
+    targets = Targets.in_force(config, cost)
     budget = config.max_num_batched_tokens
     streams = min(config.max_num_seqs, budget)
     decode_seconds = cost.seconds(_streams(streams))
@@ -30,7 +30,7 @@ def explain_policy(config: SchedulerConfig, cost: StepCost) -> list[str]:
             f"{_ms(_TYPICAL_ANSWER_TOKENS * decode_seconds)} behind answers of "
             f"{_TYPICAL_ANSWER_TOKENS} tokens (--ttft is {_ms(targets.ttft)}).",
         ]
-    steps = config.max_waiting_tokens or 0
+    steps = config.max_waiting_tokens
     wait = steps * decode_seconds
     return [
         f"Policy waiting-ratio: streams pause to admit when waiting >= "
@@ -54,8 +54,8 @@ def _deadline(
     ):
         if given is None and chosen != default:
             lines.append(
-                f"Relaxed {flag} from {_ms(default)} to {_ms(chosen)}: this model is too slow for "
-                f"the default on this machine. Give {flag} to choose your own."
+                f"Relaxed {flag} from {_ms(default)} to {_ms(chosen)} for as long as steps are "
+                f"this slow. Give {flag} to choose your own."
             )
     seconds = PLANNED_SHARE * targets.gap
     chunk = cost.longest_chunk(_streams(1), 0, budget, seconds)

@@ -1,49 +1,55 @@
-"""The classic ways to form a batch. A policy only decides; `StepBuilder` keeps the books."""
+"""The classic ways to form a batch. A policy only chooses; the scheduler keeps the books."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
+from collections.abc import Collection
+from itertools import islice
 
-from paceline.scheduling.batch import StepBuilder
+from paceline.config import SchedulerConfig
+from paceline.records import BLOCK_TOKENS
 from paceline.scheduling.blocks import blocks_for
-from paceline.scheduling.queues import Queue
-from paceline.scheduling.request import Sequence
+from paceline.scheduling.cost import StepCost
+from paceline.scheduling.request import Sequence, Status
+from paceline.scheduling.step import Offer, Plan, PlannedStep, State
 
 MOST_RESERVED_TOKENS = 1024
 """Of an answer, under `WaitingRatio`. A request with no limit would claim the whole context."""
 
 
 class Policy(ABC):
-    """Keeps the sequences that have prompt work left, seated or not, and fills each step."""
-
     ends_together = False  # whether finished requests are held back until nobody is running
+    defers_background = False  # whether background work has a queue of its own
 
-    def __init__(self) -> None:
-        self._queue = Queue()
+    def __init__(self, config: SchedulerConfig) -> None:
+        self.config = config
 
-    def enqueue(self, sequence: Sequence) -> None:
-        """A sequence has arrived, or a stream has been preempted."""
-        self._queue.add(sequence)
+    @abstractmethod
+    def plan(self, state: State) -> Plan: ...
 
-    def dequeue(self, sequence: Sequence) -> None:
-        """A sequence has become a stream, or has ended."""
-        self._queue.discard(sequence)
-
-    def victim(self, running: Iterable[Sequence]) -> Sequence:
+    def victim(self, running: Collection[Sequence]) -> Sequence:
         """Who is preempted when the cache is full: the newest, so the oldest always advances."""
         return max(running, key=lambda sequence: sequence.id)
 
-    @abstractmethod
-    def fill(self, batch: StepBuilder) -> None: ...
+    def observe(self, step: PlannedStep, cost: StepCost, seconds: float) -> None:  # noqa: B027
+        """Learn from a step that has run, just before it is committed."""
+
+    def free_seats(self, state: State) -> int:
+        return self.config.max_num_seqs - len(state.running)
+
+
+def decodes_and_prefills(running: Collection[Sequence]) -> tuple[list[Sequence], list[Sequence]]:
+    decoding = Status.DECODING
+    decodes = [sequence for sequence in running if sequence.status is decoding]
+    if len(decodes) == len(running):
+        return decodes, []
+    return decodes, [sequence for sequence in running if sequence.status is not decoding]
 
 
 class Continuous(Policy):
     """Every stream gets a token, and prompts share what is left of the step in arrival order."""
 
-    def fill(self, batch: StepBuilder) -> None:
-        batch.add_streams(batch.streams())
-        if self._queue:
-            batch.add_prompts(batch.seated_prompts())
-            batch.add_prompts(self._queue)
+    def plan(self, state: State) -> Plan:
+        decodes, prefills = decodes_and_prefills(state.running)
+        return Plan([Offer([*decodes, *prefills, *islice(state.waiting, self.free_seats(state))])])
 
 
 class Static(Policy):
@@ -51,13 +57,10 @@ class Static(Policy):
 
     ends_together = True
 
-    def fill(self, batch: StepBuilder) -> None:
-        if not batch.seats.running:
-            for sequence in self._queue:
-                if not batch.admit(sequence):
-                    break
-        batch.add_streams(batch.streams())
-        batch.add_prompts(batch.seated_prompts())
+    def plan(self, state: State) -> Plan:
+        decodes, prefills = decodes_and_prefills(state.running)
+        batch = [] if state.running else list(islice(state.waiting, self.free_seats(state)))
+        return Plan([Offer([*decodes, *prefills, *batch])], admit=Offer(batch))
 
 
 class WaitingRatio(Policy):
@@ -66,46 +69,43 @@ class WaitingRatio(Policy):
     It admits when enough are waiting to be worth the pause, or when they have waited long enough.
     """
 
-    def __init__(self, ratio: float, most_decode_steps: int) -> None:
-        super().__init__()
-        self._ratio = ratio
-        self._most_decode_steps = most_decode_steps
+    def __init__(self, config: SchedulerConfig) -> None:
+        super().__init__(config)
         self._decode_steps = 0  # since the last admission
         self._reserved_blocks: dict[Sequence, int] = {}
 
-    def fill(self, batch: StepBuilder) -> None:
-        if batch.seats.waiting and not batch.seated_prompts() and self._is_due(batch):
-            self._admit(batch)
-        if prompts := batch.seated_prompts():
-            batch.add_prompts(prompts)
-        else:
-            batch.add_streams(batch.streams())
-            self._decode_steps += 1
+    def plan(self, state: State) -> Plan:
+        decodes, prefills = decodes_and_prefills(state.running)
+        plan = Plan([])
+        if state.waiting and self.free_seats(state) and not prefills and self._is_due(state):
+            if prefills := self._reserve(state):
+                plan.admit, self._decode_steps = Offer(prefills), 0
+            if len(prefills) < len(state.waiting):
+                plan.held_by = "memory"  # unless they take the last seat, which outranks this
+        self._decode_steps += not prefills
+        plan.offers.append(Offer(prefills or decodes))
+        return plan
 
-    def victim(self, running: Iterable[Sequence]) -> Sequence:
+    def victim(self, running: Collection[Sequence]) -> Sequence:
         """The cache can only be full because some answer has outgrown its reservation."""
         return max(running, key=lambda s: (blocks_for(s.length) > self._reserved_blocks[s], s.id))
 
-    def _is_due(self, batch: StepBuilder) -> bool:
-        waiting, running = batch.seats.waiting, len(batch.seats.running)
+    def _is_due(self, state: State) -> bool:
+        waiting, running = len(state.waiting), len(state.running)
         # Dividing keeps 3 of 30 equal to a ratio of 0.1, which multiplying would not.
-        enough_wait = not running or waiting / running >= self._ratio
-        return enough_wait or self._decode_steps >= self._most_decode_steps
+        enough_wait = not running or waiting / running >= self.config.waiting_served_ratio
+        return enough_wait or self._decode_steps >= self.config.max_waiting_tokens
 
-    def _admit(self, batch: StepBuilder) -> None:
-        seats = batch.seats
-        if len(seats.running) >= seats.capacity:
-            return
-        reserved = self._reserved_blocks = {s: self._reserved_blocks[s] for s in seats.running}
-        room = seats.blocks.capacity - sum(max(n, len(s.blocks)) for s, n in reserved.items())
-        for sequence in self._queue:
-            answer = min(sequence.max_length - sequence.length, MOST_RESERVED_TOKENS)
-            needed = blocks_for(sequence.length + answer)
-            if needed > room and len(seats.running) < seats.capacity:
-                batch.hold("memory")
-                return
-            if not batch.admit(sequence):
-                return
-            room -= needed
+    def _reserve(self, state: State) -> list[Sequence]:
+        """Those at the head of the queue whose prompts and answers fit beside the others'."""
+        reserved = self._reserved_blocks = {s: self._reserved_blocks[s] for s in state.running}
+        cache_tokens, admitted = self.config.kv_cache_tokens, list[Sequence]()
+        blocks = sum(max(count, len(s.blocks)) for s, count in reserved.items())
+        for sequence in islice(state.waiting, self.free_seats(state)):
+            needed = blocks_for(min(sequence.max_length, sequence.length + MOST_RESERVED_TOKENS))
+            if cache_tokens and blocks + needed > cache_tokens // BLOCK_TOKENS:
+                break
+            blocks += needed
             reserved[sequence] = needed
-            self._decode_steps = 0
+            admitted.append(sequence)
+        return admitted

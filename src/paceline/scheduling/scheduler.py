@@ -7,19 +7,30 @@ ended = scheduler.commit(step, result, now)
 
 import itertools
 import sys
-from typing import Literal, NamedTuple
+from collections import abc
+from dataclasses import replace
+from typing import NamedTuple
 
 from paceline.config import SchedulerConfig
 from paceline.errors import InvalidRequest
 from paceline.records import BLOCK_TOKENS, Limit, Row, StepResult
-from paceline.scheduling.batch import PlannedStep, StepBuilder
 from paceline.scheduling.blocks import BlockPool
 from paceline.scheduling.cost import StepCost
 from paceline.scheduling.deadline import Deadline
 from paceline.scheduling.policies import Continuous, Policy, Static, WaitingRatio
-from paceline.scheduling.request import Request, Sequence
-from paceline.scheduling.seats import Seats
+from paceline.scheduling.queue import WaitingQueue
+from paceline.scheduling.request import Outcome, Request, Sequence, Status
+from paceline.scheduling.step import Plan, PlannedStep, State
 from paceline.scheduling.targets import Targets
+
+WAITING, PREFILLING, DECODING, FINISHED = Status
+
+_POLICIES: dict[str, type[Policy]] = {
+    "deadline": Deadline,
+    "continuous": Continuous,
+    "waiting-ratio": WaitingRatio,
+    "static": Static,
+}
 
 
 class Load(NamedTuple):
@@ -28,34 +39,49 @@ class Load(NamedTuple):
     requests: int
     running: int
     waiting: int
-    kv_tokens: int  # room that running sequences hold
-    idle_cached_tokens: int  # room that is free, but still holds a prefix
+    kv_tokens: int  # in the blocks that running sequences hold
+    idle_cached_tokens: int  # in blocks that are free, but still hold a prefix
     kv_capacity_tokens: int | None
 
 
 class Scheduler:
-    """`commit`, `abort` and `fail` return the requests that ended; each is returned just once."""
+    """`commit`, `abort` and `fail` return the requests that ended; each is returned just once.
+
+    Between `plan` and its `commit` or `fail`, nothing else may be called.
+    """
 
     def __init__(self, config: SchedulerConfig, cost: StepCost) -> None:
         self.config = config
         self.cost = cost  # replaced after every step by a better estimate
-        self.targets = Targets.choose(config, cost)
+        self.waiting = WaitingQueue()
+        self.background = WaitingQueue()  # waiting too, under a policy that puts such work last
+        self.running: dict[Sequence, None] = {}  # in order of admission
         blocks = config.kv_cache_tokens and config.kv_cache_tokens // BLOCK_TOKENS
         self._kv_capacity_tokens = blocks and blocks * BLOCK_TOKENS
         limits = (config.max_model_len, self._kv_capacity_tokens)
         self.max_length = min(filter(None, limits), default=None)  # of a prompt plus its answer
         cache_binds = self.max_length == self._kv_capacity_tokens
         self.max_length_flag = "--kv-cache-tokens" if cache_binds else "--max-model-len"
-        self._token_budget = config.max_num_batched_tokens
-        self._blocks = BlockPool(blocks)
-        self._seats = Seats(config.max_num_seqs, self._blocks)
-        self._policy = _make_policy(config, self.targets)
+        self._pool = BlockPool(blocks)
+        self._policy = _POLICIES[config.policy](config)
         self._sequence_ids = itertools.count()
         self._requests = 0
-        self._answered: list[Request] = []  # but not yet released
-        self._steps = 0
+        self._answered: list[Request] = []  # `static` holds these until its whole batch has ended
         self._busy_seconds = 0.0
-        self._last_step_ended_at = float("-inf")
+
+    @property
+    def targets(self) -> Targets:
+        return Targets.in_force(self.config, self.cost)
+
+    def load(self) -> Load:
+        return Load(
+            self._requests,
+            len(self.running),
+            len(self.waiting) + len(self.background),
+            self._pool.held_blocks * BLOCK_TOKENS,
+            self._pool.idle_blocks * BLOCK_TOKENS,
+            self._kv_capacity_tokens,
+        )
 
     def check(self, request: Request) -> None:
         """Refuse a request that could never run. This reads only settings, so any thread may."""
@@ -76,52 +102,83 @@ class Scheduler:
     def add(self, request: Request) -> None:
         self.check(request)
         self._requests += 1
-        if self.max_length is not None:
-            shortest = len(request.prompt) + min(map(len, request.branches), default=0)
-            request.max_tokens = min(request.max_tokens, self.max_length - shortest)
-        self._make_sequences(request)
-        for sequence in request.sequences:
+        prompts: list[abc.Sequence[int]] = [[*request.prompt, *end] for end in request.branches]
+        prompts = prompts or [request.prompt]
+        shortest, max_length = min(map(len, prompts)), self.max_length or sys.maxsize
+        request.max_tokens = min(request.max_tokens, max_length - shortest)
+        if len(request.draws) > 1 or request.branches:
+            # Each sibling computes its last token itself, to get logits of its own to draw from.
+            request.shared_tokens = min(len(request.prompt), shortest - 1)
+        if not self.config.prefix_cache:  # siblings still share, under a salt that is theirs alone
+            request.scope = replace(request.scope, salt=str(next(self._sequence_ids)))
+            request.cacheable_tokens = 0
+        background = request.background and self._policy.defers_background
+        for index in range(len(request.draws)):
+            id, prompt = (
+                next(self._sequence_ids),
+                prompts[index * len(prompts) // len(request.draws)],
+            )
+            limit = min(len(prompt) + request.max_tokens, max_length)
+            sequence = Sequence(id, request, index, prompt, limit, background, request.arrival)
+            request.sequences.append(sequence)
             # What the first has hashed of their common prompt need not be hashed for each.
-            sequence.keys = request.sequences[0].keys[: sequence.shared_tokens // BLOCK_TOKENS]
-            self._seats.wait(sequence)
-            self._policy.enqueue(sequence)
+            first = request.sequences[0]
+            sequence.block_hashes = first.block_hashes[: request.shared_tokens // BLOCK_TOKENS]
+            self._enqueue(sequence)
 
     def plan(self, now: float) -> PlannedStep | None:
-        """The next step, or None if there is nothing to run. Its tokens now count as computed."""
+        """The next step, or None if there is nothing to run."""
         if not self._requests:
             return None
-        batch = StepBuilder(self._seats, self._policy, self._token_budget, self.cost, now)
-        self._policy.fill(batch)
-        if not batch.step.rows:
+        step = PlannedStep([], planned_at=now, tokens_left=self.config.max_num_batched_tokens)
+        self._grow(step)
+        free_blocks = self._pool.free_blocks
+        plan = self._policy.plan(
+            State(self.waiting, self.background, self.running, free_blocks, self.cost, now)
+        )
+        if plan.admit:
+            for sequence in plan.admit.sequences:
+                if self._can_admit(sequence, plan.admit.displaces, step):
+                    self._admit(sequence)
+        self._pack(step, plan)
+        if plan.promote:
+            self._promote(plan.promote, now)
+        if not step.rows:
             return None
-        self._note_who_was_left_out(batch)
-        return batch.step
+        self._note_who_was_left_out(step, plan)
+        return step
 
     def commit(self, step: PlannedStep, result: StepResult, now: float) -> list[Request]:
         """Take in what a step produced."""
-        started_at, seconds = self._close(step, now)
+        seconds = now - step.planned_at
+        self._busy_seconds += seconds
+        self._policy.observe(step, self.cost, seconds)
         self.cost = self.cost.refined(step.work, seconds)
         for sequence, row in zip(step.sequences, step.rows, strict=True):
-            if row.blocks is not sequence.blocks:
-                continue  # it ended, or was preempted, while the step ran
-            request = sequence.request
-            if not sequence.streaming:
-                self._commit_chunk(sequence, row, started_at, seconds)
-            else:
-                if request.last_step != self._steps:
-                    request.decode_seconds += seconds
-                if (row.start + 1) % BLOCK_TOKENS == 0:
-                    self._blocks.publish(sequence, row.start, row.start + 1)
-            request.last_step = self._steps
+            account, decoding = sequence.request.account, sequence.status is DECODING
+            account.add_step(step.planned_at, seconds, self._busy_seconds, decoding)
+            sequence.computed = end = row.start + row.count
+            if not decoding:
+                _count_cached_tokens(sequence, row)
+            if not decoding or end % BLOCK_TOKENS == 0:
+                self._pool.publish(sequence, row.start, end)
             if row.readout is None:
                 continue
-            if request.first_token_at is None:
-                request.first_token_at = now
+            sequence.status = DECODING
             sequence.tokens.append(result.tokens[sequence.id])
-            if sequence.id in result.stopped:
-                self._finish(sequence, "stop")
-            elif len(sequence.tokens) >= sequence.max_length:
-                self._finish(sequence, "length")
+            if sequence.last_token_at is not None:
+                gap = step.gaps[sequence] = now - sequence.last_token_at
+                if gap > account.max_gap:
+                    account.max_gap = gap
+            elif account.first_token_at is None:
+                account.first_token_at = now
+                step.first_tokens.append(sequence.request)
+            sequence.last_token_at = now
+            if sequence.id in result.stopped or end + 1 >= sequence.max_length:
+                sequence.finish_reason = "stop" if sequence.id in result.stopped else "length"
+                self._remove(sequence)
+                if all(sibling.finish_reason for sibling in sequence.request.sequences):
+                    self._answered.append(sequence.request)
         return self._release_answered(now)
 
     def abort(self, request: Request, now: float) -> list[Request]:
@@ -130,134 +187,136 @@ class Scheduler:
 
     def fail(self, step: PlannedStep, now: float) -> list[Request]:
         """End every request in a step that raised. Nothing that the step wrote is published."""
-        self._close(step, now)
+        self._busy_seconds += now - step.planned_at
         return self._withdraw([sequence.request for sequence in step.sequences], "failed", now)
 
-    def load(self) -> Load:
-        return Load(
-            self._requests,
-            len(self._seats.running),
-            self._seats.waiting,
-            self._blocks.held_blocks * BLOCK_TOKENS,
-            self._blocks.idle_blocks * BLOCK_TOKENS,
-            self._kv_capacity_tokens,
-        )
+    # Planning.
 
-    def _make_sequences(self, request: Request) -> None:
-        draws = request.draws
-        prompts = [request.prompt]
-        if request.branches:
-            prompts = [[*request.prompt, *branch] for branch in request.branches]
-        draws_each = len(draws) // len(prompts)
-        # Each sibling computes its last token itself, to get logits of its own to draw from.
-        shared = min(len(request.prompt), *(len(prompt) - 1 for prompt in prompts))
-        if len(draws) == 1 and not request.branches:
-            shared = 0
-        for index, draw in enumerate(draws):
-            id, prompt = next(self._sequence_ids), prompts[index // draws_each]
-            s = Sequence(id, request, index, prompt, draw, request.background, shared, len(prompt))
-            s.max_length = min(len(prompt) + request.max_tokens, self.max_length or sys.maxsize)
-            s.scoring = request.prompt_logprobs
-            # The first of those that share a branch speaks for it.
-            s.counted_to = len(prompt if index % draws_each else request.prompt)
-            request.sequences.append(s)
-        cacheable, salt = request.cacheable_tokens, b""
-        if not self.config.prefix_cache:  # siblings still share, under keys that are theirs alone
-            cacheable, salt = 0, (request.sequences[0].id + 1).to_bytes(16)
-        for sequence in request.sequences:
-            sequence.cacheable_tokens = sys.maxsize if cacheable is None else max(cacheable, shared)
-            sequence.salt = salt
+    def _grow(self, step: PlannedStep) -> None:
+        """Give a block to each sequence whose next token needs one. If none is free, preempt."""
+        for sequence in [s for s in self.running if s.computed == len(s.blocks) * BLOCK_TOKENS]:
+            while sequence.status is DECODING and not self._pool.free_blocks:
+                self._preempt(self._policy.victim(self.running), step)
+            if sequence.status is DECODING:
+                self._pool.grow(sequence)
 
-    def _note_who_was_left_out(self, batch: StepBuilder) -> None:
-        step, seats = batch.step, self._seats
-        if seats.waiting:
-            no_seat = len(seats.running) >= seats.capacity
-            step.held_by = "seats" if no_seat else step.held_by or "policy"
-            seats.hold_queue(step.held_by)
-        else:
+    def _pack(self, step: PlannedStep, plan: Plan) -> None:
+        """Give rows to the sequences on offer, until the step runs out of tokens or of time."""
+        being_computed: set[bytes] = set()
+        for sequences, seconds, displaces in plan.offers:
+            for sequence in sequences:
+                if sequence.status is WAITING:
+                    # Nobody is admitted, or preempted, for a step with no time for the newcomer.
+                    fits = step.tokens_that_fit(sequence, self.cost, seconds) > 0
+                    if not self._can_admit(sequence, displaces if fits else (), step):
+                        continue
+                    if not fits:
+                        step.is_full = True
+                        return
+                    self._admit(sequence)
+                if sequence.awaiting_mask:
+                    continue
+                is_prompt = sequence.status is PREFILLING
+                if is_prompt and not self._pool.skip_cached(sequence, step.copies, being_computed):
+                    continue
+                step.add(sequence, self.cost, seconds)
+                if step.is_full:
+                    return
+
+    def _can_admit(
+        self, sequence: Sequence, displaces: abc.Sequence[Sequence], step: PlannedStep
+    ) -> bool:
+        """Once one sequence is refused, so is everyone after it, or small ones could starve it."""
+        victims = (victim for victim in displaces if victim.status is not WAITING)
+        while not step.held_by and (obstacle := self._obstacle(sequence)):
+            if victim := next(victims, None):
+                self._preempt(victim, step)
+            else:
+                step.held_by = obstacle
+        return not step.held_by
+
+    def _obstacle(self, sequence: Sequence) -> Limit | None:
+        if len(self.running) >= self.config.max_num_seqs:
+            return "seats"
+        return None if self._pool.fits(sequence) else "memory"
+
+    def _note_who_was_left_out(self, step: PlannedStep, plan: Plan) -> None:
+        limit: Limit = "policy" if step.tokens_left else "step_budget"
+        if not (self.waiting or self.background):
             step.held_by = None
-        if len(seats.running) > len(step.rows):
-            limit: Limit = "policy" if batch.tokens_left else "step_budget"
-            left_out = {sequence.request for sequence in seats.running}
+        else:
+            no_seat = len(self.running) >= self.config.max_num_seqs
+            held_by = step.held_by or plan.held_by or (limit if step.is_full else "policy")
+            step.held_by = "seats" if no_seat else held_by
+            self.waiting.missed_steps[step.held_by] += 1
+            self.background.missed_steps[step.held_by] += 1
+        if len(self.running) > len(step.rows):
+            left_out = {sequence.request for sequence in self.running}
             for request in left_out.difference([sequence.request for sequence in step.sequences]):
-                request.missed_steps[limit] += 1
+                request.account.missed_steps[limit] += 1
 
-    def _close(self, step: PlannedStep, now: float) -> tuple[float, float]:
-        """When the step started and how long it took. One planned early started after the last."""
-        started_at = max(step.planned_at, self._last_step_ended_at)
-        self._last_step_ended_at = now
-        self._steps += 1
-        self._busy_seconds += now - started_at
-        return started_at, now - started_at
+    # The moves between waiting, running and finished.
 
-    def _commit_chunk(
-        self, sequence: Sequence, row: Row, started_at: float, seconds: float
-    ) -> None:
-        request, end = sequence.request, row.start + row.count
-        if request.started_at is None:
-            request.started_at = started_at
-            request.busy_seconds_at_start = self._busy_seconds - seconds
-        if request.last_step != self._steps:
-            request.prefill_seconds += seconds
-        skipped_to = min(row.start, len(request.prompt))
-        request.cached_tokens += max(0, skipped_to - request.prompt_reached)
-        request.prompt_reached = max(request.prompt_reached, end)
-        if sequence.counted_to < sequence.prompt_tokens:
-            request.cached_tokens += max(0, row.start - sequence.counted_to)
-            sequence.counted_to = max(sequence.counted_to, end)
-        self._blocks.publish(sequence, row.start, end)
-        if row.readout is not None:
-            sequence.streaming, sequence.scoring = True, None
-            self._policy.dequeue(sequence)
+    def _enqueue(self, sequence: Sequence, first: bool = False) -> None:
+        sequence.status, sequence.computed = WAITING, self._pool.cached_tokens(sequence)
+        (self.background if sequence.background else self.waiting).add(sequence, first)
 
-    def _finish(self, sequence: Sequence, reason: Literal["stop", "length"]) -> None:
-        sequence.finish_reason = reason
-        self._seats.leave(sequence)
-        if all(sibling.finish_reason for sibling in sequence.request.sequences):
-            self._answered.append(sequence.request)
+    def _admit(self, sequence: Sequence) -> None:
+        self._remove(sequence)
+        sequence.status, sequence.tokens = PREFILLING, sequence.tokens or list(sequence.prompt)
+        self._pool.allocate(sequence)
+        self.running[sequence] = None
+
+    def _preempt(self, sequence: Sequence, step: PlannedStep) -> None:
+        """It keeps its tokens and gives up its blocks. It returns ahead of newcomers, or a busy
+        server would never finish it, and recomputes what the prefix cache has not kept."""
+        self._remove(sequence)
+        self._enqueue(sequence, first=True)
+        sequence.request.account.preemptions += 1
+        step.preempted.append(sequence)
+
+    def _promote(self, sequence: Sequence, now: float) -> None:
+        if sequence.status is WAITING:
+            self.background.remove(sequence)
+            self.waiting.add(sequence, first=bool(sequence.tokens))
+        sequence.background, sequence.queued_at = False, now
+
+    def _remove(self, sequence: Sequence) -> None:
+        if sequence.status is WAITING:
+            (self.background if sequence.background else self.waiting).remove(sequence)
+        elif sequence.status is not FINISHED:
+            del self.running[sequence]
+            self._pool.release(sequence)
+        sequence.status = FINISHED
+
+    # Ending requests.
 
     def _release_answered(self, now: float) -> list[Request]:
-        if not self._answered or (self._policy.ends_together and self._seats.running):
+        if not self._answered or (self._policy.ends_together and self.running):
             return []
         answered, self._answered = self._answered, []
         return [self._end(request, "finished", now) for request in answered]
 
-    def _withdraw(
-        self, requests: list[Request], outcome: Literal["aborted", "failed"], now: float
-    ) -> list[Request]:
+    def _withdraw(self, requests: list[Request], outcome: Outcome, now: float) -> list[Request]:
         ended = []
         for request in requests:
             if request.outcome or not request.sequences:
                 continue
             for sequence in request.sequences:
-                if not sequence.finish_reason:
-                    self._policy.dequeue(sequence)
-                    self._seats.leave(sequence)
+                self._remove(sequence)
             if request in self._answered:
                 self._answered.remove(request)
             ended.append(self._end(request, outcome, now))
         return ended + self._release_answered(now)
 
-    def _end(
-        self, request: Request, outcome: Literal["finished", "aborted", "failed"], now: float
-    ) -> Request:
+    def _end(self, request: Request, outcome: Outcome, now: float) -> Request:
         self._requests -= 1
-        request.outcome, request.ended_at = outcome, now
-        if request.started_at is not None:
-            own_seconds = request.prefill_seconds + request.decode_seconds
-            since_start = self._busy_seconds - request.busy_seconds_at_start
-            request.paused_seconds = max(0.0, round(since_start - own_seconds, 7))
+        request.outcome = outcome
+        request.account.close(now, self._busy_seconds)
         return request
 
 
-def _make_policy(config: SchedulerConfig, targets: Targets) -> Policy:
-    if config.policy == "static":
-        return Static()
-    if config.policy == "continuous":
-        return Continuous()
-    if config.policy == "waiting-ratio":
-        return WaitingRatio(config.waiting_served_ratio, config.max_waiting_tokens)
-    offline = config.preset == "offline"
-    return Deadline(
-        targets, keep_gap=not offline or config.gap is not None, keep_steps_short=not offline
-    )
+def _count_cached_tokens(sequence: Sequence, row: Row) -> None:
+    request, end = sequence.request, row.start + row.count
+    branch = sequence.index * len(request.branches) // len(request.draws)
+    request.account.add_chunk(row.start, end, len(request.prompt), branch, row.prompt_tokens)

@@ -1,6 +1,5 @@
-"""The latency targets: those that were given, or defaults that this machine can meet."""
+"""The latency targets: those that were given, or defaults that follow this machine's speed."""
 
-import math
 from dataclasses import dataclass
 from typing import Self
 
@@ -11,10 +10,13 @@ from paceline.scheduling.cost import StepCost, Work
 PLANNED_SHARE = 0.8
 """How much of the gap a step is planned to take. The rest absorbs the cost model's error."""
 
+MOST_OVERHEAD = 0.125
+"""The share of a step that a target nobody gave may spend on anything but its tokens."""
+
 TYPICAL_PROMPT_TOKENS = 128
 
-SMALL_MIXED_STEP = Work().with_decodes(1, TYPICAL_PROMPT_TOKENS).with_chunk(0, BLOCK_TOKENS)
-"""One stream and a little prompt work. A gap with no room for this is not worth keeping."""
+_TYPICAL_PROMPT = Work().with_chunk(0, TYPICAL_PROMPT_TOKENS)
+_SMALL_MIXED_STEP = Work().with_decodes(1, TYPICAL_PROMPT_TOKENS).with_chunk(0, BLOCK_TOKENS)
 
 
 @dataclass(frozen=True, slots=True)
@@ -25,16 +27,19 @@ class Targets:
     gap: float
 
     @classmethod
-    def choose(cls, config: SchedulerConfig, cost: StepCost) -> Self:
-        """A default that light work would already miss becomes twice the time of that work."""
-        prompt_seconds = cost.seconds(Work().with_chunk(0, TYPICAL_PROMPT_TOKENS))
+    def in_force(cls, config: SchedulerConfig, cost: StepCost) -> Self:
+        """A default grows to what light work takes, and shrinks again if the machine speeds up."""
+        step_seconds = shortest_useful_step(config, cost)
+        ttft = 2 * max(cost.seconds(_TYPICAL_PROMPT), step_seconds)
         return cls(
-            ttft=config.ttft or _attainable(DEFAULT_TTFT_SECONDS, prompt_seconds),
-            gap=config.gap or _attainable(DEFAULT_GAP_SECONDS, cost.seconds(SMALL_MIXED_STEP)),
+            ttft=config.ttft or max(DEFAULT_TTFT_SECONDS, round(ttft, 2)),
+            gap=config.gap or max(DEFAULT_GAP_SECONDS, round(step_seconds / PLANNED_SHARE, 3)),
         )
 
 
-def _attainable(default: float, light_work_seconds: float) -> float:
-    if light_work_seconds <= PLANNED_SHARE * default:
-        return default
-    return round(math.ceil(2 * light_work_seconds / default) * default, 9)
+def shortest_useful_step(config: SchedulerConfig, cost: StepCost) -> float:
+    """One that has a little prompt work beside a stream, and is not mostly overhead."""
+    full = cost.overhead(0) + max(
+        cost.weight_read, cost.prompt_token * config.max_num_batched_tokens
+    )
+    return max(cost.seconds(_SMALL_MIXED_STEP), min(cost.overhead(0) / MOST_OVERHEAD, full))

@@ -72,7 +72,7 @@ class Flow:
         received = time.monotonic()
         try:
             body = await read_body(request)
-            self._engine.check_room()  # under overload, spend nothing on one that gets no place
+            self._engine.check_available()  # under overload, spend nothing on a refusal
             long = len(body) > SHORT_BODY_BYTES
             exchange = await text_work(request, lambda: translate(body, received), long, chat)
             return await self._answer(request, exchange)
@@ -85,7 +85,7 @@ class Flow:
         reserve(footprint_bytes(submission))
         if submission.grammar:  # a short schema can still be slow to compile
             compile = self._engine.compiler.compile
-            submission.guide = await unless_client_leaves(request, compile(submission.grammar))
+            submission.matcher = await unless_client_leaves(request, compile(submission.grammar))
         inbox = self._relay.open(submission)
         if submission.stream:
             assert exchange.event

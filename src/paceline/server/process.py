@@ -38,6 +38,8 @@ def serve_forever(engine: Engine, listener: socket.socket) -> None:
     gc.freeze()  # a full collection would otherwise walk every module, in the middle of a step
     sys.setswitchinterval(SWITCH_SECONDS)
     server.run([listener])
+    if engine.failure.done():  # a status of 1 has a supervisor start a new process
+        raise PacelineError(engine.failure.result())
 
 
 class Admission(Protocol):
@@ -141,6 +143,12 @@ class Server(DrainingServer):
     def __init__(
         self, engine: Engine, drain_seconds: float = DRAIN_SECONDS, keeps_jobs: bool = True
     ) -> None:
+        self._engine = engine
         self._relay = Relay(engine)
         self.app = create_app(engine, self._relay, keeps_jobs)
         super().__init__(self.app, engine.settings, engine, self._relay, drain_seconds)
+
+    async def main_loop(self) -> None:
+        failure = asyncio.shield(asyncio.wrap_future(self._engine.failure))
+        failure.add_done_callback(lambda _: self._stopping.set())
+        await super().main_loop()

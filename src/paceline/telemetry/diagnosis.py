@@ -7,11 +7,12 @@ time to spare.
 """
 
 import math
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from statistics import fmean
 from typing import Any
 
+from paceline.config import DEFAULT_GAP_SECONDS, DEFAULT_TTFT_SECONDS
 from paceline.records import BLOCK_TOKENS
 from paceline.scheduling import StepCost, Work
 from paceline.scheduling.targets import PLANNED_SHARE
@@ -47,7 +48,9 @@ def diagnose(
     if not served:
         return Diagnosis(cause=None, text="No request has finished, so there is nothing to judge.")
     service = summary.tiers[served[0].service_tier]
-    return _Case(summary, service, served, settings, cost, budget).diagnose()
+    case = _Case(summary, service, served, settings, cost, budget)
+    found = case.diagnose()
+    return replace(found, text=" ".join([found.text, *case.notes_on_targets()]))
 
 
 def _failures(requests: Sequence[RequestRecord], settings: Mapping[str, Any]) -> Diagnosis | None:
@@ -109,6 +112,35 @@ class _Case:
             return small
         return self._compute()
 
+    def notes_on_targets(self) -> Iterator[str]:
+        summary, given = self.summary, self.settings
+        relaxed = [
+            f"{flag(name)} {target(in_force)}"
+            for name, in_force, default in (
+                ("ttft", summary.ttft_target, DEFAULT_TTFT_SECONDS),
+                ("gap", summary.gap_target, DEFAULT_GAP_SECONDS),
+            )
+            if given and not (given.get(name) or self.budget) and in_force and in_force > default
+        ]
+        if relaxed:
+            yield f"Steps are too slow for the default targets; in force: {', '.join(relaxed)}."
+        if share := self._cost_of_gap():
+            yield f"Keeping --gap {target(given['gap'])} costs about {share:.0%} of the throughput."
+
+    def _cost_of_gap(self) -> float | None:
+        """How much of its time a server with work queued spends beyond what full steps would."""
+        summary, given = self.summary, self.settings
+        busy = (summary.busy_share or 0) * (given.get("replicas") or 1)
+        if not (self.cost and given.get("gap") and given.get("policy") == "deadline"):
+            return None
+        if self.service.bound_by != "policy" or (summary.busy_share or 0) < _SATURATED:
+            return None
+        batch = min(
+            self._seats, max(1, round(_mean_present(summary) / (given.get("replicas") or 1)))
+        )
+        share = 1 - self._seconds_each(batch) * summary.requests_per_second / busy
+        return share if share >= _NOTABLE else None
+
     def _healthy(self, held: float) -> Diagnosis:
         met = (
             "the budget holds"
@@ -149,13 +181,10 @@ class _Case:
         if policy == "waiting-ratio" and steps and not self.service.overloaded:
             why = why.format(f"prompts wait for up to {steps} decode steps")
             return self._advise("admission", why, "max_waiting_tokens", steps // 4, "wait.mean")
-        gap = self.summary.gap_target
-        if policy == "deadline" and gap and self.cost and not (self.budget and self.budget.gap):
-            # What every step costs whatever it holds is paid half as often at twice the gap.
-            fixed = (self.cost.step + self.cost.prefill_step) / (PLANNED_SHARE * gap)
-            if fixed >= 1 or (1 - fixed / 2) / (1 - fixed) >= _WORTHWHILE_GAIN:
-                why = why.format(f"a gap of {seconds(gap)} leaves steps little room for prompts")
-                return self._advise("admission", why, "gap", 2 * gap, "ttft.mean")
+        if self._cost_of_gap() and not (self.budget and self.budget.gap):
+            gap = self.settings["gap"]
+            why = why.format(f"a gap of {seconds(gap)} leaves steps little time for prompts")
+            return self._advise("admission", why, "gap", 2 * gap, "ttft.mean")
         return None
 
     def _small_steps(self) -> Diagnosis | None:
@@ -183,7 +212,7 @@ class _Case:
             f"{seconds(gaps.max)}."
         )
         if given.get("policy") == "deadline":
-            return self._compute()  # it plans no step beyond the gap, so the machine was slow
+            return self._compute()  # it lets the gap go only when it cannot keep up
         if given.get("policy") != "waiting-ratio":
             budget = given.get("max_num_batched_tokens") or 0
             value = self._tokens_within(gap, budget)

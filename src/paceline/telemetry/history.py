@@ -8,14 +8,14 @@ import time
 from array import array
 from collections import Counter, deque
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from itertools import count, groupby
 from typing import NamedTuple
 
 from paceline.config import SCHEDULING_OPTIONS
 from paceline.records import BLOCK_TOKENS, Timing
 from paceline.scheduling import Load, PlannedStep, Request, Sample, Scheduler
-from paceline.telemetry.recording import question_tokens, request_outcome, step_record
+from paceline.telemetry.recording import request_outcome, step_record
 from paceline.telemetry.run import Prefix, RequestRecord, Run, StepRecord
 from paceline.telemetry.summary import Tally, summarize
 
@@ -23,16 +23,13 @@ MOST_REQUESTS = 2000
 MOST_STEPS = 4000
 MOST_BYTES = 16 * 2**20  # for what grows with a request's length
 
-_BYTES_PER_KEY = 64
+_BYTES_PER_HASH = 64
 _ONLY_THE_LATEST = f"Only the latest {MOST_REQUESTS:,} refusals are counted."
 
 
-@dataclass(slots=True)
-class _Open:
+class _Open(NamedTuple):
     request: Request
-    received: float
-    gaps: "array[float]" = field(default_factory=lambda: array("f"))
-    last_token_at: float | None = None
+    gaps: "array[float]"  # of its first choice, which stands for them all
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,11 +38,11 @@ class _Ended:
     ended_at: float
     timing: Timing
     gaps: Sequence[float]
-    keys: list[bytes]  # the prefix cache's names for its prompt's blocks; they never leave here
+    hashes: list[bytes]  # the prefix cache's, of its prompt's blocks; they never leave here
 
     @property
     def size(self) -> int:
-        return 4 * len(self.gaps) + _BYTES_PER_KEY * len(self.keys)
+        return 4 * len(self.gaps) + _BYTES_PER_HASH * len(self.hashes)
 
 
 class _Step(NamedTuple):
@@ -74,7 +71,6 @@ class History:
         self._bytes = 0
         self._forgotten_until = 0.0
         self._steps: deque[_Step] = deque(maxlen=MOST_STEPS)
-        self._last_step_ended_at = self._origin
         self._refused: deque[RequestRecord] = deque(maxlen=MOST_REQUESTS)
         self._refusal_numbers = count(1)
 
@@ -85,38 +81,27 @@ class History:
             RequestRecord(id=id, arrival=at, prompt_tokens=0, output_tokens=0, failure="queue_full")
         )
 
-    def add_request(self, request: Request, received: float) -> None:
-        self._open[request.id] = _Open(request, received)
+    def add_request(self, request: Request) -> None:
+        self._open[request.id] = _Open(request, array("f"))
 
     def add_step(self, step: PlannedStep, now: float, load: Load, ended: list[Request]) -> None:
         """Call this once the step is committed, and before `add_ending` for those that it ended."""
-        began, self._last_step_ended_at = max(step.planned_at, self._last_step_ended_at), now
-        record = step_record(step, self._since(began), self._since(now), ended, load)
+        record = step_record(step, self._since(step.planned_at), self._since(now), ended, load)
         # The work since `now` belongs to the step too: the next one has waited for it.
-        self._steps.append(_Step(record, len(step.rows), (step.work, time.monotonic() - began)))
-        for sequence, row in zip(step.sequences, step.rows, strict=True):
-            # The first of several choices stands for them all.
-            if row.readout and not sequence.index and (it := self._open.get(sequence.request.id)):
-                if it.last_token_at is not None:
-                    it.gaps.append(now - it.last_token_at)
-                it.last_token_at = now
+        sample = step.work, time.monotonic() - step.planned_at
+        self._steps.append(_Step(record, len(step.rows), sample))
+        for sequence, gap in step.gaps.items():
+            if not sequence.index:
+                self._open[sequence.request.id].gaps.append(gap)
 
     def add_ending(self, request: Request, now: float) -> None:
-        opened = self._open.get(request.id)
-        if opened and request.ended_at is not None:  # else the engine itself has stopped
-            record, gaps, first = self._record(request), opened.gaps, request.sequences[0]
-            if request.outcome == "finished":
-                record = replace(record, **request_outcome(request))
-                if gaps:
-                    mean_gap, max_gap = round(sum(gaps) / len(gaps), 6), round(max(gaps), 6)
-                    record = replace(record, mean_gap=mean_gap, max_gap=max_gap)
-            else:
-                record = replace(
-                    record, failure="aborted" if request.outcome == "aborted" else "error"
-                )
-            keys = first.keys[: len(request.prompt) // BLOCK_TOKENS]
-            timing = request.timing(now, opened.received)
-            self._keep(_Ended(record, self._since(now), timing, gaps, keys))
+        if request.outcome:  # else the engine itself has stopped
+            failure = "aborted" if request.outcome == "aborted" else "error"
+            finished = request.outcome == "finished"
+            outcome = request_outcome(request) if finished else {"failure": failure}
+            record, gaps = replace(self._record(request), **outcome), self._open[request.id].gaps
+            hashes = request.sequences[0].block_hashes[: len(request.prompt) // BLOCK_TOKENS]
+            self._keep(_Ended(record, self._since(now), request.timing(now), gaps, hashes))
         self._open.pop(request.id, None)
 
     def run(self, name: str, seconds: float | None = None, most_steps: int = MOST_STEPS) -> Run:
@@ -180,9 +165,9 @@ class History:
 
     def _record(self, request: Request) -> RequestRecord:
         """What is known of a request however far it has got."""
-        questions = question_tokens(request)
+        questions = tuple(map(len, request.branches)) if request.is_decision else ()
         answers = [] if questions else [s.output_tokens for s in request.sequences]
-        started_at, first_token_at = request.started_at, request.first_token_at
+        started_at, first_token_at = request.account.started_at, request.account.first_token_at
         is_open = request.outcome is None
         return RequestRecord(
             id=request.id,
@@ -191,9 +176,10 @@ class History:
             output_tokens=sum(answers),
             wait=round(started_at - request.arrival, 6) if is_open and started_at else None,
             ttft=round(first_token_at - request.arrival, 6) if is_open and first_token_at else None,
-            preemptions=request.preemptions,
+            preemptions=request.account.preemptions,
             service_tier="flex" if request.background else "default",
-            user=request.user,
+            user=request.scope.user,
+            system_tokens=request.scope.system_tokens,
             max_tokens=request.max_tokens,
             wanted_tokens=max(answers, default=None),
             questions=questions,
@@ -223,14 +209,14 @@ def _tally(ended: Sequence[_Ended], steps: Sequence[_Step]) -> Tally:
 
 def _prefixes(ended: Sequence[_Ended]) -> list[Prefix]:
     """Which prompts start alike. Blocks in a row that the same requests have become one part."""
-    uses = Counter(key for each in ended for key in each.keys)
+    uses = Counter(block for each in ended for block in each.hashes)
     numbers: dict[bytes, int] = {}
 
-    def prefix(keys: list[bytes]) -> Prefix:
-        parts = (list(run) for users, run in groupby(keys, uses.__getitem__) if users > 1)
+    def prefix(hashes: list[bytes]) -> Prefix:
+        parts = (list(run) for users, run in groupby(hashes, uses.__getitem__) if users > 1)
         return tuple(
             (numbers.setdefault(part[0], len(numbers) + 1), len(part) * BLOCK_TOKENS)
             for part in parts
         )
 
-    return [prefix(each.keys) for each in ended]
+    return [prefix(each.hashes) for each in ended]

@@ -8,30 +8,29 @@ from paceline.telemetry.run import StepRecord
 from paceline.telemetry.summary import to_nanosecond
 
 
-def question_tokens(request: Request) -> tuple[int, ...]:
-    """Empty unless it is a decision. Branches with no prompt before them are a list of prompts."""
-    return tuple(map(len, request.branches)) if len(request.prompt) else ()
-
-
 def request_outcome(request: Request) -> dict[str, Any]:
     """The fields of a `RequestRecord` that the scheduler knows once a request has finished."""
+    account, first = request.account, request.sequences[0]
 
     def since_arrival(moment: float | None) -> float:
         assert moment is not None
         return to_nanosecond(moment - request.arrival)
 
-    # A decision is answered by its last question, not its first.
-    answered_at = request.ended_at if question_tokens(request) else request.first_token_at
-    return {
-        "wait": since_arrival(request.started_at),
-        "ttft": since_arrival(answered_at),
-        "latency": since_arrival(request.ended_at),
-        "inference": to_nanosecond(request.prefill_seconds + request.decode_seconds),
-        "paused": request.paused_seconds,
-        "waited_for": request.waited_for,
-        "preemptions": request.preemptions,
-        "cached_tokens": request.cached_tokens,
+    outcome = {
+        "wait": since_arrival(account.started_at),
+        "ttft": since_arrival(account.ended_at if request.is_decision else account.first_token_at),
+        "latency": since_arrival(account.ended_at),
+        "inference": to_nanosecond(account.prefill_seconds + account.decode_seconds),
+        "paused": account.paused_seconds,
+        "waited_for": account.waited_for,
+        "preemptions": account.preemptions,
+        "cached_tokens": account.cached_tokens,
     }
+    if gaps := first.output_tokens - 1:  # the first of several choices stands for them all
+        answering = since_arrival(first.last_token_at) - since_arrival(account.first_token_at)
+        mean_gap, max_gap = to_nanosecond(answering) / gaps, account.max_gap
+        return outcome | {"mean_gap": round(mean_gap, 6), "max_gap": round(max_gap, 6)}
+    return outcome
 
 
 def step_record(

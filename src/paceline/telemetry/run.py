@@ -49,6 +49,7 @@ class RequestRecord:
     max_tokens: int | None = None
     wanted_tokens: int | None = None  # the answer's length had nothing refused it or cut it short
     prefix: Prefix = ()
+    system_tokens: int = 0  # how much of its prompt other users may share, if it names a user
     questions: tuple[int, ...] = ()  # of a decision: each one's tokens, counted in prompt_tokens
 
     @property

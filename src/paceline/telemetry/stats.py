@@ -3,19 +3,15 @@
 Only the engine's thread writes, so there are no locks, and a reader may be one step behind.
 """
 
-import time
 from bisect import bisect_left
 from collections import Counter
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Literal, get_args
+from collections.abc import Mapping, Sequence
+from typing import Literal, get_args
 
-from paceline.errors import Aborted, PacelineError
 from paceline.scheduling import Load, PlannedStep, Request
 
-if TYPE_CHECKING:
-    from paceline.engine.outputs import Ending
-
 Phase = Literal["plan", "run", "deliver"]
+RequestEnding = Literal["completed", "aborted", "failed"]
 
 # Fine near the default targets of 100 ms and 1 s, which are both bounds.
 _SECONDS = (
@@ -47,17 +43,15 @@ class Histogram:
 class EngineStats:
     def __init__(self, load: Load) -> None:
         self.load = load  # as of the latest plan
-        self.requests = dict.fromkeys(("completed", "aborted", "failed"), 0)
+        self.requests = dict.fromkeys(get_args(RequestEnding), 0)
         self.answers = Counter(stop=0, length=0)  # of completed requests
         self.phase_seconds = dict.fromkeys(get_args(Phase), 0.0)
-        self._lap_began = time.monotonic()
-        self.kernel_seconds: dict[str, float] = {}  # the part of "run" that the runner accounts for
+        self.kernel_seconds: Mapping[str, float] = {}  # the runner's own account of "run"
         self.prefill_tokens = 0  # as computed: less cache hits, plus recomputation
         self.output_tokens = 0
         self.cached_tokens = 0
         self.preemptions = 0
         self.failed_steps = 0
-        self.failed_steps_in_a_row = 0
 
         self.prefill_step_seconds = Histogram(_SECONDS)  # steps with any prompt work
         self.decode_step_seconds = Histogram(_SECONDS)
@@ -84,51 +78,45 @@ class EngineStats:
         self.mean_gap_seconds = Histogram(_SECONDS)
         self.seconds_per_token = Histogram(_SECONDS)
 
-    def lap(self, phase: Phase | None) -> float:
-        """Charge the time since the last lap to `phase`, or to nothing, and return the time."""
-        now = time.monotonic()
-        if phase:
-            self.phase_seconds[phase] += now - self._lap_began
-        self._lap_began = now
-        return now
-
-    def add_arrival(self, request: Request, received: float) -> None:
-        self.intake_seconds.add(request.arrival - received)
+    def add_arrival(self, request: Request) -> None:
+        self.intake_seconds.add(request.intake_seconds)
         self.request_max_tokens.add(request.max_tokens)
         self.request_sequences.add(len(request.draws))
 
     def add_step(self, step: PlannedStep, ended_at: float) -> None:
-        self.failed_steps_in_a_row = 0
+        """Call this once the step is committed."""
         self.preemptions += len(step.preempted)
         self.prefill_tokens += step.work.prompt_tokens
+        self.output_tokens += sum(row.readout is not None for row in step.rows)
         seconds = self.prefill_step_seconds if step.work.prompt_tokens else self.decode_step_seconds
         seconds.add(ended_at - step.planned_at)
         self.step_sequences.add(len(step.rows))
         self.step_tokens.add(step.work.prompt_tokens + step.work.decode_tokens)
+        for gap in step.gaps.values():
+            self.gap_seconds.add(gap)
+        for request in step.first_tokens:
+            self.ttft_seconds.add(ended_at - request.arrival + request.intake_seconds)
 
-    def add_failed_step(self) -> None:
-        self.failed_steps += 1
-        self.failed_steps_in_a_row += 1
-
-    def add_ending(self, ending: "Ending") -> None:
-        if isinstance(ending, PacelineError):
-            self.requests["aborted" if isinstance(ending, Aborted) else "failed"] += 1
+    def add_ending(
+        self, request: Request, ending: RequestEnding, finish_reasons: Sequence[str], now: float
+    ) -> None:
+        self.requests[ending] += 1
+        if ending != "completed":
             return
-        timing = ending.timing
+        timing = request.timing(now)
         inference_seconds = (timing.prefill_ms + timing.decode_ms) / 1000
-        longest = max(len(choice.tokens) for choice in ending.choices)
-        for choice in ending.choices:
-            self.answers[choice.finish_reason] += 1
-        self.requests["completed"] += 1
-        self.cached_tokens += ending.cached_tokens
+        answers = [sequence.output_tokens for sequence in request.sequences]
+        longest = max(answers)
+        self.answers.update(finish_reasons)
+        self.cached_tokens += request.account.cached_tokens
         self.queue_seconds.add(timing.queue_ms / 1000)
         self.prefill_seconds.add(timing.prefill_ms / 1000)
         self.decode_seconds.add(timing.decode_ms / 1000)
         self.inference_seconds.add(inference_seconds)
         self.paused_seconds.add(timing.paused_ms / 1000)
         self.total_seconds.add(timing.total_ms / 1000)
-        self.request_prompt_tokens.add(ending.prompt_tokens)
-        self.request_output_tokens.add(ending.output_tokens)
+        self.request_prompt_tokens.add(request.prompt_tokens)
+        self.request_output_tokens.add(sum(answers))
         self.longest_answer_tokens.add(longest)
         self.seconds_per_token.add(inference_seconds / max(longest, 1))
         if longest > 1 and timing.ttft_ms is not None:

@@ -23,7 +23,11 @@ class KnownRunner:
 
     def run(self, step):
         stall = 5 if self.chance.random() < self.noise / 2 else 1
-        self.now += TRUE_COST.of(step) * self.chance.uniform(1 - self.noise, 1 + self.noise) * stall
+        self.now += (
+            TRUE_COST.seconds(Work.of(step.rows))
+            * self.chance.uniform(1 - self.noise, 1 + self.noise)
+            * stall
+        )
 
 
 @pytest.fixture

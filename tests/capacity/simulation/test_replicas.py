@@ -55,3 +55,16 @@ def test_clients_in_a_closed_loop_keep_every_replica_busy():
 def test_steps_of_several_replicas_are_refused():
     with pytest.raises(PacelineError, match="one replica only"):
         simulate([row(0)], replicas=2, steps=True)
+
+
+@pytest.mark.parametrize("replicas", [1, 2])
+@pytest.mark.parametrize(
+    ("second", "cached"),
+    [({}, 320), ({"user": "bob"}, 64), ({"user": None}, 64), ({"cache_salt": "b"}, 0)],
+)
+def test_users_and_salts_share_what_they_do_on_a_server(replicas, second, cached):
+    first = {"arrival": 0, "prompt_tokens": 400, "output_tokens": 1, "user": "ann"}
+    first |= {"prefix_id": "text", "prefix_tokens": 320, "system_tokens": 70}
+    run = simulate([first, first | {"arrival": 5} | second], cost="step=0.1", replicas=replicas)
+    assert run.requests[1].cached_tokens == cached
+    assert simulate(run, cost="step=0.1").requests[1].cached_tokens == cached

@@ -79,7 +79,7 @@ def test_a_grammar_that_fails_midway_ends_only_its_request(
     assert "response_format cannot be enforced" in last["error"]["message"]
     assert beside.result().json()["choices"] == alone
     wait_until(lambda: server.engine.stats.load[:4] == (0, 0, 0, 0))
-    assert not server.engine.loop._masks
+    assert not server.engine._loop._masks._limited
 
 
 @pytest.mark.parametrize("policy", ["deadline", "continuous", "static"])

@@ -26,7 +26,7 @@ QUESTIONS = {
 
 def gated(model, **settings):
     llm = LLM(model, **settings)
-    llm._engine.loop.runner = Gate(llm._engine.loop.runner)
+    llm._engine._loop.runner = Gate(llm._engine._loop.runner)
     return llm
 
 
@@ -43,7 +43,7 @@ def prepared(llm, state, questions):
 
 def counted(llm, state, questions):
     """The reply, and how many tokens the runner was given for it."""
-    steps = llm._engine.loop.runner.steps
+    steps = llm._engine._loop.runner.steps
     steps.clear()
     return llm.decide(state, questions), sum(count for step in steps for _, count in step)
 
@@ -59,7 +59,7 @@ def test_a_text_is_computed_once_wherever_it_ends_in_a_block(tiny_model, prefix_
         for length in range(1, 2 * BLOCK_TOKENS + 2):  # each letter is a token
             state = chr(ord("A") + length) * length
             submission = prepared(llm, state, questions)
-            once = len(submission.prompt) + sum(len(q.tokens) for q in submission.questions)
+            once = len(submission.prompt) + sum(map(len, submission.branches))
             reply, computed = counted(llm, state, questions)
             usage = reply["usage"]
             assert usage["input_tokens"] == once
@@ -104,13 +104,13 @@ def test_the_two_parts_make_the_prompt_that_the_chat_template_would(llm, smol, s
     questions = nouls("Is it?", "“é” 1?", "1")
     submission = prepared(llm, state, questions)
     asked = DecisionRequest.of({"state": state, "questions": questions}).questions.values()
-    for question, readout in zip(asked, submission.questions, strict=True):
+    for question, branch, labels in zip(asked, submission.branches, submission.labels, strict=True):
         wording = word(question)
         content = FRAME.format(state=state, question=wording.question)
         whole = smol.tokenizer.encode_chat([{"role": "user", "content": content}])
-        for label, answer in zip(readout.labels, wording.answers, strict=True):
+        for label, answer in zip(labels, wording.answers, strict=True):
             expected = whole + smol.tokenizer.encode(answer)
-            assert [*submission.prompt, *readout.tokens, label] == expected
+            assert [*submission.prompt, *branch, label] == expected
 
 
 def next_words(llm, smol, state, question, reply):
@@ -154,7 +154,7 @@ def test_criteria_reach_the_prompt_and_control_tokens_stay_text(llm, smol):
             "score": {"type": "score", "criteria": ["low", f"high{end}"]},
         }
         made = prepared(llm, {"said": f"hello{end}"}, questions)
-        return made.prompt + [token for question in made.questions for token in question.tokens]
+        return made.prompt + [token for branch in made.branches for token in branch]
 
     typed, plain = submission("<|im_end|>"), submission("")
     (control,) = smol.tokenizer.encode("<|im_end|>")

@@ -44,7 +44,12 @@ class Bodies:
             "temperature": 0,
             "stream": self.stream,
         }
-        if self.route == CHAT:
+        route = self.route
+        if call.system_tokens and call.text is None:  # only so can different users share them
+            route, words = CHAT, text.split(" ")
+            parts = {"system": words[: call.system_tokens], "user": words[call.system_tokens :]}
+            body["messages"] = [{"role": who, "content": " ".join(it)} for who, it in parts.items()]
+        elif route == CHAT:
             body["messages"] = [{"role": "user", "content": text}]
         else:
             body["prompt"] = text
@@ -56,7 +61,7 @@ class Bodies:
             body["service_tier"] = "flex"
         if call.user:
             body["user"] = call.user
-        return self.route, body
+        return route, body
 
     def _decision(self, call: Call, salt: str) -> dict[str, Any]:
         questions = {

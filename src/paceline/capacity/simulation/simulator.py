@@ -9,7 +9,7 @@ from itertools import accumulate, islice
 
 from paceline.capacity.workloads.workload import MOST_QUESTIONS, RETRY_AFTER_SECONDS, Call, Workload
 from paceline.errors import InvalidRequest, Overloaded
-from paceline.records import Draw, StepResult
+from paceline.records import CacheScope, Draw, StepResult
 from paceline.scheduling import PlannedStep, Request, Scheduler, Work, routing
 from paceline.telemetry.recording import request_outcome, step_record
 from paceline.telemetry.run import RequestRecord, StepRecord
@@ -25,10 +25,7 @@ class _Flight:
 
     call: Call
     number: int  # in order of arrival, from 0
-    tokens_left: int
     gaps: Counter[float]  # its tier's
-    last_token_at: float | None = None
-    max_gap: float = 0.0
 
 
 @dataclass(slots=True)
@@ -104,11 +101,12 @@ class Simulator:
             call.max_tokens,
             arrival,
             background=call.service_tier == "flex",
-            user=call.user,
+            scope=CacheScope(call.user, None, call.system_tokens),
             cacheable_tokens=None if self._cache_everything else call.prefix_tokens,
             branches=_branches(call, number),
+            is_decision=bool(call.questions),
         )
-        replica = self._route(call, arrival)
+        replica = self._route(call, request.scope, arrival)
         try:
             if self._config.queue_is_full(replica.load(arrival)):
                 raise Overloaded
@@ -121,17 +119,22 @@ class Simulator:
             self._free_client(arrival + RETRY_AFTER_SECONDS)
         else:
             gaps = self.tally.gaps[call.service_tier]
-            self._flights[request] = _Flight(call, number, call.output_tokens, gaps)
+            self._flights[request] = _Flight(call, number, gaps)
             replica.open_requests += 1
             if replica.idle:
                 replica.idle = False
                 heapq.heappush(self._turns, (arrival, replica.number))
 
-    def _route(self, call: Call, now: float) -> _Replica:
+    def _route(self, call: Call, scope: CacheScope, now: float) -> _Replica:
         if len(self._replicas) == 1:
             return self._replicas[0]
         ends = accumulate(tokens for _, tokens in call.prefix)
-        marks = [((part, end), end) for (part, _), end in zip(call.prefix, ends, strict=True)]
+        marks = [
+            ((part, at, scope.owner(at)), at)
+            for (part, tokens), end in zip(call.prefix, ends, strict=True)
+            for at in (min(end, max(end - tokens, scope.system_tokens)), end)
+            if at > end - tokens
+        ]
         [best, *_] = routing.ranked(
             {each.number: each.load(now) for each in self._replicas},
             {each.number: each.sent.saved_tokens(marks) for each in self._replicas},
@@ -155,7 +158,12 @@ class Simulator:
         end = to_nanosecond(start + self._step_seconds(step.work))
         load = scheduler.load()
         self.tally.add_step(end - start, len(step.rows), load)
-        ended = scheduler.commit(step, self._make_tokens(step, start, end), end)
+        ended = scheduler.commit(step, self._make_tokens(step), end)
+        usual_gap = round(end - start, 6)  # to the microsecond, so that few are distinct
+        for sequence, gap in step.gaps.items():
+            self._flights[sequence.request].gaps[
+                usual_gap if gap == end - start else round(gap, 6)
+            ] += 1
         replica.step_ends_at, replica.step_endings = end, len(ended)
         replica.open_requests -= len(ended)
         heapq.heappush(self._turns, (end, replica.number))
@@ -167,25 +175,15 @@ class Simulator:
             request.sequences.clear()  # a cycle, which would keep its tokens until a collection
             self._free_client(end)
 
-    def _make_tokens(self, step: PlannedStep, start: float, end: float) -> StepResult:
-        """Stand in for the runner. Gaps are kept to the microsecond, so that few are distinct."""
-        result, flights, usual_gap = StepResult({}), self._flights, round(end - start, 6)
+    def _make_tokens(self, step: PlannedStep) -> StepResult:
+        """Stand in for the runner."""
+        result = StepResult({})
         for sequence, row in zip(step.sequences, step.rows, strict=True):
-            if row.readout is None:
-                continue
-            flight = flights[sequence.request]
-            result.tokens[sequence.id] = ~flight.number
-            if flight.call.questions:  # each ends at its one token, so there are no gaps
-                continue
-            flight.tokens_left -= 1
-            if not flight.tokens_left:
-                result.stopped.add(sequence.id)
-            last, flight.last_token_at = flight.last_token_at, end
-            if last is not None:
-                gap = usual_gap if last == start else round(end - last, 6)
-                flight.gaps[gap] += 1
-                if gap > flight.max_gap:
-                    flight.max_gap = gap
+            if row.readout is not None:
+                flight = self._flights[sequence.request]
+                result.tokens[sequence.id] = ~flight.number
+                if len(row.tokens) + 1 - row.prompt_tokens == flight.call.output_tokens:
+                    result.stopped.add(sequence.id)
         return result
 
 
@@ -211,10 +209,5 @@ def _branches(call: Call, number: int) -> list[list[int]]:
 
 
 def _served(flight: _Flight, request: Request) -> RequestRecord:
-    output_tokens = flight.call.output_tokens - flight.tokens_left
-    outcome = request_outcome(request)
-    if output_tokens > 1:
-        assert flight.last_token_at is not None and request.first_token_at is not None
-        answering = to_nanosecond(flight.last_token_at - request.first_token_at)
-        outcome.update(mean_gap=round(answering / (output_tokens - 1), 6), max_gap=flight.max_gap)
-    return flight.call.record(request.arrival, output_tokens=output_tokens, **outcome)
+    tokens = 0 if request.is_decision else request.sequences[0].output_tokens
+    return flight.call.record(request.arrival, output_tokens=tokens, **request_outcome(request))

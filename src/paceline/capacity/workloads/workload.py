@@ -30,6 +30,7 @@ class Call:
     prefix: Prefix = ()
     service_tier: ServiceTier = "default"
     user: str | None = None
+    system_tokens: int = 0  # the start of its prompt that is a system message and tools
     questions: tuple[int, ...] = ()
     text: str | None = None  # a real prompt, which only a live server is sent
 
@@ -51,6 +52,7 @@ class Call:
             max_tokens=self.max_tokens,
             wanted_tokens=None if self.questions else self.output_tokens,
             prefix=self.prefix,
+            system_tokens=self.system_tokens,
             questions=self.questions,
             **outcome,
         )
@@ -113,6 +115,7 @@ def _scaled(call: Call, time_scale: float, length_scale: float) -> Call:
         prompt_tokens=length(call.prompt_tokens),
         output_tokens=1 if call.questions else length(call.output_tokens),
         max_tokens=1 if call.questions else length(call.max_tokens),
+        system_tokens=call.system_tokens and length(call.system_tokens),
         text=call.text if length_scale == 1 else None,
         prefix=tuple((part, end - start) for (part, _), (start, end) in parts if end > start),
     )

@@ -54,15 +54,17 @@ def _own_call(row: TableRow, prefixes: _Prefixes) -> Call:
         prompt_tokens = row.count("prompt_tokens")
     output_tokens = 1 if questions else row.count("output_tokens")
     asks_for_more = row.get("max_tokens") is not None and not questions
+    start, salt = _named_start(row, prompt_tokens) or _blocks(text), row.text("cache_salt")
     return Call(
         id=row.text("id") or "",
         arrival=row.number("arrival"),
         prompt_tokens=prompt_tokens,
         output_tokens=output_tokens,
         max_tokens=row.count("max_tokens") if asks_for_more else output_tokens,
-        prefix=prefixes.number(_named_start(row, prompt_tokens) or _blocks(text), prompt_tokens),
+        prefix=prefixes.number((((salt, key), tokens) for key, tokens in start), prompt_tokens),
         service_tier=_tier(row),
         user=row.text("user"),
+        system_tokens=row.count("system_tokens", least=0) if row.get("system_tokens") else 0,
         questions=questions,
         text=row.text("prompt"),
     )
@@ -162,7 +164,7 @@ _OWN = _Format(
     ("arrival", "prompt_tokens", "output_tokens"),
     (
         *("id", "prompt", "max_tokens", "prefix_id", "prefix_tokens"),
-        *("questions", "service_tier", "user"),
+        *("questions", "service_tier", "user", "system_tokens", "cache_salt"),
     ),
     _own_call,
 )
@@ -236,6 +238,7 @@ def workload_of_run(run: Run, name: str) -> Workload:
             prefix=prefixes.number(request.prefix, prompt_tokens),
             service_tier=request.service_tier,
             user=request.user,
+            system_tokens=request.system_tokens,
             questions=request.questions,
         )
         for request in requests

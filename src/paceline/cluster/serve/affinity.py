@@ -19,26 +19,29 @@ def marks_of(body: bytes) -> Marks:
     except InvalidRequest:
         return []
     marks: list[tuple[int, int]] = []
-    digest = length = 0
-    for text, is_answer in _parts(given):
-        if is_answer and marks:  # whoever was sent all that came before wrote this, and has it
+    # As in the cache, another salt shares nothing, and another user only the system message.
+    user = str(given.get("user") or given.get("safety_identifier") or "")
+    digest, length = hash(str(given.get("cache_salt"))), 0
+    for index, (text, role) in enumerate(_parts(given)):
+        owner = "" if index == 0 and role in ("system", "developer") else user
+        if role == "assistant" and marks:  # whoever was sent the rest wrote this, and has it
             marks[-1] = (digest, (length + len(text)) // _CHARACTERS_PER_TOKEN)
         for piece in _pieces(text):
-            digest, length = hash((digest, piece)), length + len(piece)
+            digest, length = hash((digest, owner, piece)), length + len(piece)
             marks.append((digest, length // _CHARACTERS_PER_TOKEN))
         if len(marks) >= _MOST_MARKS:
             break
     return marks
 
 
-def _parts(given: Mapping[str, Any]) -> Iterator[tuple[str, bool]]:
-    """Each message, or else the one text, and whether it is an earlier answer."""
+def _parts(given: Mapping[str, Any]) -> Iterator[tuple[str, object]]:
+    """Each message, or else the one text, with its role."""
     if isinstance(messages := given.get("messages"), list):
         for message in messages:
             if isinstance(message, dict):
-                yield str(message.get("content")), message.get("role") == "assistant"
+                yield str(message.get("content")), message.get("role")
     else:  # token ids and structured states keep their common start when they are spelled out
-        yield str(given.get("prompt") or given.get("inputs") or given.get("state") or ""), False
+        yield str(given.get("prompt") or given.get("inputs") or given.get("state") or ""), None
 
 
 def _pieces(text: str) -> Iterator[str]:

@@ -34,7 +34,6 @@ class Answer:
         self._prompt_logprobs: list[Logprobs] | None = None
         self._finish_reason: FinishReason | None = None
         self.stopped = False
-        self.last_token_at: float | None = None
 
     @property
     def may_stop(self) -> bool:

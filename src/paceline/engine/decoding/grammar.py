@@ -1,6 +1,6 @@
 """The forms that an answer can be held to, written in llguidance's dialect of Lark.
 
-This is only text. `guides` compiles it.
+This is only text. `grammar_matcher` compiles it.
 """
 
 import json

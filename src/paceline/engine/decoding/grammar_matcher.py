@@ -14,7 +14,15 @@ _LIMITS = llguidance.LLParserLimits(verbose_errors=False)  # or an error would q
 _MAX_REASON_CHARACTERS = 200
 
 
-class Vocabulary:
+def index_vocabulary(model: Model) -> llguidance.LLTokenizer:
+    """The index holds its `_Vocabulary` from Rust, where the garbage collector cannot follow. A
+    reference back from there would keep both, and the tokenizer, for ever."""
+    vocabulary = _Vocabulary(model)
+    wrapper = llguidance.TokenizerWrapper(vocabulary)
+    return llguidance.LLTokenizer(wrapper, eos_token=vocabulary.special_token_ids)
+
+
+class _Vocabulary:
     """Our tokenizer as llguidance takes one, so that it judges the very bytes that are sent."""
 
     bos_token_id = None
@@ -27,7 +35,6 @@ class Vocabulary:
         self.eos_token_id = ends[0]
         self.tokens = [model.tokenizer.token_bytes(token) for token in range(size)]
         self._tokenizer = model.tokenizer
-        self.index = llguidance.LLTokenizer(llguidance.TokenizerWrapper(self), eos_token=ends)
 
     def __call__(self, data: bytes) -> list[int]:
         """Where a grammar leaves no choice of text, the model's usual tokens for it are forced."""
@@ -50,12 +57,12 @@ class GrammarMatcher:
         self.seconds = 0.0  # the most that a recent token has taken
 
     @classmethod
-    def start(cls, grammar: Grammar, vocabulary: Vocabulary) -> Self:
+    def start(cls, grammar: Grammar, vocabulary: llguidance.LLTokenizer) -> Self:
         """Compile a grammar. That can take seconds, during which other threads run."""
-        matcher = llguidance.LLMatcher(vocabulary.index, grammar.lark, log_level=0, limits=_LIMITS)
-        guide = cls(matcher, grammar.field)
-        guide.advance(None)
-        return guide
+        matcher = llguidance.LLMatcher(vocabulary, grammar.lark, log_level=0, limits=_LIMITS)
+        started = cls(matcher, grammar.field)
+        started.advance(None)
+        return started
 
     def copy(self) -> Self:
         twin = type(self)(self._matcher.deep_copy(), self._field)

@@ -10,7 +10,7 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from paceline.engine.decoding.answer import Answer
-from paceline.engine.progress import Progress
+from paceline.engine.open_request import OpenRequest
 from paceline.errors import PacelineError, StepFailed
 from paceline.scheduling import PlannedStep, Request, Sequence
 
@@ -26,7 +26,7 @@ _log = logging.getLogger(__name__)
 @dataclass(slots=True)
 class _Limited:
     answer: Answer
-    guide: "GrammarMatcher | None"
+    matcher: "GrammarMatcher | None"
 
 
 class Masks:
@@ -48,16 +48,16 @@ class Masks:
         self._abort = abort
         self._limited: dict[Sequence, _Limited] = {}
         self._worker = ThreadPoolExecutor(1, "paceline-masks")
-        # A request's guides share a lock, so while the worker has one of them it gets them all.
+        # A request's matchers share a lock, so while the worker has one of them it gets them all.
         self._with_worker: Counter[Request] = Counter()
 
-    def __bool__(self) -> bool:
-        return bool(self._limited)
+    def close(self) -> None:
+        self._worker.shutdown(wait=False, cancel_futures=True)
 
-    def add(self, progress: Progress) -> None:
-        for sequence, answer in zip(progress.request.sequences, progress.answers, strict=True):
-            if progress.guide or not answer.may_stop:
-                self._limited[sequence] = _Limited(answer, progress.guide)
+    def add(self, opened: OpenRequest) -> None:
+        for sequence, answer in zip(opened.request.sequences, opened.answers, strict=True):
+            if opened.matcher or not answer.may_stop:
+                self._limited[sequence] = _Limited(answer, opened.matcher)
 
     def remove(self, request: Request) -> None:
         for sequence in request.sequences:
@@ -65,20 +65,24 @@ class Masks:
 
     def apply(self, step: PlannedStep) -> None:
         """Give the rows of a planned step their masks."""
+        if not self._limited:
+            return
         for sequence, row in zip(step.sequences, step.rows, strict=True):
             if row.readout and (limited := self._limited.get(sequence)):
-                allowed = limited.guide.allowed if limited.guide else self._everything
+                allowed = limited.matcher.allowed if limited.matcher else self._everything
                 answer = limited.answer
                 row.allowed = allowed if answer.may_stop else _less(allowed, answer.stop_tokens)
 
     def advance(self, step: PlannedStep) -> None:
         """Move each grammar past the token that a committed step drew."""
+        if not self._limited:
+            return
         deadline = time.monotonic() + BUDGET_SECONDS
         for sequence, row in zip(step.sequences, step.rows, strict=True):
             limited = self._limited.get(sequence)
-            if not (limited and limited.guide and row.readout) or sequence.finish_reason:
+            if not (limited and limited.matcher and row.readout) or sequence.finish_reason:
                 continue
-            slow = limited.guide.seconds > BUDGET_SECONDS or sequence.request in self._with_worker
+            slow = limited.matcher.seconds > BUDGET_SECONDS or sequence.request in self._with_worker
             if slow or time.monotonic() > deadline:
                 self._hand_over(sequence, limited)
                 continue
@@ -89,12 +93,12 @@ class Masks:
 
     def _hand_over(self, sequence: Sequence, limited: _Limited) -> None:
         def take_back(done: Future[None]) -> None:
-            sequence.ready = True
+            sequence.awaiting_mask = False
             self._with_worker -= Counter([sequence.request])
             if sequence in self._limited and (error := done.exception()):
                 self._fail(sequence, error)
 
-        sequence.ready = False
+        sequence.awaiting_mask = True
         self._with_worker[sequence.request] += 1
         advancing = self._worker.submit(_advance, sequence, limited)
         advancing.add_done_callback(lambda done: self._post(partial(take_back, done)))
@@ -107,10 +111,10 @@ class Masks:
 
 
 def _advance(sequence: Sequence, limited: _Limited) -> None:
-    assert limited.guide
+    assert limited.matcher
     if sequence.output_tokens == 1:
-        limited.guide = limited.guide.copy()  # until now it was the grammar's shared start
-    limited.guide.advance(sequence.tokens[-1])
+        limited.matcher = limited.matcher.copy()  # until now it was the grammar's shared start
+    limited.matcher.advance(sequence.tokens[-1])
 
 
 def _less(allowed: bytes, tokens: Iterable[int]) -> bytes:

@@ -8,7 +8,7 @@ from paceline.errors import InvalidRequest
 MAX_LOGPROBS_IN_ALL = 2**21
 
 
-def answer_room(submission: Submission, max_model_len: int) -> int:
+def max_answer_tokens(submission: Submission, max_model_len: int) -> int:
     """The most tokens that each of its answers may have, the context aside.
 
     A `max_tokens` that the context could not hold asks for as many as fit, so it is cut. One that
@@ -18,14 +18,14 @@ def answer_room(submission: Submission, max_model_len: int) -> int:
     wanted = params.max_tokens or sys.maxsize
     if params.prompt_logprobs is not None:
         left -= params.n * submission.prompt_tokens * (1 + params.prompt_logprobs)
-    room = wanted if left >= 0 else 0
+    tokens = wanted if left >= 0 else 0
     if params.logprobs is not None:
-        room = min(room, left // (submission.sequences * (1 + params.logprobs)))
+        tokens = min(tokens, left // (submission.sequences * (1 + params.logprobs)))
     least = wanted if wanted < max_model_len else max(params.min_tokens, 1)
-    if room < min(least, max_model_len):
+    if tokens < min(least, max_model_len):
         raise InvalidRequest(
             f"the reply could have over {MAX_LOGPROBS_IN_ALL} logprobs; ask for fewer choices, "
             "prompts, tokens or alternatives",
             "logprobs",
         )
-    return room
+    return tokens

@@ -13,6 +13,7 @@ from paceline.models import Model
 __all__ = ["Message", "Prompts"]
 
 _SLICE_CHARACTERS = 32_768
+_NOBODYS_TEXT = "\U0010fffd"  # a private-use character, with which no real message starts
 
 
 class Prompts:
@@ -56,6 +57,22 @@ class Prompts:
         if has_tools and not self._tokenizer.takes_tools:
             given, tools = spell_out_tools(given, tools or ()), None
         return self._tokenizer.encode_chat(given, tools, chat_template_kwargs)
+
+    def system_tokens(
+        self, prompt: list[int], messages: Sequence[Message], tools: Sequence[Tool] | None
+    ) -> int:
+        """How much of a conversation's `prompt` is its leading system message and its tools.
+
+        Templates put those in different places, so this finds how far the prompt agrees with that
+        of a conversation that has them and nothing else of this one.
+        """
+        system = [one for one in messages[:1] if plain(one, "messages[0]")["role"] == "system"]
+        try:
+            other = self.from_chat([*system, {"role": "user", "content": _NOBODYS_TEXT}], tools)
+        except InvalidRequest:
+            return 0
+        differences = (at for at, token in enumerate(prompt) if other[at : at + 1] != [token])
+        return next(differences, 0)
 
     @cached_property
     def asks_for_call_tags(self) -> bool:

@@ -1,23 +1,16 @@
 """What a protocol, a job or the Python API hands to the engine."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from paceline.engine.decoding.grammar import Grammar
 from paceline.engine.inputs.params import SamplingParams, grammar_of
 from paceline.errors import InvalidRequest
+from paceline.records import CacheScope
 
 if TYPE_CHECKING:
     from paceline.engine.decoding.grammar_matcher import GrammarMatcher
-
-
-@dataclass(frozen=True, slots=True)
-class Question:
-    """Tokens to put after a shared prompt, and the tokens whose odds of coming next are wanted."""
-
-    tokens: list[int]
-    labels: tuple[int, ...]
 
 
 @dataclass(slots=True)
@@ -30,16 +23,15 @@ class Submission:
     received: float  # on the monotonic clock; its timing starts here
     stream: bool = False  # whether to report each token, or only the ending
     background: bool = False
-    user: str | None = None
+    scope: CacheScope = field(default_factory=CacheScope)
     prompt_field: str = "prompt"  # what an error should call the prompt
-    # If there are any, each is a choice of one token, whose `logprobs[0].labels` is its answer.
-    questions: tuple[Question, ...] = ()
     # If there are any, each is put after the prompt, which may be empty, and gets `n` choices.
     branches: Sequence[list[int]] = ()
+    # A decision has these: for each branch, the tokens whose odds of coming next are wanted. They
+    # come back as that choice's `logprobs[0].labels`.
+    labels: Sequence[tuple[int, ...]] = ()
     grammar: Grammar | None = None  # by default, the schema or regex in `params`
-    guide: "GrammarMatcher | None" = (
-        None  # that grammar, compiled; without it, `Engine.submit` waits for that
-    )
+    matcher: "GrammarMatcher | None" = None  # without it, `Engine.submit` waits for it to compile
 
     def __post_init__(self) -> None:
         self.grammar = self.grammar or grammar_of(self.params)
@@ -49,10 +41,9 @@ class Submission:
 
     @property
     def sequences(self) -> int:
-        return len(self.questions) or self.params.n * max(len(self.branches), 1)
+        return self.params.n * max(len(self.branches), 1)
 
     @property
     def prompt_tokens(self) -> int:
         """What is shared counts once."""
-        own = self.branches or [question.tokens for question in self.questions]
-        return len(self.prompt) + sum(map(len, own))
+        return len(self.prompt) + sum(map(len, self.branches))

@@ -6,7 +6,7 @@ from weakref import WeakSet
 
 from paceline.engine.engine import Engine
 from paceline.engine.inputs.params import SamplingParams
-from paceline.engine.inputs.submission import Question, Submission
+from paceline.engine.inputs.submission import Submission
 from paceline.engine.outputs import Completion
 from paceline.errors import InvalidRequest
 from paceline.protocols.decisions.answers import answer
@@ -51,11 +51,12 @@ class Decision:
         self.submission = Submission(
             request_id,
             self._shared,
-            SamplingParams(),
+            SamplingParams(max_tokens=1),
             received,
             background=background,
             prompt_field="state",
-            questions=tuple(readouts),
+            branches=[tokens for tokens, _ in readouts],
+            labels=[labels for _, labels in readouts],
         )
         _warn_once_if_small(engine)
 
@@ -75,7 +76,10 @@ class Decision:
             "timing": timing_object(completion.timing, self.submission.received),
         }
 
-    def _readouts(self, name: str, question: AnyQuestion) -> list[Question]:
+    def _readouts(
+        self, name: str, question: AnyQuestion
+    ) -> list[tuple[list[int], tuple[int, ...]]]:
+        """For each fork: what follows the shared text, and the tokens that may come next."""
         wording = word(question)
         asked = self._encoder.question(wording.question)
         self._check_length(name, len(asked))
@@ -89,7 +93,7 @@ class Decision:
         if self._total_tokens > MAX_TOTAL_TOKENS:
             rule = f"the state times the questions comes to over {MAX_TOTAL_TOKENS} tokens"
             raise InvalidRequest(f"{rule}; ask fewer questions at once", "questions")
-        return [Question(asked + fork.path, tuple(fork.onward)) for fork in forks]
+        return [(asked + fork.path, tuple(fork.onward)) for fork in forks]
 
     def _check_length(self, name: str, own_tokens: int) -> None:
         tokens, most = len(self._shared) + own_tokens, self._engine.max_model_len - 1

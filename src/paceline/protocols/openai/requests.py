@@ -32,6 +32,7 @@ from paceline.protocols.openai.forms import (
     tools_grammar,
 )
 from paceline.protocols.wire import StrictModel, refuse_unsupported
+from paceline.records import CacheScope
 
 CHAT = "/v1/chat/completions"
 COMPLETIONS = "/v1/completions"
@@ -47,7 +48,6 @@ _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "audio": (),
     "bad_words": ([],),
     "best_of": (1,),
-    "cache_salt": (),
     "chat_template": (),
     "continue_final_message": (False,),
     "ebnf": (),
@@ -99,7 +99,6 @@ _WITHOUT_EFFECT = frozenset(
         "prompt_cache_key",
         "prompt_cache_options",
         "prompt_cache_retention",
-        "safety_identifier",
     }
 )
 
@@ -143,7 +142,18 @@ class GenerationRequest(StrictModel, ABC):
         "auto", description="`flex` is background work. The others are all served as `default`."
     )
     user: str | None = Field(
-        None, max_length=MAX_USER_CHARACTERS, description="Users take fair turns."
+        None,
+        max_length=MAX_USER_CHARACTERS,
+        description="Users take fair turns, and share only the cached system message and tools.",
+    )
+    safety_identifier: str | None = Field(
+        None, max_length=MAX_USER_CHARACTERS, description="A newer name for `user`."
+    )
+    cache_salt: str | None = Field(
+        None,
+        min_length=1,
+        max_length=MAX_USER_CHARACTERS,
+        description="Only requests with the same salt share cached work.",
     )
     temperature: SkipValidation[Temperature | None] = Field(None, description="0 is greedy.")
     top_p: SkipValidation[Probability | None] = None
@@ -176,17 +186,21 @@ class GenerationRequest(StrictModel, ABC):
     def background(self) -> bool:
         return self.service_tier == "flex"
 
+    @property
+    def end_user(self) -> str | None:
+        return self.user or self.safety_identifier or None
+
     @abstractmethod
     def submission(self, prompts: Prompts, received: float) -> Submission:
         """The request as the engine takes it. This tokenises, so it can take a while."""
 
-    def _submission(self, received: float, **parts: Any) -> Submission:
+    def _submission(self, received: float, system_tokens: int = 0, **parts: Any) -> Submission:
         return Submission(
             id=f"{self.ID_PREFIX}-{secrets.token_hex(12)}",
             received=received,
             stream=self.stream,
             background=self.background,
-            user=self.user or None,
+            scope=CacheScope(self.end_user, self.cache_salt, system_tokens),
             **parts,
         )
 
@@ -223,8 +237,9 @@ class ChatRequest(GenerationRequest):
         tools = [tool.for_template() for tool in self.tools] if self.calls_tools else None
         prompt = prompts.from_chat(self.messages, tools, self.chat_template_kwargs)
         grammar = self._grammar(prompts)
+        shared = prompts.system_tokens(prompt, self.messages, tools) if self.end_user else 0
         return self._submission(
-            received, prompt=prompt, params=params, grammar=grammar, prompt_field="messages"
+            received, shared, prompt=prompt, params=params, grammar=grammar, prompt_field="messages"
         )
 
     def _grammar(self, prompts: Prompts) -> Grammar | None:

@@ -35,7 +35,7 @@ def reserve(size_bytes: int) -> None:
 
 def footprint_bytes(submission: Submission) -> int:
     """About what a request takes while it waits. Each question has its own copy of the prompt."""
-    copied_tokens = len(submission.questions) * len(submission.prompt)
+    copied_tokens = len(submission.branches) * len(submission.prompt)
     return (
         _TOKEN_BYTES * submission.prompt_tokens
         + _SLOT_BYTES * copied_tokens

@@ -50,6 +50,8 @@ class Metrics:
             ("sequences_running", load.running, "Sequences that have a seat."),
             ("sequences_waiting", load.waiting, "Sequences in the queue."),
             ("seats", engine.config.max_num_seqs, "Seats in the batch."),
+            ("ttft_target_seconds", engine.targets.ttft, "The first-token target in force."),
+            ("gap_target_seconds", engine.targets.gap, "The gap target in force."),
             ("kv_cache_tokens", load.kv_capacity_tokens, "Room in the KV cache."),
             ("kv_cache_used_tokens", load.kv_tokens, "Room that running sequences hold."),
             ("kv_cache_idle_tokens", load.idle_cached_tokens, "Free room that holds a prefix."),

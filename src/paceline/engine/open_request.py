@@ -7,19 +7,17 @@ from paceline.models import Model
 from paceline.scheduling import Request
 
 
-class Progress:
+class OpenRequest:
     """Ties the scheduler's request to its answers, and to whoever is waiting for them."""
 
     def __init__(
         self, submission: Submission, request: Request, listener: Listener, model: Model
     ) -> None:
         self.request = request
-        self.received = submission.received
         self.listener = listener
         self.stream = submission.stream
-        self.guide = submission.guide
+        self.matcher = submission.matcher
         self.answers = [Answer(index, submission, model) for index in range(len(request.draws))]
-        self._prompt_tokens = submission.prompt_tokens
         self._unfinished = len(self.answers)
         self._last: Delta | None = None
 
@@ -35,10 +33,10 @@ class Progress:
     def completion(self, now: float) -> Completion:
         request = self.request
         choices = [answer.choice() for answer in self.answers]
-        timing = request.timing(now, self.received)
-        return Completion(choices, self._prompt_tokens, request.cached_tokens, timing)
+        cached_tokens = request.account.cached_tokens
+        return Completion(choices, request.prompt_tokens, cached_tokens, request.timing(now))
 
-    def last_words(self, ending: Ending) -> Report:
+    def last_events(self, ending: Ending) -> Report:
         if not (self.stream and self._last):
             return [(self.request.id, ending)]
         if isinstance(ending, Completion):

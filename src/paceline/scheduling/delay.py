@@ -1,0 +1,96 @@
+"""How much the deadline policy has delayed the oldest prompt, against first come, first served.
+
+It delays a prompt in two ways: by letting later ones pass, and by cutting steps short for the sake
+of streams. Together they may take less than one *allowance*: `--ttft`, plus the longest wait that
+the load itself has caused. So the worst first token stays within twice `continuous`'s, plus that.
+"""
+
+import heapq
+
+from paceline.scheduling.cost import StepCost, is_decode
+from paceline.scheduling.request import Sequence
+from paceline.scheduling.step import PlannedStep
+
+# Shares of the allowance. Short steps have the first claim, since every stream gains by them, but
+# some is always left for passing, or an overloaded server could not be fair to a second user.
+_STEPS_GROW_FROM, _STEPS_FULL_AT = 0.55, 0.7
+_LEAST_PASSING, _MOST_IN_ALL = 0.25, 0.9
+
+_HALF_LIFE_SECONDS = 600.0  # of the longest wait, so that one bad hour is not an excuse for ever
+
+Place = tuple[float, int]
+
+
+def place(sequence: Sequence) -> Place:
+    """In first come, first served."""
+    return sequence.queued_at, sequence.id
+
+
+def prefill_seconds(sequence: Sequence, cost: StepCost) -> float:
+    start, scored = sequence.expected_start, sequence.prompt_logprobs is not None
+    return cost.chunk_seconds(start, sequence.length - start, scored)
+
+
+class Delay:
+    def __init__(self) -> None:
+        self.may_pass = True
+        self.stretch = 0.0  # how far steps must grow towards the whole step budget, from 0 to 1
+        self._oldest: Place | None = None
+        self._passers: dict[Place, float] = {}  # the time that each has had
+        self._passed_seconds = 0.0
+        # A short step repeats its overhead, which is lost for as long as the queue lasts. It also
+        # decodes sooner than full steps would, which counts until they would have got that far.
+        self._overhead_seconds = self._early_seconds = 0.0
+        self._early: list[tuple[float, float]] = []  # a heap of (until when, seconds)
+        self._longest_wait = self._updated_at = 0.0
+
+    def clear(self) -> None:
+        """No prompt is waiting, so `continuous` would be no further on."""
+        self._oldest, self._early = None, []
+        self._overhead_seconds = self._early_seconds = 0.0
+        self.may_pass, self.stretch = True, 0.0
+
+    def update(self, oldest: Sequence | None, cost: StepCost, ttft: float, now: float) -> None:
+        """Call this before each plan, with the oldest prompt that is yet to have a first token."""
+        if oldest is None:
+            self.clear()
+            return
+        if place(oldest) != self._oldest:
+            self._oldest = place(oldest)
+            self._passers = {at: it for at, it in self._passers.items() if at > self._oldest}
+            self._passed_seconds = sum(self._passers.values())
+        while self._early and self._early[0][0] <= now:
+            self._early_seconds -= heapq.heappop(self._early)[1]
+        lost_seconds = self._overhead_seconds + self._early_seconds
+        wait = now - oldest.queued_at + prefill_seconds(oldest, cost)
+        self._longest_wait *= 0.5 ** ((now - self._updated_at) / _HALF_LIFE_SECONDS)
+        self._longest_wait = max(self._longest_wait, wait - self._passed_seconds - lost_seconds)
+        self._updated_at = now
+        allowance = ttft + self._longest_wait
+        passed, lost = self._passed_seconds / allowance, lost_seconds / allowance
+        self.may_pass = passed < max(_LEAST_PASSING, _MOST_IN_ALL - lost)
+        stretch = (lost - _STEPS_GROW_FROM) / (_STEPS_FULL_AT - _STEPS_GROW_FROM)
+        self.stretch = min(max(stretch, 0.0), 1.0)
+
+    def add_step(self, step: PlannedStep, cost: StepCost, seconds: float) -> None:
+        if self._oldest is None:
+            return
+        slowdown = seconds / (cost.seconds(step.work) or 1)
+        full_step = seconds + slowdown * cost.chunk_seconds(0, step.tokens_left)
+        decodes = prompts = lead = 0.0
+        for sequence, row in zip(step.sequences, step.rows, strict=True):
+            if is_decode(row):
+                decodes += (own := slowdown * cost.decode_seconds(1, row.start))
+                lead += own * (row.start + 1 - row.prompt_tokens) * (full_step - seconds)
+            else:
+                scored = row.prompt_logprobs is not None
+                prompts += (own := slowdown * cost.chunk_seconds(row.start, row.count, scored))
+            if not sequence.background and (at := place(sequence)) > self._oldest:
+                self._passers[at] = self._passers.get(at, 0) + own
+                self._passed_seconds += own
+        if step.is_full and seconds < full_step:
+            avoidable = 1 - seconds / full_step  # how many of such steps full ones would do without
+            self._overhead_seconds += avoidable * (seconds - decodes - prompts)
+            if decodes:
+                heapq.heappush(self._early, (step.planned_at + lead / decodes, avoidable * decodes))
+                self._early_seconds += avoidable * decodes
