@@ -2,7 +2,7 @@
 
 from paceline.config import DEFAULT_GAP_SECONDS, DEFAULT_TTFT_SECONDS, SchedulerConfig
 from paceline.scheduling.cost import StepCost, Work
-from paceline.scheduling.targets import PLANNED_SHARE, TYPICAL_PROMPT_TOKENS, Targets
+from paceline.scheduling.targets import PLANNED_SHARE, TYPICAL_PROMPT_TOKENS, Targets, step_limits
 
 _TYPICAL_ANSWER_TOKENS = 128
 _TYPICAL_CONTEXT_TOKENS = TYPICAL_PROMPT_TOKENS + _TYPICAL_ANSWER_TOKENS // 2
@@ -57,7 +57,7 @@ def _deadline(
                 f"Relaxed {flag} from {_ms(default)} to {_ms(chosen)} for as long as steps are "
                 f"this slow. Give {flag} to choose your own."
             )
-    seconds = PLANNED_SHARE * targets.gap
+    limits, seconds = step_limits(config, cost, targets), PLANNED_SHARE * targets.gap
     chunk = cost.longest_chunk(_streams(1), 0, budget, seconds)
     if config.preset == "offline" and config.gap is None:
         lines[0] = f"Policy deadline, offline: steps are as full as {budget} tokens allow."
@@ -69,14 +69,14 @@ def _deadline(
             f"Steps beside streams are planned to take {_ms(seconds)}: room for about {streams} "
             f"streams, or one stream and {chunk} prompt tokens."
         )
+        if not limits.keeps_gap:
+            lines[-1] += " They grow if prompts would wait too long; a --gap that you give is kept."
     else:
         lines.append(
             f"One stream alone takes about {_ms(cost.seconds(_streams(1)))} a token, so this gap "
             "cannot be kept. Steps stay as short as progress allows."
         )
-    quiet_seconds = cost.seconds(Work().with_chunk(0, budget))
-    if config.preset != "offline":
-        quiet_seconds = min(quiet_seconds, targets.ttft / 2)
+    quiet_seconds = min(cost.seconds(Work().with_chunk(0, budget)), limits.quiet)
     return [*lines, f"With no streams to serve, a step takes up to {_ms(quiet_seconds)}."]
 
 

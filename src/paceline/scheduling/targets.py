@@ -1,7 +1,8 @@
 """The latency targets: those that were given, or defaults that follow this machine's speed."""
 
+import math
 from dataclasses import dataclass
-from typing import Self
+from typing import NamedTuple, Self
 
 from paceline.config import DEFAULT_GAP_SECONDS, DEFAULT_TTFT_SECONDS, SchedulerConfig
 from paceline.records import BLOCK_TOKENS
@@ -16,6 +17,7 @@ MOST_OVERHEAD = 0.125
 TYPICAL_PROMPT_TOKENS = 128
 
 _TYPICAL_PROMPT = Work().with_chunk(0, TYPICAL_PROMPT_TOKENS)
+_SMALLEST_MIXED_STEP = Work().with_decodes(1, 1).with_chunk(0, 1)
 _SMALL_MIXED_STEP = Work().with_decodes(1, TYPICAL_PROMPT_TOKENS).with_chunk(0, BLOCK_TOKENS)
 
 
@@ -29,7 +31,7 @@ class Targets:
     @classmethod
     def in_force(cls, config: SchedulerConfig, cost: StepCost) -> Self:
         """A default grows to what light work takes, and shrinks again if the machine speeds up."""
-        step_seconds = shortest_useful_step(config, cost)
+        step_seconds = _shortest_useful_step(config, cost)
         ttft = 2 * max(cost.seconds(_TYPICAL_PROMPT), step_seconds)
         return cls(
             ttft=config.ttft or max(DEFAULT_TTFT_SECONDS, round(ttft, 2)),
@@ -37,7 +39,26 @@ class Targets:
         )
 
 
-def shortest_useful_step(config: SchedulerConfig, cost: StepCost) -> float:
+class StepLimits(NamedTuple):
+    """How long the targets let a step take, in seconds."""
+
+    beside_streams: float
+    quiet: float  # with no streams; it leaves half of `--ttft` to a request that just misses it
+    keeps_gap: bool  # whether `beside_streams` holds however long the queue grows
+
+
+def step_limits(config: SchedulerConfig, cost: StepCost, targets: Targets) -> StepLimits:
+    """A gap that was given is kept, unless no prompt could ever join a stream within it. Keeping
+    to that would serve one request at a time, and still miss."""
+    shortest, planned = _shortest_useful_step(config, cost), PLANNED_SHARE * targets.gap
+    quiet = math.inf if config.preset == "offline" else max(targets.ttft / 2, shortest)
+    if config.gap and cost.seconds(_SMALLEST_MIXED_STEP) <= planned:
+        return StepLimits(planned, quiet, keeps_gap=True)
+    ignored = config.preset == "offline" and not config.gap
+    return StepLimits(math.inf if ignored else max(planned, shortest), quiet, keeps_gap=False)
+
+
+def _shortest_useful_step(config: SchedulerConfig, cost: StepCost) -> float:
     """One that has a little prompt work beside a stream, and is not mostly overhead."""
     full = cost.overhead(0) + max(
         cost.weight_read, cost.prompt_token * config.max_num_batched_tokens
