@@ -2,11 +2,11 @@
 
     python -m benchmarks.capacity.truth
 
-The step cost comes from `paceline calibrate`'s two stages: made-up steps, then made-up requests to
-a server of its own. A shared machine's speed drifts, so the second stage is cut into slices that
-take turns with the live runs, and each run is predicted from the slices before and after it.
-Nothing from a live run reaches its prediction. The errors from one calibration at the start are
-printed too.
+The profile comes from `paceline calibrate`'s two stages, once, at the start: made-up steps, then
+made-up requests to a server of its own. Nothing from a live run reaches its prediction.
+
+A shared machine's speed drifts. To show how much of the error that is, slices of the second stage
+also take turns with the live runs, and each run is predicted again from those around it.
 """
 
 import argparse
@@ -18,7 +18,7 @@ from statistics import fmean, median
 
 from benchmarks.harness.server import serve
 from paceline.capacity.calibration import steps as calibration
-from paceline.capacity.calibration.rehearsal import Rehearsal
+from paceline.capacity.calibration.rehearsal import Rehearsal, Served, as_served
 from paceline.capacity.loadgen.load import LoadGenerator, find_knee
 from paceline.capacity.loadgen.remote import Remote
 from paceline.capacity.simulation.experiment import Experiment, prepared
@@ -28,7 +28,6 @@ from paceline.capacity.workloads.workload import Workload
 from paceline.engine import sizing
 from paceline.models import load_model
 from paceline.records import BLOCK_TOKENS
-from paceline.scheduling import Sample
 from paceline.settings import Settings
 from paceline.telemetry.profile import Profile
 from paceline.telemetry.run import Budget, Run
@@ -71,11 +70,13 @@ class Calibration:
         self._alone, self._rehearsal = alone, rehearsal
         self.at_start = self.profile(rehearsal.run())
 
-    def slice(self) -> list[Sample]:
+    def slice(self) -> Served:
         return self._rehearsal.run(SLICE_SECONDS)
 
-    def profile(self, served: list[Sample]) -> Profile:
-        return replace(self._alone, cost=self._alone.cost.matched(served))
+    def profile(self, *slices: Served) -> Profile:
+        steps = [step for each in slices for step in each.steps]
+        outside = [seconds for each in slices for seconds in each.outside_seconds]
+        return as_served(self._alone, Served(steps, outside))
 
 
 @dataclass
@@ -89,7 +90,8 @@ class Trial:
     predicted: list[Run] = field(default_factory=list)
 
     def simulate(self, profile: Profile) -> Run:
-        return Experiment.of(self.workload, profile, noise=NOISE, **self.case.settings).run(False)
+        experiment = Experiment.of(self.workload, profile, noise=NOISE, **self.case.settings)
+        return experiment.run_with_range(False)
 
     def error(self, read: Callable[[Run], float], predicted: list[Run]) -> float:
         return fmean(map(read, predicted)) / fmean(map(read, self.live)) - 1
@@ -132,34 +134,36 @@ def run_cases(
             trial.live.append(trial.generator.run(trial.workload, 10 * duration))
             assert not trial.live[-1].summary.failed, trial.generator.problems
             before, after = after, calibrated.slice()
-            trial.predicted.append(trial.simulate(calibrated.profile(before + after)))
+            trial.predicted.append(trial.simulate(calibrated.profile(before, after)))
     return trials
 
 
-def print_cases(trials: list[Trial]) -> None:
-    print("| Case | Load | Requests | " + " | Error | ".join([*FIGURES, ""]).strip())
-    print("|---" * (3 + 2 * len(FIGURES)) + "|")
+def print_cases(trials: list[Trial], at_start: Profile) -> None:
+    print("| Case | Load | Requests | " + " | Error | ".join([*FIGURES, "Latency's range |"]))
+    print("|---" * (4 + 2 * len(FIGURES)) + "|")
+    inside = 0
     for trial in trials:
-        requests = sum(run.summary.requests for run in trial.live)
+        requests, once = sum(run.summary.requests for run in trial.live), trial.simulate(at_start)
         cells = [trial.case.name, f"{trial.case.load:.0%}", str(requests)]
         for name, (read, _) in FIGURES.items():
             value = fmean(map(read, trial.live))
             shown = f"{value:.2f}/s" if name == "Throughput" else seconds(value)
-            cells += [shown, f"{trial.error(read, trial.predicted):+.0%}"]
-        print("| " + " | ".join(cells) + " |")
+            cells += [shown, f"{trial.error(read, [once]):+.0%}"]
+        least, most = once.simulation["range"]["latency"]
+        inside += sum(least <= run.summary.latency.mean <= most for run in trial.live)
+        print("| " + " | ".join([*cells, f"{seconds(least)} to {seconds(most)}"]) + " |")
+    print(f"\n{inside} of {sum(len(t.live) for t in trials)} live runs were inside their range.")
 
 
 def print_errors(trials: list[Trial], at_start: Profile) -> None:
-    print("\n| Figure | Median error | Goal | Run by run | Calibrated once | Live run to run |")
-    print("|---|---|---|---|---|---|")
+    print("\n| Figure | Median error | Goal | Calibrated between runs | Live run to run |")
+    print("|---|---|---|---|---|")
     once = [(trial, [trial.simulate(at_start)]) for trial in trials]
-    guesses = [pair for t in trials for pair in zip(t.predicted, t.live, strict=True)]
     repeats = [pair for trial in trials for pair in pairwise(trial.live)]
     for name, (read, goal) in FIGURES.items():
         errors = (
-            [trial.error(read, trial.predicted) for trial in trials],
-            [read(guess) / read(live) - 1 for guess, live in guesses],
             [trial.error(read, predicted) for trial, predicted in once],
+            [trial.error(read, trial.predicted) for trial in trials],
             [read(one) / read(other) - 1 for one, other in repeats],
         )
         first, *rest = (f"{median(map(abs, each)):.1%}" for each in errors)
@@ -176,14 +180,14 @@ def compare_knees(model: str, calibrated: Calibration, duration: float) -> None:
     with generator_for(model, {}, workload) as generator:
         measured = capacity_of(find_knee(generator, workload, BUDGET, duration, between_steps))
     slices.append(calibrated.slice())
-    served = [step for each in slices[len(slices) // 2 :] for step in each]  # the last steps decide
+    between = calibrated.profile(*slices[len(slices) // 2 :])  # the last steps decide
     planned, once = (
         capacity_of(Planner(workload, profile, BUDGET, {"noise": NOISE}).knee({}))
-        for profile in (calibrated.profile(served), calibrated.at_start)
+        for profile in (between, calibrated.at_start)
     )
     print(
         f"\nCapacity for a first token within 1 s at p90: bench {measured:.2f} a second, plan "
-        f"{planned:.2f} ({planned / measured - 1:+.1%}; goal 15%; {once:.2f} calibrated once)."
+        f"{once:.2f} ({once / measured - 1:+.1%}; goal 15%; {planned:.2f} calibrated between runs)."
     )
 
 
@@ -197,14 +201,15 @@ def main() -> None:
     given = parser.parse_args()
     names = given.only.split(",") if given.only else [*(case.name for case in CASES), "knee"]
     model = load_model(given.model)
-    settings, runner = sizing.open_fitted(model, Settings())
-    alone = calibration.calibrate(model, settings, runner)
-    with Rehearsal(model, settings, runner, alone.cost) as rehearsal:
+    config, runner = sizing.open_fitted(model, Settings())
+    with contextlib.closing(runner):
+        alone = calibration.calibrate(model, config, runner)
+    with Rehearsal(model, Settings(), alone.cost) as rehearsal:
         calibrated = Calibration(alone, rehearsal)
-        print(f"Step cost alone: {alone.cost}\nWhile serving: {calibrated.at_start.cost}\n")
+        print(f"Step cost alone: {alone.cost}\nWhile serving: {calibrated.at_start}\n")
         if cases := [case for case in CASES if case.name in names]:
             trials = run_cases(given.model, calibrated, cases, given.rounds, given.seconds)
-            print_cases(trials)
+            print_cases(trials, calibrated.at_start)
             print_errors(trials, calibrated.at_start)
         if "knee" in names:
             compare_knees(given.model, calibrated, given.knee_seconds)

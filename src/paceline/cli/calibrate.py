@@ -1,7 +1,6 @@
 """`paceline calibrate`."""
 
 import contextlib
-from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -43,7 +42,7 @@ def calibrate(
     from rich.progress import Progress
 
     from paceline.capacity.calibration import steps as calibration
-    from paceline.capacity.calibration.rehearsal import REHEARSAL_SECONDS, Rehearsal
+    from paceline.capacity.calibration.rehearsal import REHEARSAL_SECONDS, Rehearsal, as_served
     from paceline.capacity.reports.output import check_output
     from paceline.engine import sizing
     from paceline.engine.starting_cost import profile_key
@@ -55,28 +54,26 @@ def calibrate(
     loaded = load_model(model)
     config, runner = sizing.open_fitted(loaded, settings)
     console = Console(stderr=True)
-    with (
-        contextlib.closing(runner),
-        # Drawn only between steps, so that it takes no CPU from them.
-        Progress(
-            console=console, auto_refresh=False, transient=True, disable=not console.is_terminal
-        ) as bar,
-    ):
+    # Drawn only between steps, so that it takes no CPU from them.
+    with Progress(
+        console=console, auto_refresh=False, transient=True, disable=not console.is_terminal
+    ) as bar:
         task = bar.add_task("Timing steps alone", total=1)
-        profile = calibration.calibrate(
-            loaded, config, runner, lambda done: bar.update(task, completed=done, refresh=True)
-        )
-        saved = saved_path(profile_key(loaded, config, runner))
+        with contextlib.closing(runner):
+            alone = calibration.calibrate(
+                loaded, config, runner, lambda done: bar.update(task, completed=done, refresh=True)
+            )
         doing = f"Serving made-up requests for {REHEARSAL_SECONDS:.0f} s"
         bar.update(task, description=doing, refresh=True)
-        with Rehearsal(loaded, config, runner, profile.cost) as rehearsal:
+        with Rehearsal(loaded, settings, alone.cost) as rehearsal:
             served = rehearsal.run()
-    alone = sum(profile.cost.seconds(work) for work, _ in served)
-    profile = replace(profile, cost=profile.cost.matched(served))
+    profile, saved = as_served(alone, served), saved_path(profile_key(loaded, config, runner))
+    slowdown = sum(s for _, s in served.steps) / sum(alone.cost.seconds(w) for w, _ in served.steps)
     _describe(profile)
     print(
-        f"Then {len(served):,} steps that served requests took "
-        f"{sum(took for _, took in served) / alone:.2f} times as long, which the terms include."
+        f"Then {len(served.steps):,} steps that served requests took {slowdown:.2f} times as long, "
+        f"which the terms include.\nThe machine's speed varied by {profile.speed_spread:.0%}, and "
+        f"HTTP and tokenising took {1000 * profile.request_seconds:.1f} ms a request."
     )
     if output:
         profile.save(output)

@@ -12,6 +12,7 @@ from typing import Any
 
 from paceline import textfiles
 from paceline.config import SCHEDULING_OPTIONS
+from paceline.constraints import Duration, Share, checked
 from paceline.disk import replacing
 from paceline.errors import PacelineError
 from paceline.machine import cache_dir
@@ -36,6 +37,8 @@ class Profile:
     measured_on: dict[str, Any] = field(default_factory=dict)  # model, threads and so on
     held_out_error: dict[str, float] = field(default_factory=dict)
     origin: str = field(default="", compare=False)  # where it came from, in words
+    request_seconds: float = 0.0  # that a request spends outside the engine: HTTP and tokenising
+    speed_spread: float = 0.0  # the standard deviation of the machine's speed, second by second
 
     def without(self, setting: str) -> "Profile":
         return replace(self, limits={k: v for k, v in self.limits.items() if k != setting})
@@ -45,6 +48,8 @@ class Profile:
             "version": VERSION,
             "measured_on": self.measured_on,
             "cost": self.cost.terms(),
+            "request_seconds": self.request_seconds,
+            "speed_spread": self.speed_spread,
             "limits": self.limits,
             "held_out_error": self.held_out_error,
         }
@@ -73,6 +78,8 @@ class Profile:
                 measured_on,
                 _section(document, "held_out_error"),
                 f"the profile {path}{model}",
+                checked("request_seconds", Duration, document.get("request_seconds", 0)),
+                checked("speed_spread", Share, document.get("speed_spread", 0)),
             )
         except PacelineError as error:
             raise PacelineError(f"{path}: {error}") from None

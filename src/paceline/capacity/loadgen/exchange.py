@@ -169,7 +169,7 @@ def _read_usage_and_timing(reply: MeasuredReply, document: Mapping[str, Any]) ->
     if usage := _section(document, "usage"):
         reply.prompt_tokens = _count(usage.get("prompt_tokens", usage.get("input_tokens")))
         reply.output_tokens = _count(usage.get("completion_tokens", usage.get("output_tokens")))
-        details = _section(usage, "prompt_tokens_details")
+        details = _section(usage, "prompt_tokens_details") or usage  # a decision's has none
         reply.cached_tokens = _count(details.get("cached_tokens")) or 0
     timing = _section(document, "timing")
     queue, prefill, decode, paused = (

@@ -1,5 +1,6 @@
 """One simulation from end to end: its checked inputs, and the run that comes out."""
 
+import math
 import os
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
@@ -20,12 +21,15 @@ from paceline.constraints import Seed, Share, checked
 from paceline.errors import PacelineError
 from paceline.scheduling import Scheduler, StepCost, Work
 from paceline.settings import Settings
+from paceline.telemetry import words
 from paceline.telemetry.profile import Profile, choose_cost
 from paceline.telemetry.run import Run
 from paceline.telemetry.summary import summarize
 
 _MOST_TOKENS = 10_000_000  # in one request
 _MOST_SECONDS = 1e9  # beyond this a float cannot count microseconds
+_SPELL_PERIOD_SECONDS = 6.0  # from one slow spell to the next
+_DRIFT_SPREADS = 2  # standard deviations
 _EACH_REPLICA = (
     "Each replica has these settings, and runs at this step cost. For replicas that share a "
     "machine, calibrate with the --threads of one."
@@ -61,7 +65,7 @@ def simulate(
         source = workload if isinstance(workload, Traffic) else workload_of_rows(workload)
     settings.update(noise=noise, seed=seed, time_scale=time_scale, length_scale=length_scale)
     profile = choose_cost(StepCost.from_terms(cost) if isinstance(cost, Mapping) else cost)
-    return Experiment.of(source, profile, **settings).run(steps)
+    return Experiment.of(source, profile, **settings).run_with_range(steps)
 
 
 def prepared(
@@ -128,13 +132,8 @@ class Experiment:
                 "steps are kept for one replica only; leave out --steps or --replicas"
             )
         _check_size(self.workload, scheduler.max_length)
-        random = Random(f"{self.seed} noise")
-
-        def noisy_seconds(work: Work) -> float:
-            return cost.seconds(work) * random.uniform(1 - self.noise, 1 + self.noise)
-
-        step_seconds = noisy_seconds if self.noise else cost.seconds
-        simulator = Simulator(self.workload, schedulers, step_seconds, keep_steps)
+        step_seconds, outside = self._step_seconds(), self.profile.request_seconds
+        simulator = Simulator(self.workload, schedulers, step_seconds, keep_steps, outside)
         requests = simulator.run(progress)
         open_loop = self.workload.clients is None
         settings = {name: getattr(self.config, name) for name in SCHEDULING_OPTIONS}
@@ -156,6 +155,42 @@ class Experiment:
             requests=requests,
             steps=simulator.steps,
         )
+
+    def run_with_range(
+        self, keep_steps: bool, progress: Callable[[int], object] = lambda _: None
+    ) -> Run:
+        """Add what the figures would be if the machine were as much faster, or slower, as it was
+        seen to be during its calibration. Near capacity a little of that goes a long way."""
+        run, drift = self.run(keep_steps, progress), _DRIFT_SPREADS * self.profile.speed_spread
+        if not (drift and run.simulation and run.summary.latency.mean):
+            return run
+        costs = (self.profile.cost.scaled(math.exp(sign * drift)) for sign in (-1, 1))
+        ends = [
+            replace(self, profile=replace(self.profile, cost=c)).run(False).summary for c in costs
+        ]
+        latency, ttft = ([getattr(end, name).mean for end in ends] for name in ("latency", "ttft"))
+        run.simulation["notes"].append(
+            f"The machine's speed drifts by up to {drift:.0%}, so the mean latency may be "
+            f"{' to '.join(map(words.seconds, latency))}, and the mean first token "
+            f"{' to '.join(map(words.seconds, ttft))}."
+        )
+        run.simulation["range"] = {"drift": round(drift, 4), "latency": latency, "ttft": ttft}
+        return run
+
+    def _step_seconds(self) -> Callable[[Work], float]:
+        """What a step really takes. Slow spells come and go as a wave and not at random, so that
+        a short run has its fair share of them."""
+        cost, random, busy_seconds = self.profile.cost, Random(f"{self.seed} noise"), 0.0
+        amplitude = min(math.sqrt(2) * self.profile.speed_spread, 0.9)
+
+        def seconds(work: Work) -> float:
+            nonlocal busy_seconds
+            usual = cost.seconds(work)
+            busy_seconds += usual
+            spell = 1 + amplitude * math.sin(math.tau * busy_seconds / _SPELL_PERIOD_SECONDS)
+            return usual * spell * random.uniform(1 - self.noise, 1 + self.noise)
+
+        return seconds if self.noise or amplitude else cost.seconds
 
 
 def _check_size(workload: Workload, max_length: int | None) -> None:

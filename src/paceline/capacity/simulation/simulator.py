@@ -49,6 +49,7 @@ class Simulator:
     """Plays the clients, the router and the model.
 
     There is a scheduler for each replica. `step_seconds` is the truth, which no policy sees.
+    `request_seconds` is what a client waits beyond the engine, for HTTP and tokenising.
     """
 
     def __init__(
@@ -57,6 +58,7 @@ class Simulator:
         schedulers: Sequence[Scheduler],
         step_seconds: Callable[[Work], float],
         keep_steps: bool,
+        request_seconds: float = 0.0,
     ) -> None:
         self.tally = Tally(replicas=len(schedulers))
         self.steps: list[StepRecord] | None = [] if keep_steps else None
@@ -64,6 +66,7 @@ class Simulator:
         self._replicas = [_Replica(*each) for each in enumerate(schedulers)]
         self._turns: list[tuple[float, int]] = []  # when each replica that is not idle plans next
         self._step_seconds = step_seconds
+        self._request_seconds = request_seconds
         self._flights: dict[Request, _Flight] = {}
         self._records: dict[int, RequestRecord] = {}
         # An open loop sends everything on schedule; a closed one keeps the rest for later.
@@ -171,9 +174,9 @@ class Simulator:
             self.steps.append(step_record(step, start, end, ended, load))
         for request in ended:
             flight = self._flights.pop(request)
-            self._records[flight.number] = _served(flight, request)
+            self._records[flight.number] = _served(flight, request, self._request_seconds)
             request.sequences.clear()  # a cycle, which would keep its tokens until a collection
-            self._free_client(end)
+            self._free_client(end + self._request_seconds)
 
     def _make_tokens(self, step: PlannedStep) -> StepResult:
         """Stand in for the runner."""
@@ -208,6 +211,9 @@ def _branches(call: Call, number: int) -> list[list[int]]:
     ]
 
 
-def _served(flight: _Flight, request: Request) -> RequestRecord:
+def _served(flight: _Flight, request: Request, outside_seconds: float) -> RequestRecord:
     tokens = 0 if request.is_decision else request.sequences[0].output_tokens
-    return flight.call.record(request.arrival, output_tokens=tokens, **request_outcome(request))
+    outcome = request_outcome(request)
+    for name in ("ttft", "latency"):
+        outcome[name] = to_nanosecond(outcome[name] + outside_seconds)
+    return flight.call.record(request.arrival, output_tokens=tokens, **outcome)

@@ -51,6 +51,8 @@ class Sweep:
     ) -> list[Run]:
         total = len(self._experiments)
         return [
-            each.run(keep_steps, stage(f"Run {number} of {total}", len(each.workload.calls)))
+            each.run_with_range(
+                keep_steps, stage(f"Run {number} of {total}", len(each.workload.calls))
+            )
             for number, each in enumerate(self._experiments, 1)
         ]
