@@ -5,34 +5,31 @@ inside both default targets. `deadline` runs untuned, and each other policy at i
 """
 
 import argparse
+from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
-from itertools import product
+from functools import partial
+from itertools import product, repeat
 from pathlib import Path
 
 from paceline.capacity.simulation.planner import Planner, capacity_of
 from paceline.capacity.workloads.workload_files import read_workload
 from paceline.config import DEFAULT_GAP_SECONDS, DEFAULT_TTFT_SECONDS
+from paceline.machine import granted_cpus
 from paceline.telemetry.profile import choose_cost
 from paceline.telemetry.run import Budget, Run
 
 COST = "step=0.005,prompt_token=0.001,decode_token=0.001,context_token=0.0000008"
 LENGTH_SCALE = 0.125
 NOISE = 0.15
+OTHERS = ("continuous", "waiting-ratio", "static")
 SEATS = (64, 32, 16, 8)
 BUDGETS = (64, 96, 48, 384)
 PRECISION = 1.01
 
 
-def best_run(planner: Planner, policy: str) -> Run | None:
-    """Each pair of settings is first tried just above the best so far, so most lose in one run."""
-    best = None
-    for seats, budget in [(None, None)] if policy == "deadline" else product(SEATS, BUDGETS):
-        settings = {"policy": policy, "max_num_seqs": seats, "max_num_batched_tokens": budget}
-        if capacity_of(best):
-            best = planner.above(PRECISION * capacity_of(best), settings) or best
-        else:
-            best = planner.knee(settings, rate=4.0)
-    return best if capacity_of(best) else None
+def knee(planner: Planner, settings: dict, floor: float = 0.0) -> Run | None:
+    """With a `floor` the first run is at that rate, so settings below it lose in one."""
+    return planner.above(floor, settings) if floor else planner.knee(settings, rate=4.0)
 
 
 def main() -> None:
@@ -40,7 +37,6 @@ def main() -> None:
     parser.add_argument("trace", type=Path, help="the Azure conversation trace, or any workload")
     parser.add_argument("--requests", type=int, help="use only the first so many")
     parser.add_argument("--gap", choices=("max", "mean"), default="max", help="of each request")
-    parser.add_argument("--policies", default="deadline,continuous,waiting-ratio,static")
     parser.add_argument("--seed", type=int, default=0)
     arguments = parser.parse_args()
     workload = read_workload(arguments.trace)
@@ -54,29 +50,33 @@ def main() -> None:
         PRECISION,
     )
     print(f"{len(workload.calls):,} requests, judged by TTFT and {arguments.gap} gap\n")
-    print("| Policy | Requests/s | Seats | Step budget | TTFT p50 | TTFT p99 | Worst TTFT |")
-    print("|---|---|---|---|---|---|---|")
-    rates = {}
-    for policy in arguments.policies.split(","):
-        best = best_run(planner, policy)
-        rates[policy] = capacity_of(best)
-        if best is None:
-            print(f"| {policy} | none | | | | | |", flush=True)
-            continue
-        settings, ttft = best.settings, best.summary.ttft
+    ours, *others = [{"policy": "deadline"}] + [
+        {"policy": policy, "max_num_seqs": seats, "max_num_batched_tokens": budget}
+        for policy, seats, budget in product(OTHERS, SEATS, BUDGETS)
+    ]
+    search = partial(knee, replace(planner, on_run=int))  # a lambda cannot go to another process
+    with ProcessPoolExecutor(granted_cpus()) as pool:
+        deadline, first = pool.map(search, [ours, others[0]])
+        better = pool.map(search, others[1:], repeat(PRECISION * capacity_of(first)))
+        best = max([first, *better], key=capacity_of)
+    usual = planner.at(capacity_of(deadline), {"policy": "continuous"})
+    rows = {
+        "deadline": (deadline, capacity_of(deadline)),
+        f"the best other: {best.settings['policy']}": (best, capacity_of(best)),
+        "continuous, untuned, at deadline's rate": (usual, capacity_of(deadline)),
+    }
+    print("| Policy | Requests/s | Seats, step budget | Inside | TTFT p50 | p99 | Worst |")
+    print("|---" * 7 + "|")
+    for name, (run, rate) in rows.items():
+        settings, ttft = run.settings, run.summary.ttft
         print(
-            f"| {policy} | {capacity_of(best):.2f} | {settings['max_num_seqs']} "
-            f"| {settings['max_num_batched_tokens']} "
-            f"| {ttft.p50:.2f} s | {ttft.p99:.1f} s | {ttft.max:.1f} s |",
-            flush=True,
+            f"| {name} | {rate:.2f} | {settings['max_num_seqs']}, "
+            f"{settings['max_num_batched_tokens']} | {run.summary.inside_targets:.0%} "
+            f"| {ttft.p50:.2f} s | {ttft.p99:.1f} s | {ttft.max:.1f} s |"
         )
-    if (ours := rates.pop("deadline", None)) and (theirs := max(rates.values(), default=0)):
-        print(f"\ndeadline takes {ours / theirs:.2f}x the load of the best other policy.")
-        ttft = planner.at(theirs, {"policy": "deadline"}).summary.ttft
-        print(
-            f"At {theirs:.2f} requests/s its TTFT is {ttft.p50:.2f} s at p50, "
-            f"{ttft.p99:.1f} s at p99 and {ttft.max:.1f} s at worst."
-        )
+    bound = 2 * usual.summary.ttft.max + DEFAULT_TTFT_SECONDS
+    print(f"\ndeadline takes {capacity_of(deadline) / capacity_of(best):.2f}x the best's load.")
+    print(f"The bound on its worst first token is {bound:.1f} s.")
 
 
 if __name__ == "__main__":

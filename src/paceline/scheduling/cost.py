@@ -30,10 +30,11 @@ class Work:
     def add_row(self, row: Row) -> None:
         start, count = row.start, row.count
         self.context_tokens += start
-        self.attention_pairs += count * start + count * (count + 1) // 2
         if is_decode(row):
             self.decode_tokens += 1
+            self.attention_pairs += start + 1
         else:
+            self.attention_pairs += count * start + count * (count + 1) // 2
             self.prompt_tokens += count
             self.scored_tokens += count * (row.prompt_logprobs is not None)
 
@@ -113,7 +114,7 @@ class StepCost:
         return (
             self.step
             + (self.prefill_step if work.prompt_tokens else 0.0)
-            + max(prompt + decode, self.weight_read)
+            + (prompt + decode if prompt + decode > self.weight_read else self.weight_read)
             + self.context_token * work.context_tokens
             + self.attention_pair * work.attention_pairs
         )
@@ -162,7 +163,7 @@ class StepCost:
         clipped, so that one stall teaches little.
         """
         predicted = self.seconds(work)
-        if predicted <= 0 or seconds <= 0:
+        if predicted <= 0 or seconds <= 0 or abs(seconds - predicted) < _EXACT_SECONDS:
             return self
         error = max(-_MOST_ERROR, min(_MOST_ERROR, math.log(seconds / predicted)))
         together, apart = 1 + _RATE_TOGETHER * error, _RATE_APART * error / predicted
@@ -222,6 +223,7 @@ class StepCost:
 
 TERMS = tuple(term.name for term in fields(StepCost))
 
+_EXACT_SECONDS = 1e-8  # as in a simulation with no noise, which has nothing to teach
 _MOST_ERROR = 0.4
 _RATE_TOGETHER = 0.03
 _RATE_APART = 0.1

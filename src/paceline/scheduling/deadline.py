@@ -49,13 +49,13 @@ class Deadline(Policy):
         running = [s for s in state.running if not s.background] if background else state.running
         decodes, prefills = decodes_and_prefills(running)
         plan = Plan([Offer(decodes)])
+        self._turns.forget_idle_users(state, prefills)
         if prefills or state.waiting:
             self._offer_prompts(plan, state, decodes, prefills, background)
         else:
             self._delay.clear()
         if background or state.background:
             self._offer_background(plan, state, background, alone=not (running or state.waiting))
-        self._turns.forget_idle_users(state, prefills)
         return plan
 
     def victim(self, running: Collection[Sequence]) -> Sequence:
@@ -165,6 +165,9 @@ def _streams_that_fit(
     prompts: list[Sequence], streams: Work, cost: StepCost, seconds: float
 ) -> int:
     """How many of `prompts` may be offered, if the next step is to decode them all in `seconds`."""
+    lengths = sum(sequence.length for sequence in prompts)
+    if cost.seconds(streams.with_decodes(len(prompts), lengths)) <= seconds:
+        return len(prompts)
     for count, sequence in enumerate(prompts, 1):
         if sequence.request.max_tokens > 1:
             streams = streams.with_decodes(1, sequence.length)

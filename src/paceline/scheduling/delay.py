@@ -46,6 +46,8 @@ class Delay:
 
     def clear(self) -> None:
         """No prompt is waiting, so `continuous` would be no further on."""
+        if self._oldest is None:
+            return
         self._oldest, self._early = None, []
         self._overhead_seconds = self._early_seconds = 0.0
         self.may_pass, self.stretch = True, 0.0

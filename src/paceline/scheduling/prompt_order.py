@@ -25,6 +25,8 @@ class Turns:
         self._last[user] = next(self._numbers)
 
     def forget_idle_users(self, state: State, prefills: list[Sequence]) -> None:
+        if not self._last:
+            return
         busy = (state.waiting.by_user, state.background.by_user, {s.user for s in prefills})
         for user in [user for user in self._last if not any(user in each for each in busy)]:
             del self._last[user]

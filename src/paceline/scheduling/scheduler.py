@@ -245,6 +245,9 @@ class Scheduler:
         if not (self.waiting or self.background):
             step.held_by = None
         else:
+            first = next(iter(self.waiting or self.background))
+            if step.is_full and any(first in offer.sequences for offer in plan.offers):
+                self._can_admit(first, (), step)  # a full cache outranks a full step
             no_seat = len(self.running) >= self.config.max_num_seqs
             held_by = step.held_by or plan.held_by or (limit if step.is_full else "policy")
             step.held_by = "seats" if no_seat else held_by

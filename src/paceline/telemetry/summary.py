@@ -41,9 +41,12 @@ class Tally:
     def add_step(self, seconds: float, batch_size: int, load: Load) -> None:
         self.busy_seconds += seconds
         self.batch_sizes[batch_size] += 1
-        self.peak_running = max(self.peak_running, load.running)
-        self.peak_waiting = max(self.peak_waiting, load.waiting)
-        self.peak_kv_tokens = max(self.peak_kv_tokens, load.kv_tokens)
+        if load.running > self.peak_running:
+            self.peak_running = load.running
+        if load.waiting > self.peak_waiting:
+            self.peak_waiting = load.waiting
+        if load.kv_tokens > self.peak_kv_tokens:
+            self.peak_kv_tokens = load.kv_tokens
 
 
 def summarize(

@@ -25,6 +25,7 @@ class _Flight:
 
     call: Call
     number: int  # in order of arrival, from 0
+    stops_at: int  # its length when the token is drawn that ends its answer
     gaps: Counter[float]  # its tier's
 
 
@@ -122,7 +123,8 @@ class Simulator:
             self._free_client(arrival + RETRY_AFTER_SECONDS)
         else:
             gaps = self.tally.gaps[call.service_tier]
-            self._flights[request] = _Flight(call, number, gaps)
+            stops_at = call.prompt_tokens + call.output_tokens - 1
+            self._flights[request] = _Flight(call, number, stops_at, gaps)
             replica.open_requests += 1
             if replica.idle:
                 replica.idle = False
@@ -162,11 +164,10 @@ class Simulator:
         load = scheduler.load()
         self.tally.add_step(end - start, len(step.rows), load)
         ended = scheduler.commit(step, self._make_tokens(step), end)
-        usual_gap = round(end - start, 6)  # to the microsecond, so that few are distinct
+        seconds, flights = end - start, self._flights
+        usual_gap = round(seconds, 6)  # to the microsecond, so that few are distinct
         for sequence, gap in step.gaps.items():
-            self._flights[sequence.request].gaps[
-                usual_gap if gap == end - start else round(gap, 6)
-            ] += 1
+            flights[sequence.request].gaps[usual_gap if gap == seconds else round(gap, 6)] += 1
         replica.step_ends_at, replica.step_endings = end, len(ended)
         replica.open_requests -= len(ended)
         heapq.heappush(self._turns, (end, replica.number))
@@ -185,7 +186,7 @@ class Simulator:
             if row.readout is not None:
                 flight = self._flights[sequence.request]
                 result.tokens[sequence.id] = ~flight.number
-                if len(row.tokens) + 1 - row.prompt_tokens == flight.call.output_tokens:
+                if row.start + row.count == flight.stops_at:
                     result.stopped.add(sequence.id)
         return result
 
