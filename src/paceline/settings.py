@@ -140,7 +140,7 @@ class Settings:
         "DURATION", "Target for the first token, such as 1s or 500ms. Default 1s."
     )
     gap: constraints.PositiveDuration | None = _option(
-        "DURATION", "Target for the time between tokens. Default 100ms."
+        "DURATION", "Target for the time between tokens. Default 100ms, or more under load."
     )
     waiting_served_ratio: types.Ratio | None = _option(
         "RATIO",

@@ -213,3 +213,14 @@ def test_background_work_is_not_starved_by_endless_interactive_work():
     drive.run(*flood(80, every=0.043), first, second, until=lambda: drive.now > 79)
     assert BACKGROUND_PATIENCE <= first.account.ended_at < BACKGROUND_PATIENCE + 10
     assert 2 * BACKGROUND_PATIENCE <= second.account.ended_at < 2 * BACKGROUND_PATIENCE + 10
+
+
+@pytest.mark.parametrize("prefix_cache", [True, False])
+def test_nobody_is_preempted_for_a_newcomer_who_would_still_not_fit(prefix_cache):
+    drive = Drive(kv_cache_tokens=1600, prefix_cache=prefix_cache)
+    _, second, newcomer = drive.run(
+        request("large", 900, 100, user="ann"),
+        request("small", 250, 100, arrival=1, user="ann"),
+        request("newcomer", 800, 5, arrival=1.5, user="bob"),
+    )
+    assert (second.account.preemptions, newcomer.outcome) == (0, "finished")

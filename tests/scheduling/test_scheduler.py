@@ -127,6 +127,25 @@ def test_a_failed_step_ends_only_its_own_requests_and_publishes_nothing():
     )
 
 
+def test_a_failed_step_also_ends_a_request_that_had_only_a_block_to_copy():
+    drive = Drive(policy="continuous")
+    [siblings] = drive.add(request("siblings", 20, 1, n=2))
+    drive.step()
+    step = drive.scheduler.plan(drive.now)
+    assert step.copies
+    step.rows.clear()  # as when streams leave the second sibling no time
+    step.sequences.clear()
+    assert drive.scheduler.fail(step, drive.now) == [siblings]
+
+
+def test_scored_siblings_are_expected_to_compute_their_whole_prompt():
+    drive = Drive(policy="continuous", max_num_seqs=1)
+    [scored] = drive.add(request("scored", 100, 1, n=2, prompt_logprobs=0))
+    drive.step()
+    assert scored.sequences[1].expected_start == 0
+    assert drive.step().prefill == {"scored": 100}
+
+
 def test_aborting_the_last_of_a_static_batch_releases_the_rest():
     drive = Drive(policy="static")
     quick, slow = drive.add(request("quick", 5, 1), request("slow", 5, 100))

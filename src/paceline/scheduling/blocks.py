@@ -2,7 +2,8 @@
 
 import math
 from array import array
-from collections import OrderedDict
+from collections import Counter, OrderedDict
+from collections.abc import Iterable
 from hashlib import blake2b
 
 from paceline.records import BLOCK_TOKENS
@@ -44,13 +45,17 @@ class BlockPool:
     def cached_tokens(self, sequence: Sequence) -> int:
         return BLOCK_TOKENS * len(self._cached_blocks(sequence, 0))
 
-    def fits(self, sequence: Sequence) -> bool:
-        """Whether there are blocks for all of a waiting sequence's tokens."""
+    def fits(self, sequence: Sequence, without: Iterable[Sequence] = ()) -> bool:
+        """Whether there are blocks for all of a waiting sequence's tokens, once those `without`
+        have released theirs."""
         needed = blocks_for(sequence.length)
         if needed <= self.free_blocks:
             return True
-        shared = sum(block in self._holders for block in self._cached_blocks(sequence, 0))
-        return needed - shared <= self.free_blocks
+        releases = Counter(block for other in without for block in other.blocks)
+        freed = {block for block, count in releases.items() if count == self._holders[block]}
+        cached = self._cached_blocks(sequence, 0)
+        shared = sum(block in self._holders and block not in freed for block in cached)
+        return needed - shared <= self.free_blocks + len(freed)
 
     def allocate(self, sequence: Sequence) -> None:
         """Give a sequence that `fits` its cached blocks, and blank ones for the rest."""

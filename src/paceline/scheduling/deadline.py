@@ -29,7 +29,9 @@ from paceline.scheduling.targets import MOST_OVERHEAD, PLANNED_SHARE, Targets, s
 BACKGROUND_PATIENCE = 30
 """In first-token targets: how long interactive work may keep a background request unfinished."""
 
-_GUEST_SHARE = 0.25  # of a step, on top, for a user whom another's streams would leave no time
+_GUEST_SHARE = 0.25
+"""When one user, the host, holds most seats, another user's next prompt is a guest. It goes first,
+and gets this share of a step even if the host's streams have used all of it."""
 
 
 class Deadline(Policy):
@@ -78,9 +80,9 @@ class Deadline(Policy):
         prefills: list[Sequence],
         background: list[Sequence],
     ) -> None:
-        """In this order: a crowded-out user, streams that were preempted, and then the rest."""
+        """In this order: a guest, streams that were preempted, and then the rest."""
         cost, targets = state.cost, Targets.in_force(self.config, state.cost)
-        # Only a sequence that has been admitted has its tokens, and those lead the queue.
+        # Preempted sequences stand at the head of the queue, and only they have `tokens` there.
         preempted = list(takewhile(lambda s: s.tokens, state.waiting))
         heads = [*prefills, *islice(state.waiting, len(preempted) + 1)]
         oldest = min((s for s in heads if s.last_token_at is None), key=place, default=None)

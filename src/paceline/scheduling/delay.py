@@ -11,9 +11,10 @@ from paceline.scheduling.cost import StepCost, is_decode
 from paceline.scheduling.request import Sequence
 from paceline.scheduling.step import PlannedStep
 
-# Shares of the allowance. Short steps have the first claim, since every stream gains by them, but
-# some is always left for passing, or an overloaded server could not be fair to a second user.
+# Steps grow to the whole step budget as short ones use up between these shares of the allowance.
 _STEPS_GROW_FROM, _STEPS_FULL_AT = 0.55, 0.7
+# Passing gets what short steps have left. It always gets a little, or an overloaded server could
+# not be fair to a second user.
 _LEAST_PASSING, _MOST_IN_ALL = 0.25, 0.9
 
 _HALF_LIFE_SECONDS = 600.0  # of the longest wait, so that one bad hour is not an excuse for ever
@@ -38,8 +39,9 @@ class Delay:
         self._oldest: Place | None = None
         self._passers: dict[Place, float] = {}  # the time that each has had
         self._passed_seconds = 0.0
-        # A short step repeats its overhead, which is lost for as long as the queue lasts. It also
-        # decodes sooner than full steps would, which counts until they would have got that far.
+        # Short steps delay prompts in two ways. There are more of them, each with its overhead, and
+        # that time is lost until the queue empties. Streams also get their tokens early. That time
+        # is only borrowed: it comes back when full steps would have reached the same tokens.
         self._overhead_seconds = self._early_seconds = 0.0
         self._early: list[tuple[float, float]] = []  # a heap of (until when, seconds)
         self._longest_wait = self._updated_at = 0.0
@@ -79,7 +81,8 @@ class Delay:
             return
         slowdown = seconds / (cost.seconds(step.work) or 1)
         full_step = seconds + slowdown * cost.chunk_seconds(0, step.tokens_left)
-        decodes = prompts = lead = 0.0
+        decodes = prompts = 0.0  # the seconds of the step that went to each
+        lead = 0.0  # how much later full steps would decode these tokens, weighted by their seconds
         for sequence, row in zip(step.sequences, step.rows, strict=True):
             if is_decode(row):
                 decodes += (own := slowdown * cost.decode_seconds(1, row.start))
@@ -91,7 +94,7 @@ class Delay:
                 self._passers[at] = self._passers.get(at, 0) + own
                 self._passed_seconds += own
         if step.is_full and seconds < full_step:
-            avoidable = 1 - seconds / full_step  # how many of such steps full ones would do without
+            avoidable = 1 - seconds / full_step  # with full steps, this share of steps would go
             self._overhead_seconds += avoidable * (seconds - decodes - prompts)
             if decodes:
                 heapq.heappush(self._early, (step.planned_at + lead / decodes, avoidable * decodes))

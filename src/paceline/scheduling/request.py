@@ -103,4 +103,6 @@ class Sequence:
     def expected_start(self) -> int:
         """Where its next row will start, as far as can be told without looking in the cache."""
         request = self.request
+        if request.prompt_logprobs is not None:  # each sibling scores the whole prompt
+            return self.computed
         return max(self.computed, min(request.shared_tokens, request.account.prompt_reached))

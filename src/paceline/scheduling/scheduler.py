@@ -138,7 +138,7 @@ class Scheduler:
         )
         if plan.admit:
             for sequence in plan.admit.sequences:
-                if self._can_admit(sequence, plan.admit.displaces, step):
+                if self._make_room(sequence, plan.admit.displaces, step):
                     self._admit(sequence)
         self._pack(step, plan)
         if plan.promote:
@@ -188,7 +188,9 @@ class Scheduler:
     def fail(self, step: PlannedStep, now: float) -> list[Request]:
         """End every request in a step that raised. Nothing that the step wrote is published."""
         self._busy_seconds += now - step.planned_at
-        return self._withdraw([sequence.request for sequence in step.sequences], "failed", now)
+        uncopied = {target for _, target in step.copies}  # their owners need not have had a row
+        failed = [*step.sequences, *(s for s in self.running if uncopied.intersection(s.blocks))]
+        return self._withdraw([sequence.request for sequence in failed], "failed", now)
 
     # Planning.
 
@@ -208,7 +210,7 @@ class Scheduler:
                 if sequence.status is WAITING:
                     # Nobody is admitted, or preempted, for a step with no time for the newcomer.
                     fits = step.tokens_that_fit(sequence, self.cost, seconds) > 0
-                    if not self._can_admit(sequence, displaces if fits else (), step):
+                    if not self._make_room(sequence, displaces if fits else (), step):
                         continue
                     if not fits:
                         step.is_full = True
@@ -223,17 +225,21 @@ class Scheduler:
                 if step.is_full:
                     return
 
-    def _can_admit(
+    def _make_room(
         self, sequence: Sequence, displaces: abc.Sequence[Sequence], step: PlannedStep
     ) -> bool:
-        """Once one sequence is refused, so is everyone after it, or small ones could starve it."""
-        victims = (victim for victim in displaces if victim.status is not WAITING)
-        while not step.held_by and (obstacle := self._obstacle(sequence)):
-            if victim := next(victims, None):
-                self._preempt(victim, step)
-            else:
-                step.held_by = obstacle
-        return not step.held_by
+        """Whether there is a seat and memory for it, after preempting as few of `displaces` as it
+        takes. Once one sequence is refused, so is everyone after it, or small ones could starve it.
+        """
+        if step.held_by or not (obstacle := self._obstacle(sequence)):
+            return not step.held_by
+        victims = [victim for victim in displaces if victim.status is not WAITING]
+        if not (victims and self._pool.fits(sequence, without=victims)):
+            step.held_by = obstacle
+            return False
+        while self._obstacle(sequence):
+            self._preempt(victims.pop(0), step)
+        return True
 
     def _obstacle(self, sequence: Sequence) -> Limit | None:
         if len(self.running) >= self.config.max_num_seqs:
@@ -247,7 +253,7 @@ class Scheduler:
         else:
             first = next(iter(self.waiting or self.background))
             if step.is_full and any(first in offer.sequences for offer in plan.offers):
-                self._can_admit(first, (), step)  # a full cache outranks a full step
+                self._make_room(first, (), step)  # a full cache outranks a full step
             no_seat = len(self.running) >= self.config.max_num_seqs
             held_by = step.held_by or plan.held_by or (limit if step.is_full else "policy")
             step.held_by = "seats" if no_seat else held_by

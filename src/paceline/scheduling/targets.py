@@ -12,7 +12,7 @@ PLANNED_SHARE = 0.8
 """How much of the gap a step is planned to take. The rest absorbs the cost model's error."""
 
 MOST_OVERHEAD = 0.125
-"""The share of a step that a target nobody gave may spend on anything but its tokens."""
+"""A default target grows until a step spends no more than this share of its time on overhead."""
 
 TYPICAL_PROMPT_TOKENS = 128
 

@@ -11,8 +11,8 @@ MAX_LOGPROBS_IN_ALL = 2**21
 def max_answer_tokens(submission: Submission, max_model_len: int) -> int:
     """The most tokens that each of its answers may have, the context aside.
 
-    A `max_tokens` that the context could not hold asks for as many as fit, so it is cut. One that
-    it could hold is meant, so it is honoured or refused.
+    A `max_tokens` beyond the context means "as many as fit", so it is cut to the limit. A smaller
+    one is a real request, so it is honoured or refused.
     """
     params, left = submission.params, MAX_LOGPROBS_IN_ALL
     wanted = params.max_tokens or sys.maxsize
