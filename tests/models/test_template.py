@@ -42,7 +42,7 @@ def on_demand(source):
 
 
 def worker_of(tokenizer):
-    return psutil.Process(tokenizer._template._worker._process.pid)
+    return psutil.Process(tokenizer.template._worker._process.pid)
 
 
 @pytest.mark.parametrize(
@@ -82,7 +82,7 @@ def test_the_questions_of_a_decision_share_one_budget(with_template):
 
 def test_the_limits_grow_with_the_conversation(tiny_model):
     tokenizer, messages = load_model(tiny_model()).tokenizer, user("a" * 30) * 20_000
-    prompt = tokenizer._template.render(messages, None, {}, RenderBudget(0))
+    prompt = tokenizer.template.render(messages, None, {}, RenderBudget(0))
     assert prompt.count("a" * 30) == 20_000
     assert len(prompt) > template.MAX_CHARACTERS
 
@@ -147,7 +147,7 @@ def test_other_requests_are_answered_while_a_template_runs(tiny_model, serve, pa
         worker.suspend()  # as slow as a template can be
         waiting = pool.submit(server.http.post, path, json=body)
         try:
-            wait_until(tokenizer._template._lock.locked)
+            wait_until(tokenizer.template._lock.locked)
             assert server.http.get("/health").status_code == 200
             assert server.complete("Hi", max_tokens=1).status_code == 200
         finally:

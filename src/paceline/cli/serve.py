@@ -46,6 +46,7 @@ def _in_this_process(model: str, settings: Settings, listener: socket.socket) ->
 
     engine = launch(model, settings)
     try:
+        engine.model.tokenizer.template.start()
         from paceline.server.process import serve_forever
 
         for line in summary(engine):

@@ -52,6 +52,12 @@ class ChatTemplate:
         self._worker: _Worker | None = None  # until it is needed
         self._lock = threading.Lock()
 
+    def start(self) -> None:
+        """Have the process get ready meanwhile, which would cost the first render 0.1 s."""
+        with self._lock:
+            if self._sources and not self._worker:
+                self._worker = _Worker()
+
     def render(
         self,
         messages: Sequence[Mapping[str, Any]],

@@ -58,7 +58,7 @@ class Tokenizer:
         self._vocab_size = vocab_size
         self._bytes: dict[int, bytes] = {}  # filled on demand, to keep the launch quick
         self._controls = ControlTokens(self._backend)
-        self._template = ChatTemplate(folder, config, named)
+        self.template = ChatTemplate(folder, config, named)
         self.end_token: int | None = self._backend.token_to_id(named.get("eos_token", ""))
 
     def encode(self, text: str, add_start: bool = True) -> list[int]:
@@ -91,7 +91,7 @@ class Tokenizer:
     @property
     def takes_tools(self) -> bool:
         """Whether the chat template describes tools to the model."""
-        return self._template.takes_tools
+        return self.template.takes_tools
 
     def encode_chat(
         self,
@@ -122,7 +122,7 @@ class Tokenizer:
         given = [{key: item for key, item in m.items() if item is not None} for m in messages]
         try:
             given, tools, variables = controls.hide([given, tools, variables])
-            prompt = self._template.render(given, tools, variables, budget)
+            prompt = self.template.render(given, tools, variables, budget)
         except RecursionError:
             raise InvalidRequest("the request is nested too deeply", "messages") from None
         except InvalidRequest as error:  # its message may quote the user

@@ -122,7 +122,8 @@ class Deadline(Policy):
     def _may_be_passed(self, oldest: Sequence, running: list[Sequence]) -> bool:
         """Those who have passed it keep their seats and blocks until their answers end, however
         long that is. So beside the bound on its delay, they get at most half of either."""
-        passers = [sequence for sequence in running if place(sequence) > place(oldest)]
+        ahead = place(oldest)
+        passers = [sequence for sequence in running if place(sequence) > ahead]
         tokens = BLOCK_TOKENS * sum(len(sequence.blocks) for sequence in passers)
         return (
             self._delay.may_pass
@@ -167,7 +168,7 @@ def _streams_that_fit(
     prompts: list[Sequence], streams: Work, cost: StepCost, seconds: float
 ) -> int:
     """How many of `prompts` may be offered, if the next step is to decode them all in `seconds`."""
-    lengths = sum(sequence.length for sequence in prompts)
+    lengths = sum([sequence.length for sequence in prompts])
     if cost.seconds(streams.with_decodes(len(prompts), lengths)) <= seconds:
         return len(prompts)
     for count, sequence in enumerate(prompts, 1):

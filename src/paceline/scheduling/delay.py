@@ -6,6 +6,8 @@ the load itself has caused. So the worst first token stays within twice `continu
 """
 
 import heapq
+from collections.abc import Callable
+from operator import attrgetter
 
 from paceline.scheduling.cost import StepCost, is_decode
 from paceline.scheduling.request import Sequence
@@ -21,10 +23,8 @@ _HALF_LIFE_SECONDS = 600.0  # of the longest wait, so that one bad hour is not a
 
 Place = tuple[float, int]
 
-
-def place(sequence: Sequence) -> Place:
-    """In first come, first served."""
-    return sequence.queued_at, sequence.id
+place: Callable[[Sequence], Place] = attrgetter("queued_at", "id")
+"""Where a sequence stands in first come, first served."""
 
 
 def prefill_seconds(sequence: Sequence, cost: StepCost) -> float:
@@ -81,19 +81,20 @@ class Delay:
             return
         slowdown = seconds / (cost.seconds(step.work) or 1)
         full_step = seconds + slowdown * cost.chunk_seconds(0, step.tokens_left)
+        saved = full_step - seconds
         decodes = prompts = 0.0  # the seconds of the step that went to each
         lead = 0.0  # how much later full steps would decode these tokens, weighted by their seconds
         for sequence, row in zip(step.sequences, step.rows, strict=True):
             if is_decode(row):
                 decodes += (own := slowdown * cost.decode_seconds(1, row.start))
-                lead += own * (row.start + 1 - row.prompt_tokens) * (full_step - seconds)
+                lead += own * (row.start + 1 - row.prompt_tokens) * saved
             else:
                 scored = row.prompt_logprobs is not None
                 prompts += (own := slowdown * cost.chunk_seconds(row.start, row.count, scored))
             if not sequence.background and (at := place(sequence)) > self._oldest:
                 self._passers[at] = self._passers.get(at, 0) + own
                 self._passed_seconds += own
-        if step.is_full and seconds < full_step:
+        if step.is_full and saved > 0:
             avoidable = 1 - seconds / full_step  # with full steps, this share of steps would go
             self._overhead_seconds += avoidable * (seconds - decodes - prompts)
             if decodes:

@@ -33,6 +33,8 @@ class Turns:
 
     def next_of(self, queue: WaitingQueue, count: int) -> list[Sequence]:
         """Each user's first, then each one's second, and so on."""
+        if len(queue.by_user) <= 1:
+            return list(islice(queue, min(count, LOOKAHEAD)))
         users = sorted(islice(queue.by_user, LOOKAHEAD), key=lambda user: self._last.get(user, 0))
         rounds = zip_longest(*(queue.by_user[user] for user in users))
         return list(islice(filter(None, chain.from_iterable(rounds)), min(count, LOOKAHEAD)))
@@ -48,7 +50,8 @@ class Turns:
         def all_on_time(sequences: list[Sequence]) -> bool:
             return len(spare_times(sequences, state, ttft)) == len(sequences)
 
-        return arrived if all_on_time(arrived) and not all_on_time(order) else order
+        harms = order != arrived and all_on_time(arrived) and not all_on_time(order)
+        return arrived if harms else order
 
 
 def that_fit_together(queued: list[Sequence], free_blocks: float) -> list[Sequence]:
@@ -74,7 +77,7 @@ def crowded_out(
 ) -> tuple[Sequence | None, list[Sequence]]:
     """If one user holds most of the seats in use: another user's prompt, and the sequences that
     may be preempted for it, newest first."""
-    seats = Counter(sequence.user for sequence in running)
+    seats = Counter([sequence.request.scope.user for sequence in running])
     host, held = max(seats.items(), key=lambda item: item[1], default=(None, 0))
     if 2 * held > len(running):
         for guest in prompts:
