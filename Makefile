@@ -5,7 +5,7 @@ NATIVE := CMakeLists.txt $(shell find kernels -type f)
 CXX_FILES := $(shell find kernels tests -name '*.h' -o -name '*.cpp')
 
 .PHONY: serve test soak lint format test-cluster test-emulated test-sanitized test-install \
-	test-versions clean
+	test-models test-versions clean
 
 # For example: make serve ARGS="HuggingFaceTB/SmolLM2-135M-Instruct --port 8080"
 serve: .venv/installed
@@ -17,6 +17,10 @@ test: .venv/installed .venv/installed-dev
 # On Linux, with unshare and iproute2: Ray runs in a network namespace that has only loopback.
 test-cluster: .venv/installed .venv/installed-dev
 	$(BIN)/pytest tests/cluster/on_ray $(ARGS)
+
+# Downloads 9 GB, and needs 16 GB of memory.
+test-models: .venv/installed .venv/installed-dev
+	$(BIN)/pytest -s tests/models/real_weights.py $(ARGS)
 
 # 15 minutes, on an idle machine. ARGS=--short takes under one.
 soak: .venv/installed .venv/installed-dev

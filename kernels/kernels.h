@@ -22,6 +22,7 @@ struct Product {
   const std::byte* operands;
   int rows;
   Epilogue epilogue;
+  float scale;  // of the sums, before the epilogue
   float* outputs;
   size_t output_stride;
 };
@@ -70,8 +71,12 @@ struct Kernels {
 
   // RMS norm of `size` values. The padding holds zeros.
   void (*rms_norm)(const float* row, const float* weights, int size, float epsilon, float* out);
-  // Rotary embedding of one head, times `scale`. `cos_sin` is cosines, then sines. No padding.
-  void (*rope)(const float* head, const float* cos_sin, int head_dim, float scale, float* out);
+  // Rotary embedding of a head's first 2 * `pairs` values, and then all of it times `scale`.
+  // `cos_sin` is cosines, then sines. No padding.
+  void (*rope)(const float* head, const float* cos_sin, int pairs, int head_dim, float scale,
+               float* out);
+  // out += row * scale
+  void (*add_scaled)(const float* row, int size, float scale, float* out);
   void (*store_kv)(const CacheHead& cache, int block, int slot, const float* key,
                    const float* value);
   void (*attend)(const Attention& attention);

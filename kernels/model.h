@@ -6,6 +6,7 @@
 #include <stdexcept>
 #include <string>
 #include <utility>
+#include <variant>
 #include <vector>
 
 #include "formats.h"
@@ -17,12 +18,6 @@ inline void require(bool holds, const char* what) {
   if (!holds) throw std::invalid_argument(what);
 }
 
-struct Shape {
-  int hidden_size, intermediate_size, heads, kv_heads, head_dim, vocab_size;
-  float norm_eps;
-  std::vector<float> rope_frequencies;
-};
-
 // A row for each token, in the checkpoint's own type, so that no quantization touches it.
 struct Embedding {
   enum class Type { kBfloat16, kFloat16, kFloat32 };
@@ -33,23 +28,68 @@ struct Embedding {
   size_t value_bytes() const { return type == Type::kFloat32 ? 4 : 2; }
 };
 
-// Vectors are padded with zeros to whole `Floats`. Those that a family lacks are empty.
-struct Layer {
-  std::vector<float> attention_norm;
-  Matrix query_key_value;  // each of the three is padded to whole panels
-  std::vector<float> query_key_value_bias, query_norm, key_norm;
-  Matrix attention_output;
-  std::vector<float> mlp_norm;
+// The building blocks of models/description.py. Vectors are padded with zeros to whole `Floats`.
+
+struct Norm {
+  std::vector<float> weight;
+  float eps;
+};
+
+struct Rope {
+  std::vector<float> frequencies;  // empty for a layer without rope
+};
+
+struct HeadShape {
+  int heads, kv_heads, head_dim;
+
+  bool operator==(const HeadShape& other) const {
+    return heads == other.heads && kv_heads == other.kv_heads && head_dim == other.head_dim;
+  }
+};
+
+struct SelfAttention {
+  HeadShape shape;
+  float scale;
+  Rope rope;
+  Matrix query_key_value;   // each of the three is padded to whole panels
+  std::vector<float> bias;  // of that product, or empty
+  std::optional<Norm> query_norm, key_norm;
+  Matrix output;
+};
+
+struct Mlp {
+  int intermediate_size;
   Matrix gate_up;  // their panels alternate
   Matrix down;
 };
 
-struct Weights {
-  Embedding embedding;
-  std::vector<Layer> layers;
-  std::vector<float> final_norm;
-  Matrix output;
+struct Experts {
+  Matrix router;
+  std::vector<Mlp> experts;
+  int experts_per_token;
+  bool renormalize;
 };
+
+struct Layer {
+  Norm mixer_norm;
+  SelfAttention mixer;
+  Norm feed_forward_norm;
+  std::variant<Mlp, Experts> feed_forward;
+  float residual_scale;
+};
+
+struct Model {
+  int hidden_size, vocab_size;
+  Embedding embedding;
+  float embedding_scale;
+  std::vector<Layer> layers;
+  Norm final_norm;
+  Matrix output;
+  float logits_scale;
+};
+
+// Throws unless every block fits the model's sizes.
+Model checked(Model model);
 
 // How to pick a token. See `Draw` in records.py.
 struct Draw {

@@ -15,45 +15,72 @@ size_t head_bytes(int head_dim, bool half) {
   return 2 * kWidth * round_up(head_dim, kWidth) * (half ? sizeof(Half) : sizeof(float));
 }
 
+size_t layer_bytes(const HeadShape& shape, bool half) {
+  return shape.kv_heads * head_bytes(shape.head_dim, half);
+}
+
 }  // namespace
 
-size_t cache_block_bytes(int layers, int kv_heads, int head_dim, bool half) {
+size_t cache_block_bytes(const std::vector<HeadShape>& layers, bool half) {
+  size_t bytes = 0;
+  for (const HeadShape& shape : layers) bytes += layer_bytes(shape, half);
   // With an odd number of pages, one head's blocks do not all compete for the same cache sets.
-  const size_t bytes = head_bytes(head_dim, half) * kv_heads * layers;
   return ((bytes + kPageBytes - 1) / kPageBytes | 1) * kPageBytes;
 }
 
-PagedAttention::PagedAttention(const Shape& shape, int layers, Cache cache, const Kernels& kernels,
-                               Pool& pool)
-    : shape_(shape),
-      cache_(cache),
-      kernels_(kernels),
-      pool_(pool),
-      width_(round_up(shape.head_dim, kWidth)),
-      queries_per_token_(shape.heads / shape.kv_heads),
-      block_bytes_(cache_block_bytes(layers, shape.kv_heads, shape.head_dim, cache.half)) {
-  scratch_.reserve(pool.threads(),
-                   kTileTokens * queries_per_token_ * (kSegment + partial_floats(width_)));
+PagedAttention::PagedAttention(const std::vector<Layer>& layers, Cache cache,
+                               const Kernels& kernels, Pool& pool)
+    : layers_(layers), cache_(cache), kernels_(kernels), pool_(pool) {
+  std::vector<HeadShape> shapes;
+  size_t offset = 0;
+  for (const Layer& layer : layers) {
+    shapes.push_back(layer.mixer.shape);
+    layer_offsets_.push_back(offset);
+    offset += layer_bytes(layer.mixer.shape, cache.half);
+  }
+  block_bytes_ = cache_block_bytes(shapes, cache.half);
 }
 
-void PagedAttention::begin(const Step& step) {
+void PagedAttention::begin_step(const Step& step) {
   check(step);
   for (const auto& [source, target] : step.copies) {
     std::memmove(cache_.data + target * block_bytes_, cache_.data + source * block_bytes_,
                  block_bytes_);
   }
-  plan(step);
-  const int tokens = tokens_.size(), half = shape_.head_dim / 2;
-  queries_.reserve(size_t{1} * shape_.heads * tokens, width_);
-  partials_.reserve(size_t{1} * shape_.kv_heads * partials_per_head_, partial_floats(width_));
-  cos_sin_.reserve(tokens, shape_.head_dim);
-  for (int token = 0; token < tokens; ++token) {
-    for (int i = 0; i < half; ++i) {
-      const float angle = tokens_[token].position * shape_.rope_frequencies[i];
+  step_ = &step;
+  shape_ = {};
+  rope_ = nullptr;
+}
+
+void PagedAttention::begin_layer(int layer) {
+  layer_ = layer;
+  const SelfAttention& attention = layers_[layer].mixer;
+  if (!(attention.shape == shape_)) {
+    shape_ = attention.shape;
+    width_ = round_up(shape_.head_dim, kWidth);
+    queries_per_token_ = shape_.heads / shape_.kv_heads;
+    plan();
+    queries_.reserve(shape_.heads * tokens_.size(), width_);
+    partials_.reserve(size_t{1} * shape_.kv_heads * partials_per_head_, partial_floats(width_));
+    scratch_.reserve(pool_.threads(),
+                     kTileTokens * queries_per_token_ * (kSegment + partial_floats(width_)));
+  }
+  const Rope& rope = attention.rope;
+  const bool computed = rope_ && rope_->frequencies == rope.frequencies;
+  if (!computed && !rope.frequencies.empty()) compute_angles(rope);
+}
+
+void PagedAttention::compute_angles(const Rope& rope) {
+  const size_t pairs = rope.frequencies.size();
+  cos_sin_.reserve(tokens_.size(), 2 * pairs);
+  for (size_t token = 0; token < tokens_.size(); ++token) {
+    for (size_t i = 0; i < pairs; ++i) {
+      const float angle = tokens_[token].position * rope.frequencies[i];
       cos_sin_[token][i] = std::cos(angle);
-      cos_sin_[token][half + i] = std::sin(angle);
+      cos_sin_[token][pairs + i] = std::sin(angle);
     }
   }
+  rope_ = &rope;
 }
 
 void PagedAttention::check(const Step& step) const {
@@ -79,12 +106,12 @@ void PagedAttention::check(const Step& step) const {
 // Work is counted in pairs of a query and a key. A tile with more than its fair part is halved. If
 // even one token has more, each of its segments becomes a task, so that one long request can keep
 // many threads busy.
-void PagedAttention::plan(const Step& step) {
+void PagedAttention::plan() {
   tokens_.clear();
   tasks_.clear();
   partials_per_head_ = 0;
   int64_t pairs = 0;
-  for (const Row& row : step.rows) {
+  for (const Row& row : step_->rows) {
     for (int position = row.start; position < row.start + row.count; ++position) {
       tokens_.push_back({row.blocks.data(), position, 0, 0});
       pairs += position + 1;
@@ -92,7 +119,7 @@ void PagedAttention::plan(const Step& step) {
   }
   const int64_t fair_pairs = pairs * shape_.kv_heads / (kTasksPerThread * pool_.threads());
   int token = 0;
-  for (const Row& row : step.rows) {
+  for (const Row& row : step_->rows) {
     for (int position = row.start, end = position + row.count; position < end;) {
       int count = std::min(end - position, kTileTokens - position % kTileTokens);
       while (count > 1 && int64_t{count} * (position + count) > fair_pairs) count /= 2;
@@ -119,23 +146,23 @@ void PagedAttention::plan_tile(int first_token, int tokens, bool by_segment) {
   }
 }
 
-CacheHead PagedAttention::head(int layer, int kv_head) const {
-  const size_t offset = (layer * shape_.kv_heads + kv_head) * head_bytes(width_, cache_.half);
+CacheHead PagedAttention::head(int kv_head) const {
+  const size_t offset = layer_offsets_[layer_] + kv_head * head_bytes(width_, cache_.half);
   return {cache_.data + offset, block_bytes_, cache_.half, shape_.head_dim, width_};
 }
 
-const float* PagedAttention::normalized(const float* head, const std::vector<float>& norm,
+const float* PagedAttention::normalized(const float* head, const std::optional<Norm>& norm,
                                         float* scratch) const {
-  if (norm.empty()) return head;
+  if (!norm) return head;
   std::fill(std::copy_n(head, shape_.head_dim, scratch), scratch + width_, 0.0f);
-  kernels_.rms_norm(scratch, norm.data(), shape_.head_dim, shape_.norm_eps, scratch);
+  kernels_.rms_norm(scratch, norm->weight.data(), shape_.head_dim, norm->eps, scratch);
   return scratch;
 }
 
-void PagedAttention::rope_and_store_kv(int layer, const Layer& weights, int token,
-                                       float* query_key_value, int thread) {
+void PagedAttention::rope_and_store_kv(int token, float* query_key_value, int thread) {
+  const SelfAttention& attention = layers_[layer_].mixer;
   const int head_dim = shape_.head_dim, position = tokens_[token].position;
-  const std::vector<float>& bias = weights.query_key_value_bias;
+  const std::vector<float>& bias = attention.bias;
   for (size_t i = 0; i < bias.size(); ++i) query_key_value[i] += bias[i];
   const float* queries = query_key_value;
   const float* keys = queries + round_up(shape_.heads * head_dim, kWidth);
@@ -143,26 +170,28 @@ void PagedAttention::rope_and_store_kv(int layer, const Layer& weights, int toke
 
   float *key = scratch_[thread], *value = key + width_, *scratch = value + width_;
   std::fill(key, scratch, 0.0f);
-  const float scale = 1 / std::sqrt(float(head_dim));
+  const int pairs = attention.rope.frequencies.size();
+  const float* cos_sin = pairs ? cos_sin_[token] : nullptr;
   for (int kv_head = 0; kv_head < shape_.kv_heads; ++kv_head) {
     for (int q = 0; q < queries_per_token_; ++q, queries += head_dim) {
-      kernels_.rope(normalized(queries, weights.query_norm, scratch), cos_sin_[token], head_dim,
-                    scale, queries_[(kv_head * tokens_.size() + token) * queries_per_token_ + q]);
+      kernels_.rope(normalized(queries, attention.query_norm, scratch), cos_sin, pairs, head_dim,
+                    attention.scale,
+                    queries_[(kv_head * tokens_.size() + token) * queries_per_token_ + q]);
     }
-    kernels_.rope(normalized(keys + kv_head * head_dim, weights.key_norm, scratch), cos_sin_[token],
-                  head_dim, 1, key);
+    kernels_.rope(normalized(keys + kv_head * head_dim, attention.key_norm, scratch), cos_sin,
+                  pairs, head_dim, 1, key);
     std::copy_n(values + kv_head * head_dim, head_dim, value);
-    kernels_.store_kv(head(layer, kv_head), tokens_[token].blocks[position / kWidth],
-                      position % kWidth, key, value);
+    kernels_.store_kv(head(kv_head), tokens_[token].blocks[position / kWidth], position % kWidth,
+                      key, value);
   }
 }
 
-void PagedAttention::attend(int layer) {
+void PagedAttention::attend() {
   pool_.run(tasks_.size(), [&](int index, int thread) {
     const Task& task = tasks_[index];
     const Token& first = tokens_[task.first_token];
     kernels_.attend(
-        {head(layer, task.kv_head), first.blocks,
+        {head(task.kv_head), first.blocks,
          queries_[(task.kv_head * tokens_.size() + task.first_token) * queries_per_token_],
          first.position, task.tokens, queries_per_token_, task.first_segment, task.end_segment,
          partials_[size_t{1} * task.kv_head * partials_per_head_ + task.first_partial],

@@ -104,6 +104,7 @@ def save_tiny_weights(folder, family="llama", dtype="float32", sharded=False, se
             torch.nn.init.uniform_(weight, 0.5, 1.5)
         elif "bias" in name:  # and these as zeros
             torch.nn.init.normal_(weight, std=0.5)
+        assert weight.std() > 0, f"{name} is not random"
     model.to(getattr(torch, dtype)).save_pretrained(
         folder, max_shard_size="60KB" if sharded else "5GB"
     )

@@ -79,7 +79,7 @@ def measure(folder: Path, prompt_tokens: int, draw: dict) -> list[float]:
     device, chance = IdleDevice(), random.Random(0)
     prompts = [chance.choices(range(256), k=prompt_tokens) for _ in range(SEQUENCES)]
     with (
-        patch.object(sizing, "choose_device", lambda settings: "cuda"),
+        patch.object(sizing, "choose_device", lambda *_: "cuda"),
         patch.object(runner, "Device", lambda: device),
         patch.object(decoder.Decoder, "forward", _no_layers),
         patch.object(readouts, "linear", lambda hidden, _: hidden.new_zeros(len(hidden), 256)),

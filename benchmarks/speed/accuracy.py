@@ -18,23 +18,27 @@ from paceline.runners.cpu.runner import CpuRunner
 
 GATE = 0.005
 MODELS = ["HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct"]
+_STEP_ROWS = 16
 
 
 def reference_logprobs(model: Model, tokens: list[int]) -> np.ndarray:
     """[position][token], from transformers."""
-    reference = AutoModelForCausalLM.from_pretrained(model.folder, dtype=torch.float32)
+    # Its grouped product for experts takes only sizes that are multiples of 4.
+    options = {"experts_implementation": "eager"} if model.description.expert_blocks else {}
+    reference = AutoModelForCausalLM.from_pretrained(model.folder, dtype=torch.float32, **options)
     with torch.no_grad():
         return reference(torch.tensor([tokens])).logits[0].log_softmax(-1).numpy()
 
 
 def all_logprobs(runner: CpuRunner, tokens: list[int], vocab_size: int) -> np.ndarray:
-    """[position][token], from a runner that takes one token a step."""
+    """[position][token], from a runner. Each position is a row, so that each has a readout."""
     everything = Draw(labels=tuple(range(vocab_size)))
     blocks = list(range(-(-len(tokens) // BLOCK_TOKENS)))
     logprobs = np.empty((len(tokens), vocab_size), np.float32)
-    for position in range(len(tokens)):
-        step = Step([Row(0, tokens, len(tokens), position, 1, blocks, everything)])
-        logprobs[position] = runner.run(step).logprobs[0].labels
+    rows = [Row(at, tokens, len(tokens), at, 1, blocks, everything) for at in range(len(tokens))]
+    for first in range(0, len(rows), _STEP_ROWS):
+        for position, read in runner.run(Step(rows[first : first + _STEP_ROWS])).logprobs.items():
+            logprobs[position] = read.labels
     return logprobs
 
 

@@ -40,9 +40,11 @@ class Workload:
         A weight is one byte, read once for all the clients, and nothing else takes any time.
         """
         output_layer = model.vocab_size * model.hidden_size
-        body = model.parameters - output_layer * (1 if model.tied_output else 2)
-        per_pair = 2 * model.layers * model.heads * model.head_dim  # a key's score, a value's share
-        cache_bytes = 2 * model.layers * model.kv_heads * model.head_dim * _CACHED_VALUE_BYTES
+        body = model.active_layer_parameters
+        # A key's score and a value's share.
+        per_pair = sum(2 * mixer.heads * mixer.head_dim for mixer in model.mixers)
+        cached_values = sum(2 * mixer.kv_heads * mixer.head_dim for mixer in model.mixers)
+        cache_bytes = cached_values * _CACHED_VALUE_BYTES
         waves = math.ceil(self.requests / self.clients)
 
         def seconds(read_bytes: float, multiply_adds: float) -> float:

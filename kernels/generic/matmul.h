@@ -29,8 +29,9 @@ void epilogue(const Product& product, int panel, int first_row, int rows, const 
   const bool gated = product.epilogue == Epilogue::kGate;
   float* out = product.outputs + first_row * product.output_stride +
                (gated ? panel / 2 : panel) * size_t{kWidth};
+  const Floats scale = broadcast(product.scale);
   for (int r = 0; r < rows; ++r, out += product.output_stride) {
-    const Floats sum = load(sums + r * kWidth);
+    const Floats sum = load(sums + r * kWidth) * scale;
     if (gated) {
       store(out, panel % 2 == 0 ? silu(sum) : load(out) * sum);
     } else {

@@ -15,14 +15,20 @@ void rms_norm(const float* row, const float* weights, int size, float epsilon, f
   for (int i = 0; i < size; i += kWidth) store(out + i, load(row + i) * scale * load(weights + i));
 }
 
-void rope(const float* __restrict head, const float* __restrict cos_sin, int head_dim, float scale,
-          float* __restrict out) {
-  const int half = head_dim / 2;
-  for (int i = 0; i < half; ++i) {
-    out[i] = (head[i] * cos_sin[i] - head[half + i] * cos_sin[half + i]) * scale;
+void rope(const float* __restrict head, const float* __restrict cos_sin, int pairs, int head_dim,
+          float scale, float* __restrict out) {
+  for (int i = 0; i < pairs; ++i) {
+    out[i] = (head[i] * cos_sin[i] - head[pairs + i] * cos_sin[pairs + i]) * scale;
   }
-  for (int i = 0; i < half; ++i) {
-    out[half + i] = (head[half + i] * cos_sin[i] + head[i] * cos_sin[half + i]) * scale;
+  for (int i = 0; i < pairs; ++i) {
+    out[pairs + i] = (head[pairs + i] * cos_sin[i] + head[i] * cos_sin[pairs + i]) * scale;
+  }
+  for (int i = 2 * pairs; i < head_dim; ++i) out[i] = head[i] * scale;
+}
+
+void add_scaled(const float* row, int size, float scale, float* out) {
+  for (int i = 0; i < size; i += kWidth) {
+    store(out + i, multiply_add(load(row + i), broadcast(scale), load(out + i)));
   }
 }
 

@@ -18,9 +18,9 @@ namespace paceline {
 namespace {
 
 constexpr Kernels make_kernels(const char* name) {
-  return {name,         pack,         prepare_operand, multiply,       rms_norm,
-          rope,         store_kv,     attend,          merge_partials, maximum,
-          exponentiate, sum_at_least, only_read,       only_multiply};
+  return {name,    pack,         prepare_operand, multiply,  rms_norm,
+          rope,    add_scaled,   store_kv,        attend,    merge_partials,
+          maximum, exponentiate, sum_at_least,    only_read, only_multiply};
 }
 
 }  // namespace

@@ -41,11 +41,11 @@ const Kernels& fastest() { return **supported_kernels(); }
 // Keeps alive the Python objects whose memory the decoder borrows.
 class BoundDecoder {
  public:
-  BoundDecoder(nb::handle description, nb::object weights, Array<uint8_t, 1> cache, bool half_cache,
+  BoundDecoder(nb::object weights, Array<uint8_t, 1> cache, bool half_cache,
                const std::string& instruction_set, int threads)
       : weights_(weights),
         cache_(cache),
-        decoder_(read_shape(description), read_weights(weights),
+        decoder_(read_model(weights),
                  {reinterpret_cast<std::byte*>(cache.data()), cache.size(), half_cache},
                  kernels_named(instruction_set), threads) {
     require(reinterpret_cast<uintptr_t>(cache.data()) % alignof(float) == 0,
@@ -115,7 +115,7 @@ void multiply(nb::handle packed, Array<const float, 2> rows, Array<float, 2> out
   for (size_t row = 0; row < rows.shape(0); ++row) {
     kernels.prepare_operand(matrix.format, &rows(row, 0), matrix.inputs, operands[row]);
   }
-  kernels.multiply({matrix, 0, matrix.panels, operands[0], int(rows.shape(0)), Epilogue::kStore,
+  kernels.multiply({matrix, 0, matrix.panels, operands[0], int(rows.shape(0)), Epilogue::kStore, 1,
                     outputs.data(), outputs.shape(1)});
 }
 
@@ -148,15 +148,18 @@ NB_MODULE(_native, module) {
       .def_ro("labels", &Reading::labels);
 
   nb::class_<BoundDecoder>(module, "Decoder")
-      .def(nb::init<nb::handle, nb::object, Array<uint8_t, 1>, bool, const std::string&, int>(),
-           "description"_a, "weights"_a, "cache"_a.noconvert(), "half_cache"_a, "instruction_set"_a,
-           "threads"_a)
+      .def(nb::init<nb::object, Array<uint8_t, 1>, bool, const std::string&, int>(), "weights"_a,
+           "cache"_a.noconvert(), "half_cache"_a, "instruction_set"_a, "threads"_a)
       .def("run", &BoundDecoder::run)
       .def("seconds", &BoundDecoder::seconds);
 
   module.def("instruction_sets", instruction_sets);
   module.def("panel_bytes", panel_bytes);
-  module.def("cache_block_bytes", cache_block_bytes);
+  module.def("cache_block_bytes", [](nb::iterable attentions, bool half) {
+    std::vector<HeadShape> shapes;
+    for (nb::handle attention : attentions) shapes.push_back(read_head_shape(attention));
+    return cache_block_bytes(shapes, half);
+  });
   module.def("pack", pack, "rows"_a, "format"_a, "panels"_a.noconvert());
   module.def("multiply", multiply, "matrix"_a, "rows"_a, "outputs"_a.noconvert(),
              "instruction_set"_a);

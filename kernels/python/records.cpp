@@ -52,6 +52,54 @@ Embedding read_embedding_table(nb::handle from) {
           reinterpret_cast<const std::byte*>(stored.data()), stored.size()};
 }
 
+// A packed block has its weights, and keeps the rest in its `description`.
+
+Norm read_norm(nb::handle from) { return {read_vector(from, "weight"), field<float>(from, "eps")}; }
+
+std::optional<Norm> read_optional_norm(nb::handle from) {
+  if (from.is_none()) return std::nullopt;
+  return read_norm(from);
+}
+
+Rope read_rope(nb::handle from) {
+  if (from.is_none()) return {};
+  return {field<std::vector<float>>(from, "frequencies")};
+}
+
+SelfAttention read_attention(nb::handle from) {
+  const nb::object description = from.attr("description");
+  return {read_head_shape(description),
+          field<float>(description, "scale"),
+          read_rope(description.attr("rope")),
+          read_matrix(from.attr("query_key_value")),
+          read_vector(from, "bias"),
+          read_optional_norm(from.attr("query_norm")),
+          read_optional_norm(from.attr("key_norm")),
+          read_matrix(from.attr("output"))};
+}
+
+Mlp read_mlp(nb::handle from) {
+  return {field<int>(from.attr("description"), "intermediate_size"),
+          read_matrix(from.attr("gate_up")), read_matrix(from.attr("down"))};
+}
+
+std::variant<Mlp, Experts> read_feed_forward(nb::handle from) {
+  if (!nb::hasattr(from, "experts")) return read_mlp(from);
+  const nb::object description = from.attr("description");
+  Experts block{read_matrix(from.attr("router")),
+                {},
+                field<int>(description, "experts_per_token"),
+                field<bool>(description, "renormalize")};
+  for (nb::handle expert : from.attr("experts")) block.experts.push_back(read_mlp(expert));
+  return block;
+}
+
+Layer read_layer(nb::handle from) {
+  return {read_norm(from.attr("mixer_norm")), read_attention(from.attr("mixer")),
+          read_norm(from.attr("feed_forward_norm")), read_feed_forward(from.attr("feed_forward")),
+          field<float>(from.attr("description"), "residual_scale")};
+}
+
 // The logits after each of a row's tokens score the next one, as far as the prompt goes.
 void read_prompt_scoring(nb::handle row, const Row& span, int first_index, Step& step) {
   const auto top = field<std::optional<int>>(row, "prompt_logprobs");
@@ -70,11 +118,8 @@ void read_prompt_scoring(nb::handle row, const Row& span, int first_index, Step&
 
 }  // namespace
 
-Shape read_shape(nb::handle from) {
-  return {field<int>(from, "hidden_size"), field<int>(from, "intermediate_size"),
-          field<int>(from, "heads"),       field<int>(from, "kv_heads"),
-          field<int>(from, "head_dim"),    field<int>(from, "vocab_size"),
-          field<float>(from, "norm_eps"),  field<std::vector<float>>(from, "rope_frequencies")};
+HeadShape read_head_shape(nb::handle from) {
+  return {field<int>(from, "heads"), field<int>(from, "kv_heads"), field<int>(from, "head_dim")};
 }
 
 Matrix read_matrix(nb::handle from) {
@@ -90,20 +135,18 @@ Matrix read_matrix(nb::handle from) {
   return {format, inputs, int(panels.shape(0)), reinterpret_cast<const std::byte*>(panels.data())};
 }
 
-Weights read_weights(nb::handle from) {
-  Weights weights{read_embedding_table(from.attr("embedding")),
-                  {},
-                  read_vector(from, "final_norm"),
-                  read_matrix(from.attr("output"))};
-  for (nb::handle layer : from.attr("layers")) {
-    weights.layers.push_back(
-        {read_vector(layer, "attention_norm"), read_matrix(layer.attr("query_key_value")),
-         read_vector(layer, "query_key_value_bias"), read_vector(layer, "query_norm"),
-         read_vector(layer, "key_norm"), read_matrix(layer.attr("attention_output")),
-         read_vector(layer, "mlp_norm"), read_matrix(layer.attr("gate_up")),
-         read_matrix(layer.attr("down"))});
-  }
-  return weights;
+Model read_model(nb::handle from) {
+  const nb::object description = from.attr("description");
+  Model model{field<int>(description, "hidden_size"),
+              field<int>(description, "vocab_size"),
+              read_embedding_table(from.attr("embedding")),
+              field<float>(description, "embedding_scale"),
+              {},
+              read_norm(from.attr("final_norm")),
+              read_matrix(from.attr("output")),
+              field<float>(description, "logits_scale")};
+  for (nb::handle layer : from.attr("layers")) model.layers.push_back(read_layer(layer));
+  return model;
 }
 
 Readout read_draw(nb::handle row) {

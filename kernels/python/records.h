@@ -7,9 +7,9 @@
 
 namespace paceline {
 
-Shape read_shape(nanobind::handle description);
+HeadShape read_head_shape(nanobind::handle attention);
 Matrix read_matrix(nanobind::handle matrix);
-Weights read_weights(nanobind::handle weights);
+Model read_model(nanobind::handle packed);
 
 // Each row's readouts come in order: its scored prompt tokens, and then its draw.
 Step read_step(nanobind::handle step);

@@ -1,6 +1,7 @@
 """The types of what this package uses of kernels/python/module.cpp."""
 
 import enum
+from collections.abc import Iterable
 
 import numpy as np
 from numpy.typing import NDArray
@@ -25,7 +26,6 @@ class Reading:
 class Decoder:
     def __init__(
         self,
-        description: object,
         weights: object,
         cache: NDArray[np.uint8],
         half_cache: bool,
@@ -37,7 +37,7 @@ class Decoder:
 
 def instruction_sets() -> list[str]: ...
 def panel_bytes(format: Format, inputs: int, /) -> int: ...
-def cache_block_bytes(layers: int, kv_heads: int, head_dim: int, half: bool, /) -> int: ...
+def cache_block_bytes(attentions: Iterable[object], half: bool, /) -> int: ...
 def pack(rows: NDArray[np.float32], format: Format, panels: NDArray[np.uint8]) -> bool: ...
 
 # For runners/cpu/mapped_file.py.

@@ -4,7 +4,7 @@ import pytest
 
 from benchmarks.gpu import __main__ as gpu
 from benchmarks.gpu.engines import save_random_model
-from paceline.models import ModelDescription
+from tests.models.shapes import llama_shape
 
 TINY = {
     "num_hidden_layers": 1,
@@ -37,7 +37,15 @@ def test_an_engine_answers_every_request_in_full(folder, engine):
 
 
 def test_the_report_names_the_targets_that_were_missed(capsys):
-    model = ModelDescription(32, 4096, 14_336, 32, 8, 128, 128_256, 8192, 1e-5, ())
+    model = llama_shape(
+        32,
+        8,
+        128,
+        num_hidden_layers=32,
+        hidden_size=4096,
+        intermediate_size=14_336,
+        vocab_size=128_256,
+    )
 
     def missed(step_seconds, tokens_per_second):
         speeds = {

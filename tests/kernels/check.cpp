@@ -19,8 +19,8 @@ using namespace paceline;
 namespace {
 
 // No size is a multiple of a tile.
-const Shape kShape{70, 150, 6, 2, 18, 101, 1e-5f, {1, .5, .2, .1, .05, .02, .01, .005, .002}};
-constexpr int kTokens = 150, kBlocks = 20;
+constexpr int kHidden = 70, kVocabulary = 101, kTokens = 150, kBlocks = 20;
+const std::vector<HeadShape> kHeads{{6, 2, 18}, {3, 3, 34}, {6, 2, 18}};
 
 int failures = 0;
 
@@ -33,23 +33,22 @@ void expect(bool holds, const char* name, const char* what) {
 class RandomModel {
  public:
   RandomModel(const Kernels& kernels, Format format) : kernels_(kernels), format_(format) {
-    const int hidden = kShape.hidden_size, queries = kShape.heads * kShape.head_dim;
-    const int projected = round_up(queries, kWidth) + 2 * round_up(2 * kShape.head_dim, kWidth);
-    table_ = values(kShape.vocab_size * hidden, 1);
-    weights.embedding = {Embedding::Type::kFloat32, reinterpret_cast<std::byte*>(table_.data()),
-                         sizeof(float) * kShape.vocab_size * hidden};
-    weights.final_norm = values(hidden, 1);
-    weights.output = matrix(kShape.vocab_size, hidden);
-    for (int layer = 0; layer < 2; ++layer) {
-      weights.layers.push_back(
-          {values(hidden, 1), matrix(projected, hidden), values(projected, 0.1f),
-           values(kShape.head_dim, 1), values(kShape.head_dim, 1), matrix(hidden, queries),
-           values(hidden, 1), matrix(2 * round_up(kShape.intermediate_size, kWidth), hidden),
-           matrix(hidden, kShape.intermediate_size)});
-    }
+    table_ = values(kVocabulary * kHidden, 1);
+    const Embedding embedding{Embedding::Type::kFloat32,
+                              reinterpret_cast<std::byte*>(table_.data()),
+                              sizeof(float) * kVocabulary * kHidden};
+    const Rope whole{{1, .5, .2, .1, .05, .02, .01, .005, .002}}, partial{{.7, .3, .1}};
+    // No two layers are alike, so whatever one leaves behind for the next shows.
+    const std::vector<Layer> layers{
+        {norm(kHidden), attention(kHeads[0], whole), norm(kHidden), experts(19, 3, false), 1},
+        {norm(kHidden), attention(kHeads[1], {}), norm(kHidden), mlp(150), 0.5f},
+        {norm(kHidden), attention(kHeads[2], partial), norm(kHidden), experts(5, 2, true), 0.7f}};
+    model = {
+        kHidden, kVocabulary, embedding, 1.5f, layers, norm(kHidden), matrix(kVocabulary, kHidden),
+        0.8f};
   }
 
-  Weights weights;
+  Model model;
   std::deque<std::vector<std::byte>> packed;
 
  private:
@@ -57,6 +56,32 @@ class RandomModel {
     std::vector<float> result(round_up(count, kWidth));
     std::generate_n(result.begin(), count, [&] { return size * (random_() % 2001 / 1e3f - 1); });
     return result;
+  }
+
+  Norm norm(int size) { return {values(size, 1), 1e-5f}; }
+
+  SelfAttention attention(HeadShape shape, const Rope& rope) {
+    const int queries = shape.heads * shape.head_dim;
+    const int projected =
+        round_up(queries, kWidth) + 2 * round_up(shape.kv_heads * shape.head_dim, kWidth);
+    return {shape,
+            0.2f,
+            rope,
+            matrix(projected, kHidden),
+            values(projected, 0.1f),
+            norm(shape.head_dim),
+            norm(shape.head_dim),
+            matrix(kHidden, queries)};
+  }
+
+  Mlp mlp(int size) {
+    return {size, matrix(2 * round_up(size, kWidth), kHidden), matrix(kHidden, size)};
+  }
+
+  Experts experts(int count, int per_token, bool renormalize) {
+    Experts block{matrix(count, kHidden), {}, per_token, renormalize};
+    for (int expert = 0; expert < count; ++expert) block.experts.push_back(mlp(21));
+    return block;
   }
 
   Matrix matrix(int outputs, int inputs) {
@@ -81,12 +106,12 @@ class RandomModel {
 
 // Every logprob after every token. A second sequence keeps the first one company.
 std::vector<float> logprobs(const Kernels& kernels, Format format, int threads, int chunk) {
-  const RandomModel model(kernels, format);
+  const RandomModel random(kernels, format);
   const bool half = format == Format::kInt8;
-  const size_t bytes = kBlocks * cache_block_bytes(2, kShape.kv_heads, kShape.head_dim, half);
+  const size_t bytes = kBlocks * cache_block_bytes(kHeads, half);
   std::vector<std::byte> cache(bytes, std::byte{0xff});  // NaN, should a stale slot be used
-  Decoder decoder(kShape, model.weights, {cache.data(), bytes, half}, kernels, threads);
-  std::vector<int> labels(kShape.vocab_size);
+  Decoder decoder(random.model, {cache.data(), bytes, half}, kernels, threads);
+  std::vector<int> labels(kVocabulary);
   std::iota(labels.begin(), labels.end(), 0);
   std::vector<float> result;
   for (int start = 0, turn = 0; start < kTokens; start += chunk, ++turn) {
@@ -95,13 +120,13 @@ std::vector<float> logprobs(const Kernels& kernels, Format format, int threads, 
     step.rows = {{start, count, {19, 3, 5, 7, 9, 11, 13, 15, 17, 1}},
                  {turn, 1, {0, 2, 4, 6, 8, 10, 12, 14, 16, 18}}};
     for (int i = 0; i < count; ++i) {
-      step.tokens.push_back((start + i) * 37 % kShape.vocab_size);
+      step.tokens.push_back((start + i) * 37 % kVocabulary);
       Draw draw;
       draw.temperature = 1, draw.top_p = 0.5f, draw.top_k = 20, draw.repetition_penalty = 1.1f;
       draw.answer = step.tokens;
       step.readouts.push_back({i, start + i + 1, draw, std::nullopt, 3, labels});
     }
-    step.tokens.push_back(turn % kShape.vocab_size);
+    step.tokens.push_back(turn % kVocabulary);
     for (const Reading& reading : decoder.run(step)) {
       result.insert(result.end(), reading.labels.begin(), reading.labels.end());
     }

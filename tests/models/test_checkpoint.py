@@ -11,29 +11,31 @@ from paceline.errors import PacelineError
 from paceline.models import load_model
 
 
-def assert_same_weights(checkpoint, folder):
+def assert_same_weights(model):
     import torch
     from transformers import LlamaForCausalLM
 
-    reference = LlamaForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    reference = LlamaForCausalLM.from_pretrained(model.folder, dtype=torch.float32)
+    description = model.description
     pairs = [
-        (checkpoint.embedding, reference.model.embed_tokens),
-        (checkpoint.final_norm, reference.model.norm),
-        (checkpoint.output, reference.lm_head),
+        (description.embedding, reference.model.embed_tokens),
+        (description.final_norm.weight, reference.model.norm),
+        (description.output, reference.lm_head),
     ]
-    for ours, theirs in zip(checkpoint.layers, reference.model.layers, strict=True):
+    for ours, theirs in zip(description.layers, reference.model.layers, strict=True):
         pairs += [
-            (ours.attention_norm, theirs.input_layernorm),
-            (ours.query, theirs.self_attn.q_proj),
-            (ours.key, theirs.self_attn.k_proj),
-            (ours.value, theirs.self_attn.v_proj),
-            (ours.attention_output, theirs.self_attn.o_proj),
-            (ours.mlp_norm, theirs.post_attention_layernorm),
-            (ours.gate, theirs.mlp.gate_proj),
-            (ours.up, theirs.mlp.up_proj),
-            (ours.down, theirs.mlp.down_proj),
+            (ours.mixer_norm.weight, theirs.input_layernorm),
+            (ours.mixer.query, theirs.self_attn.q_proj),
+            (ours.mixer.key, theirs.self_attn.k_proj),
+            (ours.mixer.value, theirs.self_attn.v_proj),
+            (ours.mixer.output, theirs.self_attn.o_proj),
+            (ours.feed_forward_norm.weight, theirs.post_attention_layernorm),
+            (ours.feed_forward.gate, theirs.mlp.gate_proj),
+            (ours.feed_forward.up, theirs.mlp.up_proj),
+            (ours.feed_forward.down, theirs.mlp.down_proj),
         ]
-    for tensor, module in pairs:
+    for weight, module in pairs:
+        tensor = model.checkpoint[weight]
         np.testing.assert_array_equal(tensor.read(), module.weight.detach().numpy(), strict=True)
     return reference
 
@@ -52,9 +54,11 @@ def test_weights_equal_those_that_transformers_loads(tiny_model, options):
     folder = tiny_model(**options)
     assert (len(list(folder.glob("*.safetensors"))) > 1) == ("sharded" in options)
     model = load_model(folder)
-    reference = assert_same_weights(model.checkpoint, folder)
+    reference = assert_same_weights(model)
     assert model.description.parameters == reference.num_parameters()
-    tied = model.checkpoint.output is model.checkpoint.embedding
+    tied = (
+        model.checkpoint[model.description.output] is model.checkpoint[model.description.embedding]
+    )
     assert tied == ("tie_word_embeddings" in options)
 
 
@@ -63,7 +67,7 @@ def test_rows_of_a_large_real_tensor(smol):
 
     with safe_open(smol.folder / "model.safetensors", "pt") as file:
         expected = file.get_slice("model.embed_tokens.weight")[48_000:].float().numpy()
-    embedding = smol.checkpoint.embedding
+    embedding = smol.checkpoint[smol.description.embedding]
     np.testing.assert_array_equal(embedding.read(slice(48_000, 99_999)), expected)
 
 
@@ -93,7 +97,8 @@ def test_any_damage_to_the_header_loads_or_is_explained(folder):
         weights.write_bytes(data[:at] + bytes([chance.choice(b'0-9e.,"[{\xff')]) + data[at + 1 :])
         refused += 1
         with suppress(PacelineError):
-            load_model(folder).checkpoint.output.read()
+            model = load_model(folder)
+            model.checkpoint[model.description.output].read()
             refused -= 1
     assert refused > 40
 

@@ -1,9 +1,7 @@
-from dataclasses import replace
-
 import numpy as np
 import pytest
 
-from paceline.models import ModelDescription, load_model
+from paceline.models import load_model
 
 LLAMA_3 = {
     "rope_type": "llama3",
@@ -15,19 +13,13 @@ LLAMA_3 = {
 
 
 def test_smollm2(smol):
-    assert replace(smol.description, rope_frequencies=()) == ModelDescription(
-        layers=30,
-        hidden_size=576,
-        intermediate_size=1536,
-        heads=9,
-        kv_heads=3,
-        head_dim=64,
-        vocab_size=49152,
-        context_tokens=8192,
-        norm_eps=1e-5,
-        rope_frequencies=(),
-        tied_output=True,
-    )
+    model = smol.description
+    assert (model.hidden_size, model.vocab_size, model.context_tokens) == (576, 49152, 8192)
+    assert (len(model.layers), model.tied_output) == (30, True)
+    for layer in model.layers:
+        attention = layer.mixer
+        assert (attention.heads, attention.kv_heads, attention.head_dim) == (9, 3, 64)
+        assert (layer.feed_forward.intermediate_size, layer.mixer_norm.eps) == (1536, 1e-5)
     assert smol.description.parameters == 134_515_008
     assert smol.end_tokens == {2}
     assert smol.sampling_defaults == {}
@@ -49,14 +41,14 @@ def test_rope_frequencies_equal_those_of_transformers(folder, edit, rope):
 
     edit(folder / "config.json", max_position_embeddings=131_072, **rope)
     expected = LlamaRotaryEmbedding(LlamaConfig.from_pretrained(folder)).inv_freq.numpy()
-    ours = np.float32(load_model(folder).description.rope_frequencies)
+    ours = np.float32(load_model(folder).description.mixers[0].rope.frequencies)
     np.testing.assert_array_max_ulp(ours, expected, maxulp=1)
 
 
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"model_type": "gpt2"}, 'is "gpt2", and only "llama", "mistral", "qwen2" or "qwen3" is'),
+        ({"model_type": "gpt2"}, 'model_type is "gpt2", and only "granite", "granitemoe", '),
         ({"model_type": ["llama"]}, 'model_type is ["llama"]'),
         ({"model_type": "qwen2"}, 'architectures is ["LlamaForCausalLM"], and only ["Qwen2For'),
         ({"rope_scaling": {"rope_type": "llama3"}}, "rope_scaling.factor is missing"),
@@ -73,6 +65,8 @@ def test_rope_frequencies_equal_those_of_transformers(folder, edit, rope):
         ({"rms_norm_eps": float("nan")}, "rms_norm_eps must be a positive number, not NaN"),
         ({"rope_theta": 1e300}, "rope_theta must be a positive number"),
         ({"num_hidden_layers": 1.5}, "num_hidden_layers must be a whole number"),
+        ({"num_hidden_layers": 10**9}, "num_hidden_layers must be at most 512"),
+        ({"per_layer_config": {"1": {"rms_norm_eps": 0.1}}}, "per_layer_config is"),
         ({"num_key_value_heads": 3}, "num_key_value_heads (3) must divide"),
         ({"head_dim": 15}, "head_dim must be even"),
         ({"tie_word_embeddings": "no"}, "tie_word_embeddings must be true or false"),

@@ -97,8 +97,9 @@ def test_a_download_takes_what_is_needed_and_nothing_else(hub):
         (hub.folder / name).write_text("unwanted")
     model = load_model(MODEL)
     assert sorted(hub.downloads()) == sorted(["tiny", *needed])
-    expected = load_model(hub.folder).checkpoint.output.read()
-    assert (model.checkpoint.output.read() == expected).all()
+    output = model.description.output
+    expected = load_model(hub.folder).checkpoint[output].read()
+    assert (model.checkpoint[output].read() == expected).all()
 
 
 def test_a_terminal_shows_progress_and_the_next_launch_needs_no_hub(hub):
@@ -134,7 +135,7 @@ def test_the_advice_for_cut_off_weights_mends_them(hub, refusal):
     shard = min(load_model(MODEL).folder.glob("*.safetensors"))
     os.truncate(shard, shard.stat().st_size - 1)
     os.remove(refusal(MODEL).partition("; delete ")[2].removesuffix(" and download it again"))
-    assert load_model(MODEL).description.layers == 2
+    assert load_model(MODEL).description.hidden_size == 64
 
 
 def test_an_unknown_id(hub, refusal):

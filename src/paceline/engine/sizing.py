@@ -26,7 +26,7 @@ _GPU_CACHE_SHARE = 0.9  # of the rest, since steps of other sizes leave gaps in 
 
 def open_fitted(model: Model, settings: Settings) -> tuple[EngineConfig, Runner]:
     """Load the model onto its device, and fill in every choice that was left open."""
-    if choose_device(settings) == "cpu":
+    if choose_device(settings, model.description) == "cpu":
         fitted = fit(settings, model.description)
         return fitted, open_cpu_runner(model, fitted)
     # What a GPU has left for the cache is known only once it has loaded and run the model.

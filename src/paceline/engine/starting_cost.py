@@ -5,10 +5,13 @@ An estimate runs made-up steps, which write to the cache, so it must come before
 
 import hashlib
 import platform
+import random
 import time
+from collections import Counter
 
 from paceline.config import EngineConfig
-from paceline.models import Model
+from paceline.models import Model, ModelDescription
+from paceline.models.description import Experts, Layer
 from paceline.records import BLOCK_TOKENS, Draw, Row, Step
 from paceline.runners import Runner, cache_bytes_per_token
 from paceline.scheduling import StepCost
@@ -20,6 +23,8 @@ _PROBE_SECONDS = 0.1
 # Attention multiplies floats in short runs, which is slower than the weights' long integer ones.
 _ATTENTION_SLOWDOWN = {"int8": 2.5, "none": 1.3}
 
+_chance = random.Random(0)
+
 
 def starting_cost(model: Model, config: EngineConfig, runner: Runner) -> StepCost:
     """This machine's saved profile for the model, or else an estimate from two kinds of step."""
@@ -30,7 +35,36 @@ def starting_cost(model: Model, config: EngineConfig, runner: Runner) -> StepCos
 def profile_key(model: Model, config: EngineConfig, runner: Runner) -> str:
     """Speed depends on a model's shape, not on its name or its weights."""
     how = (config.quantization, config.threads, runner.device, runner.instruction_set)
-    return hashlib.sha256(repr((model.description, platform.node(), how)).encode()).hexdigest()[:16]
+    text = f"({_shape_text(model.description)}, {platform.node()!r}, {how!r})"
+    return hashlib.sha256(text.encode()).hexdigest()[:16]
+
+
+def _shape_text(model: ModelDescription) -> str:
+    """A part for each kind of layer. Saved profiles are named by it, so it must never change."""
+    kinds = Counter(_layer_text(model, layer) for layer in model.layers)
+    return " + ".join(f"ModelDescription(layers={n}, {text})" for text, n in kinds.items())
+
+
+def _layer_text(model: ModelDescription, layer: Layer) -> str:
+    attention, block = layer.mixer, layer.feed_forward
+    mlp = block.experts[0] if isinstance(block, Experts) else block
+    terms = {
+        "hidden_size": model.hidden_size,
+        "intermediate_size": mlp.intermediate_size,
+        "heads": attention.heads,
+        "kv_heads": attention.kv_heads,
+        "head_dim": attention.head_dim,
+        "vocab_size": model.vocab_size,
+        "context_tokens": model.context_tokens,
+        "norm_eps": layer.mixer_norm.eps,
+        "rope_frequencies": attention.rope and attention.rope.frequencies,
+        "tied_output": model.tied_output,
+        "query_key_value_bias": bool(attention.biases),
+        "query_key_norm": bool(attention.head_norms),
+    }
+    if isinstance(block, Experts):
+        terms |= {"experts": len(block.experts), "experts_per_token": block.experts_per_token}
+    return ", ".join(f"{name}={value!r}" for name, value in terms.items())
 
 
 def _estimate(model: Model, config: EngineConfig, runner: Runner) -> StepCost:
@@ -39,33 +73,42 @@ def _estimate(model: Model, config: EngineConfig, runner: Runner) -> StepCost:
     shape, tokens = model.description, _PROBE_TOKENS[runner.device]
     if runner.device == "cuda":  # it has memory only for steps within the budget
         tokens = min(tokens, config.max_num_batched_tokens)
-    time_step(runner, Step([dummy_row(0, 1, [0], sample=True)]))  # brings the weights into memory
-    read_seconds = _fastest(runner, Step([dummy_row(0, 1, [0], sample=True)]))
+    one_token = Step([dummy_row(model, 0, 1, [0], sample=True)])
+    time_step(runner, one_token)  # brings the weights into memory
+    read_seconds = _fastest(runner, one_token)
     blocks = [0] * -(-tokens // BLOCK_TOKENS)
-    chunk_seconds = _fastest(runner, Step([dummy_row(0, tokens, blocks, sample=False)]))
+    chunk_seconds = _fastest(runner, Step([dummy_row(model, 0, tokens, blocks, sample=False)]))
     output_weights = shape.vocab_size * shape.hidden_size
-    layer_weights = shape.parameters - output_weights * (1 if shape.tied_output else 2)
+    layer_weights = shape.active_layer_parameters
     step = read_seconds * output_weights / (layer_weights + output_weights)
-    seconds_per_weight = chunk_seconds / tokens / layer_weights
+    weight_read = read_seconds - step
+    if shape.expert_blocks:
+        # A further token reads further experts, so none hides behind the first one's reading.
+        # The cost is then the straight line through the two steps.
+        token_seconds = max(chunk_seconds - weight_read, chunk_seconds / 2) / (tokens - 1)
+        step, weight_read = max(step, read_seconds - token_seconds), 0.0
+    else:
+        token_seconds = chunk_seconds / tokens
+    seconds_per_weight = token_seconds / layer_weights
     read_bytes = (layer_weights + output_weights) * (1 if config.quantization == "int8" else 2)
     token_bytes = cache_bytes_per_token(shape, config.quantization, runner.device)
     slowdown = _ATTENTION_SLOWDOWN[config.quantization]
-    pair_weights = 2 * shape.layers * shape.heads * shape.head_dim * slowdown
+    pair_weights = sum(2 * mixer.heads * mixer.head_dim for mixer in shape.mixers) * slowdown
     return StepCost(
         step=step,
-        weight_read=read_seconds - step,
-        prompt_token=seconds_per_weight * layer_weights,
+        weight_read=weight_read,
+        prompt_token=token_seconds,
         decode_token=seconds_per_weight * (layer_weights + output_weights),
         context_token=read_seconds * token_bytes / read_bytes,
         attention_pair=seconds_per_weight * pair_weights,
     )
 
 
-def dummy_row(start: int, count: int, blocks: list[int], sample: bool) -> Row:
+def dummy_row(model: Model, start: int, count: int, blocks: list[int], sample: bool) -> Row:
+    """Its tokens are random, since equal ones would all go to the same few experts."""
+    tokens = [0] * start + _chance.choices(range(model.description.vocab_size), k=count)
     prompt_tokens = start if count == 1 else start + count
-    return Row(
-        0, [0] * (start + count), prompt_tokens, start, count, blocks, Draw() if sample else None
-    )
+    return Row(0, tokens, prompt_tokens, start, count, blocks, Draw() if sample else None)
 
 
 def _fastest(runner: Runner, step: Step) -> float:

@@ -1,6 +1,6 @@
 """A Hugging Face id or a folder, turned into plain parts: shapes, weights and a tokenizer."""
 
-from paceline.models.checkpoint import Checkpoint, Layer
+from paceline.models.checkpoint import Checkpoint
 from paceline.models.description import ModelDescription
 from paceline.models.model import Model, load_model
 from paceline.models.template import RenderBudget
@@ -10,7 +10,6 @@ from paceline.models.tokenizer import Detokenizer, Tokenizer
 __all__ = [
     "Checkpoint",
     "Detokenizer",
-    "Layer",
     "Model",
     "ModelDescription",
     "RenderBudget",

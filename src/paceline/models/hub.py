@@ -8,7 +8,7 @@ from huggingface_hub import constants  # takes milliseconds, unlike the rest of 
 
 from paceline.errors import PacelineError
 from paceline.models import files
-from paceline.models.description import read_description
+from paceline.models.families import read_description
 
 _HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
 _REQUIRED = (files.CONFIG, files.TOKENIZER, files.TOKENIZER_CONFIG)

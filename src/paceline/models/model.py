@@ -7,7 +7,8 @@ from pathlib import Path
 
 from paceline.models import files
 from paceline.models.checkpoint import Checkpoint, open_checkpoint
-from paceline.models.description import ModelDescription, read_description
+from paceline.models.description import ModelDescription
+from paceline.models.families import read_description
 from paceline.models.generation import read_end_tokens, read_sampling_defaults
 from paceline.models.hub import find_folder
 from paceline.models.identity import Identity

@@ -87,6 +87,12 @@ class Tensor:
     def size_bytes(self) -> int:
         return math.prod(self.shape) * STORED_AS[self.dtype].itemsize
 
+    def part(self, rows: range) -> "Tensor":
+        """A matrix of adjacent rows, counted through every dimension but the last."""
+        columns = self.shape[-1]
+        skipped_bytes = rows.start * columns * STORED_AS[self.dtype].itemsize
+        return Tensor(self.file, self.offset + skipped_bytes, self.dtype, (len(rows), columns))
+
     def read(self, rows: slice = _ALL_ROWS) -> NDArray[np.float32]:
         """Adjacent rows, in a new array."""
         start, stop, _ = rows.indices(self.shape[0])

@@ -33,7 +33,7 @@ def cache_bytes_per_token(
 ) -> int:
     if device == "cuda":
         bfloat16_bytes = 2
-        return model.layers * 2 * model.kv_heads * model.head_dim * bfloat16_bytes
+        return sum(2 * mixer.kv_heads * mixer.head_dim for mixer in model.mixers) * bfloat16_bytes
     return cpu_runner.cache_bytes_per_token(model, quantization)
 
 

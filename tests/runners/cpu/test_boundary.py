@@ -8,6 +8,8 @@ from paceline.errors import PacelineError
 from paceline.models import load_model
 from paceline.records import Draw, Row, Step
 from paceline.runners.cpu.runner import CpuRunner
+from tests.models.shapes import with_blocks, with_description
+from tests.models.test_families import FAMILIES, SIZES
 
 GOOD = Row(0, list(range(20)), 20, 0, 20, [0, 1], Draw(logprobs=1))
 
@@ -49,12 +51,19 @@ def test_a_copy_must_stay_in_the_cache(model):
 
 
 def test_weights_must_fit_the_description(model):
-    wider = replace(model, description=replace(model.description, intermediate_size=256))
+    wider = with_blocks(model, "mixer", heads=8)
     with pytest.raises(ValueError, match="does not have the shape"):
         CpuRunner(wider, "int8", 64, threads=1)
-    shorter = replace(model, description=replace(model.description, vocab_size=319))
+    shorter = with_description(model, vocab_size=319)
     with pytest.raises(ValueError, match="the embedding does not have the shape"):
         CpuRunner(shorter, "int8", 64, threads=1)
+
+
+@pytest.mark.parametrize("count", [0, 8])
+def test_a_token_must_take_experts_that_exist(tiny_model, count):
+    model = load_model(tiny_model(**SIZES, **FAMILIES["granitemoe"]))
+    with pytest.raises(ValueError, match="from one to all of the experts"):
+        CpuRunner(with_blocks(model, "feed_forward", experts_per_token=count), "int8", 64, 1)
 
 
 def test_an_impossible_cache_or_instruction_set_is_named(model, monkeypatch):

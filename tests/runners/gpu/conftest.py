@@ -34,7 +34,7 @@ def launch_on(monkeypatch):
         from paceline.engine import sizing
         from paceline.runners.gpu import runner
 
-        monkeypatch.setattr(sizing, "choose_device", lambda settings: "cuda")
+        monkeypatch.setattr(sizing, "choose_device", lambda *_: "cuda")
         monkeypatch.setattr(
             sizing, "open_gpu_runner", lambda *given: runner.GpuRunner(*given, device, dtype)
         )

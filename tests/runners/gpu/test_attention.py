@@ -6,14 +6,13 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from paceline.errors import PacelineError
-from paceline.models import ModelDescription
 from paceline.runners.gpu.attention import Attention, offsets
+from tests.models.shapes import llama_shape
 from tests.runners.gpu.stand_in import StandIn
 
 
 def shape(heads, kv_heads, head_dim):
-    return ModelDescription(1, 8, 8, heads, kv_heads, head_dim, 8, 8192, 1e-5, ())
+    return llama_shape(heads, kv_heads, head_dim).mixers[0]
 
 
 @pytest.mark.gpu
@@ -59,7 +58,7 @@ def test_paged_attention(gpu, model, dtype, rows):
     )
     queries, cache, tables = (tensor.to(gpu.place) for tensor in (queries, cache, tables))
     attended = torch.empty_like(queries)
-    attention.attend(queries, cache, tables, tasks, merges, counts.max() > 1, attended)
+    attention.attend(queries, model.scale, cache, tables, tasks, merges, counts.max() > 1, attended)
     error = 1e-5 if dtype == torch.float32 else 1.5e-2
     torch.testing.assert_close(attended.cpu().double(), torch.stack(expected), atol=error, rtol=0)
 
@@ -91,8 +90,3 @@ def test_tasks_cover_each_context_once_and_fit_what_graphs_and_sums_have_room_fo
     assert [*seen] == [start + i + 1 for start, count in rows for i in range(count)]
     assert sorted(sums) == [at + i for at, parts in merges if parts > 1 for i in range(parts)]
     assert len({*sums}) == len(sums) <= len(attention._sums)
-
-
-def test_a_head_that_is_too_wide_is_refused():
-    with pytest.raises(PacelineError, match="give --device cpu"):
-        Attention(shape(1, 1, 512), StandIn())

@@ -4,6 +4,7 @@ import logging
 import shutil
 import subprocess
 import sys
+from dataclasses import replace
 
 import pytest
 import torch
@@ -20,6 +21,8 @@ from paceline.runners import choose_device, open_gpu_runner
 from paceline.runners.gpu import choice, readouts
 from paceline.runners.gpu.decoder import Decoder
 from paceline.settings import Settings
+from tests.models.shapes import llama_shape
+from tests.models.test_families import FAMILIES, SIZES
 
 MIB = 2**20
 TOKEN_BYTES = 2 * 2 * 2 * 16 * 2
@@ -68,6 +71,36 @@ def test_a_gpu_that_cannot_be_used_gets_one_line(machine, caplog, fault, advice)
     with caplog.at_level(logging.INFO, "paceline"):
         assert choose_device(Settings()) == "cpu"
     assert (advice in caplog.text) == ("visible" not in advice)
+
+
+PLAIN = llama_shape(2, 1, 16)
+
+
+@pytest.mark.parametrize(
+    ("model", "block"),
+    [
+        (llama_shape(2, 1, 16, model_type="granitemoe"), "experts"),
+        (llama_shape(1, 1, 512), "heads of more than 256 values"),
+        (llama_shape(65, 1, 16), "groups of more than 64 heads"),
+        (replace(PLAIN, layers=PLAIN.layers + llama_shape(2, 1, 32).layers), "layers with differ"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_block_that_the_gpu_lacks_is_named(machine, model, block):
+    assert choose_device(Settings(), PLAIN) == "cuda"
+    assert choose_device(Settings(), model) == "cpu"
+    with pytest.raises(PacelineError, match=f"this model has {block}.*give --device cpu"):
+        choose_device(Settings(device="cuda"), model)
+
+
+def test_auto_runs_experts_on_the_cpu_and_says_so(machine, tiny_model, caplog):
+    model = load_model(tiny_model(**SIZES, **FAMILIES["granitemoe"]))
+    with caplog.at_level(logging.INFO, "paceline"):
+        config, runner = open_fitted(model, Settings())
+    assert (config.device, config.quantization, runner.device) == ("cpu", "int8", "cpu")
+    assert "Running on the CPU: this model has experts, which the GPU runner lacks" in caplog.text
+    with pytest.raises(PacelineError, match="this model has experts"):
+        open_gpu_runner(model, Settings(**FEW).resolved())
 
 
 def test_weights_that_change_on_their_way_to_the_gpu_are_refused(

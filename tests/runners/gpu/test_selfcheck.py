@@ -9,13 +9,9 @@ import torch
 from paceline import LLM
 from paceline.engine import sizing
 from paceline.errors import PacelineError
-from paceline.models import ModelDescription
 from paceline.runners.gpu import attention, fused, readouts, runner, sampling
 from paceline.runners.gpu.selfcheck import check_kernels
-
-
-def shape(heads=2, kv_heads=1, head_dim=16, vocab_size=320, **more):
-    return ModelDescription(1, 48, 80, heads, kv_heads, head_dim, vocab_size, 512, 1e-5, (), **more)
+from tests.models.shapes import llama_shape
 
 
 @pytest.fixture
@@ -37,7 +33,7 @@ def miscompile(monkeypatch, tmp_path):
 
 @pytest.fixture
 def launch(tiny_model, stand_in, monkeypatch):
-    monkeypatch.setattr(sizing, "choose_device", lambda settings: "cuda")
+    monkeypatch.setattr(sizing, "choose_device", lambda *_: "cuda")
     monkeypatch.setattr(runner, "Device", lambda: stand_in)
     return lambda: LLM(tiny_model(), max_num_seqs=1, max_num_batched_tokens=1)
 
@@ -45,8 +41,12 @@ def launch(tiny_model, stand_in, monkeypatch):
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     "model",
-    [shape(9, 3, 64, vocab_size=17_001), shape(2, 1, 128, query_key_norm=True)],
-    ids=["llama", "qwen3"],
+    [
+        llama_shape(9, 3, 64, vocab_size=17_001),
+        llama_shape(2, 1, 128, model_type="qwen3"),
+        llama_shape(2, 1, 64, model_type="granite"),
+    ],
+    ids=["llama", "qwen3", "granite"],
 )
 def test_sound_kernels_pass(gpu, model):
     check_kernels(model, gpu, torch.bfloat16)
@@ -80,7 +80,7 @@ def test_a_broken_kernel_is_named(stand_in, miscompile, fault):
     kernel, *change = fault
     miscompile(*change)
     with pytest.raises(PacelineError, match=f"the kernel for {kernel} disagrees with PyTorch"):
-        check_kernels(shape(query_key_norm=True), stand_in, torch.bfloat16)
+        check_kernels(llama_shape(2, 1, 16, model_type="qwen3"), stand_in, torch.bfloat16)
 
 
 def test_a_launch_with_a_wrong_kernel_stops_with_one_line(launch, miscompile):

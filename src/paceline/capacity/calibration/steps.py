@@ -121,8 +121,10 @@ def _varied_steps(model: Model, config: EngineConfig, runner: Runner) -> Iterato
         block_bytes = BLOCK_TOKENS * cache_bytes_per_token(model.description, config.quantization)
         blocks = max(1, min(blocks, _MOST_CACHE_BYTES // block_bytes, 4096))
         # Memory that was never written is all one page of zeros, and would read far too quickly.
-        runner.run(Step([dummy_row(0, BLOCK_TOKENS, [0], sample=True)]))
-        runner.run(Step([dummy_row(0, 1, [0], sample=False)], [(0, at) for at in range(1, blocks)]))
+        runner.run(Step([dummy_row(model, 0, BLOCK_TOKENS, [0], sample=True)]))
+        runner.run(
+            Step([dummy_row(model, 0, 1, [0], sample=False)], [(0, at) for at in range(1, blocks)])
+        )
 
     def between(least: int, most: int) -> int:
         return int(math.exp(chance.uniform(math.log(min(least, most)), math.log(most + 1))))
@@ -130,7 +132,7 @@ def _varied_steps(model: Model, config: EngineConfig, runner: Runner) -> Iterato
     def row(start: int, count: int, sample: bool) -> Row:
         first = chance.randrange(blocks)
         table = [(first + i) % blocks for i in range((start + count - 1) // BLOCK_TOKENS + 1)]
-        return dummy_row(start, count, table, sample)
+        return dummy_row(model, start, count, table, sample)
 
     while True:
         has_streams, has_prompts = chance.choice([(True, False), (True, True), (False, True)])

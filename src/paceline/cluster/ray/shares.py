@@ -14,7 +14,7 @@ from paceline.engine.sizing import fit
 from paceline.errors import PacelineError
 from paceline.machine import granted_cpus, granted_memory_bytes
 from paceline.models import files
-from paceline.models.description import read_description
+from paceline.models.families import read_description
 from paceline.models.hub import find_folder
 from paceline.records import BLOCK_TOKENS
 from paceline.runners import cache_bytes_per_token, choose_device

@@ -11,7 +11,8 @@ from numpy.typing import NDArray
 from paceline import _native
 from paceline._native import GROUP_INPUTS, PANEL_OUTPUTS, Format
 from paceline.config import Quantization
-from paceline.models import Layer, Model, Tensor
+from paceline.models import Checkpoint, Model, ModelDescription, Tensor
+from paceline.models.description import Experts, Layer, Mlp, Norm, SelfAttention, Weight
 from paceline.runners.cpu.memory import Bytes, reserve
 from paceline.runners.cpu.weight_cache import Packed, cached
 
@@ -84,41 +85,88 @@ class Embedding:
         piece.data[:] = self._tensor.file.read(self._tensor.offset + at, piece.size)
 
 
-class PackedLayer:
-    def __init__(self, layer: Layer, quantization: Quantization) -> None:
-        self.attention_norm = _vector(layer.attention_norm)
-        self.query_key_value = Matrix(quantization, layer.query, layer.key, layer.value)
-        biases = layer.query_key_value_bias
-        self.query_key_value_bias = biases and np.concatenate([_vector(bias) for bias in biases])
-        self.query_norm = layer.query_norm and _vector(layer.query_norm)
-        self.key_norm = layer.key_norm and _vector(layer.key_norm)
-        self.attention_output = Matrix(quantization, layer.attention_output)
-        self.mlp_norm = _vector(layer.mlp_norm)
-        self.gate_up = Matrix(quantization, layer.gate, layer.up, alternate=True)
-        self.down = Matrix(quantization, layer.down)
+class _Packer:
+    """Makes the matrices and vectors of blocks, and lists the matrices as they are made."""
 
-    def matrices(self) -> list[Matrix]:
-        return [self.query_key_value, self.attention_output, self.gate_up, self.down]
+    def __init__(self, checkpoint: Checkpoint, quantization: Quantization) -> None:
+        self._checkpoint, self._quantization = checkpoint, quantization
+        self.matrices: list[Matrix] = []
+
+    def matrix(self, *parts: Weight, alternate: bool = False, exact: bool = False) -> Matrix:
+        tensors = (self._checkpoint[part] for part in parts)
+        quantization = "none" if exact else self._quantization
+        self.matrices.append(Matrix(quantization, *tensors, alternate=alternate))
+        return self.matrices[-1]
+
+    def vector(self, *parts: Weight) -> Vector:
+        return np.concatenate([_vector(self._checkpoint[part]) for part in parts])
+
+
+# One class for each block of models/description.py. kernels/python/records.cpp reads them.
+
+
+class PackedNorm:
+    def __init__(self, norm: Norm, packer: _Packer) -> None:
+        self.weight, self.eps = packer.vector(norm.weight), norm.eps
+
+
+class PackedAttention:
+    def __init__(self, block: SelfAttention, packer: _Packer) -> None:
+        self.description = block
+        self.query_key_value = packer.matrix(block.query, block.key, block.value)
+        self.bias = packer.vector(*block.biases) if block.biases else None
+        norms = block.head_norms
+        self.query_norm = norms and PackedNorm(Norm(norms.query, norms.eps), packer)
+        self.key_norm = norms and PackedNorm(Norm(norms.key, norms.eps), packer)
+        self.output = packer.matrix(block.output)
+
+
+class PackedMlp:
+    def __init__(self, block: Mlp, packer: _Packer) -> None:
+        self.description = block
+        self.gate_up = packer.matrix(block.gate, block.up, alternate=True)
+        self.down = packer.matrix(block.down)
+
+
+class PackedExperts:
+    def __init__(self, block: Experts, packer: _Packer) -> None:
+        self.description = block
+        # The router is small, and an error in it sends a token to another expert altogether.
+        self.router = packer.matrix(block.router, exact=True)
+        self.experts = [PackedMlp(expert, packer) for expert in block.experts]
+
+
+class PackedLayer:
+    def __init__(self, layer: Layer, packer: _Packer) -> None:
+        self.description = layer
+        self.mixer_norm = PackedNorm(layer.mixer_norm, packer)
+        self.mixer = PackedAttention(layer.mixer, packer)
+        self.feed_forward_norm = PackedNorm(layer.feed_forward_norm, packer)
+        block = layer.feed_forward
+        self.feed_forward = (
+            PackedMlp(block, packer) if isinstance(block, Mlp) else PackedExperts(block, packer)
+        )
 
 
 @dataclass(frozen=True, slots=True)
 class PackedWeights:
+    description: ModelDescription
     memory: Packed
     embedding: Embedding
     layers: list[PackedLayer]
-    final_norm: Vector
+    final_norm: PackedNorm
     output: Matrix
 
 
 def packed_weights(model: Model, quantization: Quantization, threads: int) -> PackedWeights:
     """The matrices lie one after another, in the order in which a step reads them."""
-    checkpoint = model.checkpoint
+    description, packer = model.description, _Packer(model.checkpoint, quantization)
     with model.identity.unchanged():
-        layers = [PackedLayer(layer, quantization) for layer in checkpoint.layers]
-        final_norm = _vector(checkpoint.final_norm)
-    output, embedding = Matrix(quantization, checkpoint.output), Embedding(checkpoint.embedding)
-    matrices = [matrix for layer in layers for matrix in layer.matrices()]
-    parts: list[Matrix | Embedding] = [*matrices, output, embedding]
+        layers = [PackedLayer(layer, packer) for layer in description.layers]
+        final_norm = PackedNorm(description.final_norm, packer)
+    output = packer.matrix(description.output)
+    embedding = Embedding(model.checkpoint[description.embedding])
+    parts: list[Matrix | Embedding] = [*packer.matrices, embedding]
     ends = np.cumsum([part.size for part in parts]).tolist()
     threads = min(threads, _MAX_THREADS)
 
@@ -135,7 +183,7 @@ def packed_weights(model: Model, quantization: Quantization, threads: int) -> Pa
     packed = cached(model.identity.cache_folder(), quantization, ends[-1], pack, threads)
     for part, place in divide(packed.bytes):
         part.place(place)
-    return PackedWeights(packed, embedding, layers, final_norm, output)
+    return PackedWeights(description, packed, embedding, layers, final_norm, output)
 
 
 def _vector(tensor: Tensor) -> Vector:

@@ -14,10 +14,7 @@ from paceline.runners.cpu.packing import packed_weights
 
 def cache_bytes_per_token(description: ModelDescription, quantization: Quantization) -> int:
     """Keys and values are float16 beside int8 weights, and float32 otherwise."""
-    block_bytes = _native.cache_block_bytes(
-        description.layers, description.kv_heads, description.head_dim, quantization == "int8"
-    )
-    return block_bytes // BLOCK_TOKENS
+    return _native.cache_block_bytes(description.mixers, quantization == "int8") // BLOCK_TOKENS
 
 
 def _instruction_set() -> str:
@@ -42,7 +39,6 @@ class CpuRunner:
         weights = packed_weights(model, quantization, threads)
         self._weights_in_use = weights.memory.in_use
         self._decoder = _native.Decoder(
-            model.description,
             weights,
             cache=reserve(blocks * BLOCK_TOKENS * token_bytes, "the KV cache (--kv-cache-tokens)"),
             half_cache=quantization == "int8",

@@ -17,10 +17,10 @@ import triton
 import triton.language as tl
 from numpy.typing import NDArray
 
-from paceline.errors import PacelineError
-from paceline.models import ModelDescription
+from paceline.models.description import SelfAttention
 from paceline.records import BLOCK_TOKENS
 from paceline.runners.gpu.device import Device
+from paceline.runners.gpu.support import PREFILL_ROWS
 
 Ints = NDArray[np.int64]
 
@@ -30,34 +30,28 @@ _BLOCK_TOKENS = tl.constexpr(BLOCK_TOKENS)
 _PARTS_AT_ONCE = tl.constexpr(16)
 
 _MIN_DOT_SIZE = 16  # tensor cores multiply nothing smaller, so narrower sizes are padded with zeros
-_PREFILL_ROWS = 64
 _SPAN_UNIT = 128  # a shorter span is not worth a merge
 _PROGRAMS_PER_PROCESSOR = 4  # so that one computes while the others wait for memory
-_MAX_HEAD_DIM = 256  # so that a task fits in 99 KiB of shared memory, as every GPU since Ampere has
 
 
 class Attention:
-    def __init__(self, model: ModelDescription, device: Device) -> None:
-        self._model = model
-        self._group = model.heads // model.kv_heads
-        if model.head_dim > _MAX_HEAD_DIM or self._group > _PREFILL_ROWS:
-            raise PacelineError(
-                f"the GPU runs heads of at most {_MAX_HEAD_DIM} values, in groups of at most "
-                f"{_PREFILL_ROWS}; give --device cpu for this model"
-            )
-        self._columns = max(_MIN_DOT_SIZE, triton.next_power_of_2(model.head_dim))
+    def __init__(self, shape: SelfAttention, device: Device) -> None:
+        """It serves every layer whose heads have the sizes of `shape`."""
+        self._shape = shape
+        self._group = shape.heads // shape.kv_heads
+        self._columns = max(_MIN_DOT_SIZE, triton.next_power_of_2(shape.head_dim))
         # How many tasks fill the device. Splitting adds at most this many to a step.
-        self.tasks_to_fill = math.ceil(_PROGRAMS_PER_PROCESSOR * device.processors / model.kv_heads)
+        self.tasks_to_fill = math.ceil(_PROGRAMS_PER_PROCESSOR * device.processors / shape.kv_heads)
         # Only a context of more than one span is split, so rounding up at most doubles its parts.
-        parts = 2 * self.tasks_to_fill * (_PREFILL_ROWS // self._group)
+        parts = 2 * self.tasks_to_fill * (PREFILL_ROWS // self._group)
         self._sums = torch.empty(
-            parts, model.heads, model.head_dim, dtype=torch.float32, device=device.place
+            parts, shape.heads, shape.head_dim, dtype=torch.float32, device=device.place
         )
-        self._scales = self._sums.new_empty(parts, model.heads, 2)  # highest score, total weight
+        self._scales = self._sums.new_empty(parts, shape.heads, 2)  # highest score, total weight
 
     def plan(self, starts: Ints, counts: Ints, table_starts: Ints) -> tuple[Ints, Ints]:
         """The rows' tasks, and for each token its first partial sum and how many it has."""
-        tile_tokens = _PREFILL_ROWS // self._group
+        tile_tokens = PREFILL_ROWS // self._group
         row, index = numbered(-(-counts // tile_tokens))
         tokens = np.minimum(counts[row] - index * tile_tokens, tile_tokens)
         position = starts[row] + index * tile_tokens
@@ -78,6 +72,7 @@ class Attention:
     def attend(
         self,
         queries: torch.Tensor,
+        scale: float,
         cache: torch.Tensor,
         tables: torch.Tensor,
         tasks: torch.Tensor,
@@ -86,16 +81,16 @@ class Attention:
         attended: torch.Tensor,
     ) -> None:
         """Fill the rows of `attended` that a task covers. A task of no tokens is padding."""
-        model, columns = self._model, self._columns
+        shape, columns = self._shape, self._columns
         decode_rows = max(_MIN_DOT_SIZE, triton.next_power_of_2(self._group))
-        rows = _PREFILL_ROWS if has_prefill else decode_rows
-        _paged_attention[(len(tasks) // TASK_FIELDS * model.kv_heads,)](
+        rows = PREFILL_ROWS if has_prefill else decode_rows
+        _paged_attention[(len(tasks) // TASK_FIELDS * shape.kv_heads,)](
             queries, cache, tables, tasks, attended, self._sums, self._scales,
-            model.head_dim**-0.5 * math.log2(math.e), model.kv_heads, self._group, model.head_dim,
+            scale * math.log2(math.e), shape.kv_heads, self._group, shape.head_dim,
             rows, columns, KEYS=64 if columns <= 128 else 32, num_warps=4, num_stages=3,
         )  # fmt: skip
-        _merge_partials[(len(queries), model.heads)](
-            self._sums, self._scales, merges, attended, model.heads, model.head_dim,
+        _merge_partials[(len(queries), shape.heads)](
+            self._sums, self._scales, merges, attended, shape.heads, shape.head_dim,
             triton.next_power_of_2(self.tasks_to_fill), columns,
         )  # fmt: skip
 

@@ -6,6 +6,8 @@ from importlib.util import find_spec
 from typing import Literal
 
 from paceline.errors import PacelineError
+from paceline.models import ModelDescription
+from paceline.runners.gpu.support import missing_block
 from paceline.settings import Settings
 
 _DRIVER_FILES = ("/dev/nvidiactl", "/dev/dxg")  # the second under WSL
@@ -14,24 +16,30 @@ _MIN_CAPABILITY = (8, 0)  # Ampere, the first to compute in bfloat16
 _log = logging.getLogger(__name__)
 
 
-def choose_device(settings: Settings) -> Literal["cpu", "cuda"]:
+def choose_device(
+    settings: Settings, model: ModelDescription | None = None
+) -> Literal["cpu", "cuda"]:
     """What `--device` comes to. Where `auto` passes over a GPU, it says why."""
     if settings.device == "cpu":
         return "cpu"
-    visible = _is_gpu_visible()
-    if not visible:
-        obstacle: str | None = "no NVIDIA GPU is visible; check nvidia-smi and CUDA_VISIBLE_DEVICES"
-    elif settings.quantization == "int8":
-        obstacle = "--quantization int8 is for the CPU; leave it out to use the GPU"
-    else:
-        obstacle = _software_obstacle()
+    obstacle = gpu_obstacle(settings, model)
     if obstacle is None:
         return "cuda"
     if settings.device == "cuda":
         raise PacelineError(f"cannot use --device cuda: {obstacle}, or give --device cpu")
-    if visible:
+    if _is_gpu_visible():
         _log.info("Running on the CPU: %s.", obstacle)
     return "cpu"
+
+
+def gpu_obstacle(settings: Settings, model: ModelDescription | None) -> str | None:
+    if not _is_gpu_visible():
+        return "no NVIDIA GPU is visible; check nvidia-smi and CUDA_VISIBLE_DEVICES"
+    if settings.quantization == "int8":
+        return "--quantization int8 is for the CPU; leave it out to use the GPU"
+    if model and (missing := missing_block(model)):
+        return f"{missing}; choose another model for the GPU"
+    return _software_obstacle()
 
 
 def _is_gpu_visible() -> bool:

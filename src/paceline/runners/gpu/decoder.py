@@ -6,6 +6,7 @@ import torch
 from torch.nn.functional import embedding, linear
 
 from paceline.models import Model
+from paceline.models.description import Rope
 from paceline.records import BLOCK_TOKENS
 from paceline.runners.gpu.attention import Attention
 from paceline.runners.gpu.device import Device
@@ -17,37 +18,52 @@ from paceline.runners.gpu.weights import load_weights
 class Decoder:
     def __init__(self, model: Model, device: Device, dtype: torch.dtype) -> None:
         self._model = model.description
-        self.attention = Attention(self._model, device)
-        self.weights = load_weights(model.checkpoint, device, dtype)
-        frequencies = array("f", self._model.rope_frequencies).tobytes()
-        self._frequencies = device.upload(frequencies, torch.float32)
+        self._shape = self._model.mixers[0]  # every layer's heads have these sizes
+        self.attention = Attention(self._shape, device)
+        self.weights = load_weights(model, device, dtype)
+        ropes = list(dict.fromkeys(mixer.rope for mixer in self._model.mixers))
+        self._rope_of_layer = [ropes.index(mixer.rope) for mixer in self._model.mixers]
+        still = Rope((0.0,) * (self._shape.head_dim // 2))  # what a layer without rope turns by
+        self._frequencies = [
+            device.upload(array("f", (rope or still).frequencies).tobytes(), torch.float32)
+            for rope in ropes
+        ]
 
     def new_cache(self, blocks: int) -> torch.Tensor:
         """[layer][block][the key heads, then the value heads][position][value]"""
-        model = self._model
+        layers, shape = len(self._model.layers), self._shape
         return self.weights.output.new_zeros(
-            model.layers, blocks, 2 * model.kv_heads, BLOCK_TOKENS, model.head_dim
+            layers, blocks, 2 * shape.kv_heads, BLOCK_TOKENS, shape.head_dim
         )
 
     def forward(self, inputs: Inputs, cache: torch.Tensor) -> torch.Tensor:
         """Extend the cache, and return for each token what the output layer takes."""
-        model, eps = self._model, self._model.norm_eps
-        angles = inputs.positions[:, None] * self._frequencies
-        cosines, sines = angles.cos(), angles.sin()
-        hidden = embedding(inputs.tokens, self.weights.embedding)
-        attended = hidden.new_zeros(len(hidden), model.heads * model.head_dim)  # padding stays 0
-        for layer, layer_cache in zip(self.weights.layers, cache, strict=True):
-            normed = rms_norm(hidden, layer.attention_norm, eps)
-            projected = linear(normed, layer.query_key_value, layer.query_key_value_bias)
+        model, shape = self._model, self._shape
+        angles = [inputs.positions[:, None] * frequencies for frequencies in self._frequencies]
+        cos_sin = [(each.cos(), each.sin()) for each in angles]
+        hidden = _scaled(embedding(inputs.tokens, self.weights.embedding), model.embedding_scale)
+        attended = hidden.new_zeros(len(hidden), shape.heads * shape.head_dim)  # padding stays 0
+        layers = zip(model.layers, self.weights.layers, self._rope_of_layer, cache, strict=True)
+        for layer, weights, rope, layer_cache in layers:
+            normed = rms_norm(hidden, weights.mixer_norm, layer.mixer_norm.eps)
+            projected = linear(normed, weights.query_key_value, weights.query_key_value_bias)
             queries = rope_and_store_kv(
-                model, projected, layer.query_key_norm, cosines, sines, inputs.slots, layer_cache
-            )
+                layer.mixer, projected, weights.query_key_norm, *cos_sin[rope], inputs.slots,
+                layer_cache,
+            )  # fmt: skip
             self.attention.attend(
-                queries, layer_cache, inputs.tables, inputs.tasks, inputs.merges,
+                queries, layer.mixer.scale, layer_cache, inputs.tables, inputs.tasks, inputs.merges,
                 inputs.has_prefill, attended,
             )  # fmt: skip
-            hidden.addmm_(attended, layer.attention_output.T)  # the product adds the residual too
+            # The product adds the residual too.
+            hidden.addmm_(attended, weights.attention_output.T, alpha=layer.residual_scale)
 
-            normed = rms_norm(hidden, layer.mlp_norm, eps)
-            hidden.addmm_(silu_and_mul(linear(normed, layer.gate_up)), layer.down.T)
-        return rms_norm(hidden, self.weights.final_norm, eps)
+            normed = rms_norm(hidden, weights.feed_forward_norm, layer.feed_forward_norm.eps)
+            gated = silu_and_mul(linear(normed, weights.gate_up))
+            hidden.addmm_(gated, weights.down.T, alpha=layer.residual_scale)
+        normed = rms_norm(hidden, self.weights.final_norm, model.final_norm.eps)
+        return _scaled(normed, model.logits_scale)  # the output layer is linear
+
+
+def _scaled(values: torch.Tensor, scale: float) -> torch.Tensor:
+    return values if scale == 1 else values * scale

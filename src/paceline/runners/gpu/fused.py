@@ -9,7 +9,7 @@ import torch
 import triton
 import triton.language as tl
 
-from paceline.models import ModelDescription
+from paceline.models.description import SelfAttention
 from paceline.records import BLOCK_TOKENS
 
 _BLOCK_TOKENS = tl.constexpr(BLOCK_TOKENS)
@@ -77,7 +77,7 @@ def _silu_and_mul(
 
 
 def rope_and_store_kv(
-    model: ModelDescription,
+    block: SelfAttention,
     query_key_value: torch.Tensor,
     query_key_norm: torch.Tensor | None,
     cosines: torch.Tensor,
@@ -91,12 +91,13 @@ def rope_and_store_kv(
     A negative slot marks a token that only pads the step.
     """
     tokens = len(query_key_value)
-    queries = query_key_value.new_empty(tokens, model.heads * model.head_dim)
-    columns = triton.next_power_of_2(model.head_dim // 2)
+    queries = query_key_value.new_empty(tokens, block.heads * block.head_dim)
+    eps = block.head_norms.eps if block.head_norms else 0.0
+    columns = triton.next_power_of_2(block.head_dim // 2)
     rows = triton.cdiv(_TILE_VALUES, columns)
-    _rope_and_store_kv[(triton.cdiv(tokens * (model.heads + 2 * model.kv_heads), rows),)](
+    _rope_and_store_kv[(triton.cdiv(tokens * (block.heads + 2 * block.kv_heads), rows),)](
         query_key_value, query_key_norm, cosines, sines, slots, queries, cache, tokens,
-        model.norm_eps, model.heads, model.kv_heads, model.head_dim // 2, rows, columns,
+        eps, block.heads, block.kv_heads, block.head_dim // 2, rows, columns,
     )  # fmt: skip
     return queries
 

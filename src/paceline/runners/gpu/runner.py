@@ -18,6 +18,7 @@ from paceline.runners.gpu.graphs import Graphs
 from paceline.runners.gpu.inputs import InputBuilder, are_below, require
 from paceline.runners.gpu.readouts import Readouts
 from paceline.runners.gpu.selfcheck import check_kernels
+from paceline.runners.gpu.support import missing_block
 
 
 class GpuRunner:
@@ -33,6 +34,8 @@ class GpuRunner:
         dtype: torch.dtype = torch.bfloat16,
     ) -> None:
         """The config's seats, step budget and context say which steps to be ready for."""
+        if missing := missing_block(model.description):
+            raise PacelineError(f"{missing}; give --device cpu")
         self._model, self._dtype = model.description, dtype
         self._seats = config.max_num_seqs
         self._context = config.max_model_len or self._model.context_tokens

@@ -14,6 +14,7 @@ from torch.nn import functional
 
 from paceline.errors import PacelineError
 from paceline.models import ModelDescription
+from paceline.models.description import Mlp
 from paceline.records import BLOCK_TOKENS, Draw, Row, StepResult
 from paceline.runners.gpu import fused
 from paceline.runners.gpu.attention import Attention
@@ -41,6 +42,7 @@ def check_kernels(model: ModelDescription, device: Device, dtype: torch.dtype) -
 class Comparisons:
     def __init__(self, model: ModelDescription, device: Device, dtype: torch.dtype) -> None:
         self._model, self._device, self._dtype = model, device, dtype
+        self._layer = model.layers[0]  # the others take the same kernels, with rope or without
         self._random = torch.Generator().manual_seed(0)
 
     def all(self) -> Iterator[Comparison]:
@@ -53,58 +55,64 @@ class Comparisons:
         yield from self._readouts()
 
     def _norm_and_gate(self) -> Iterator[Comparison]:
-        width, eps = self._model.hidden_size, self._model.norm_eps
+        width, eps = self._model.hidden_size, self._layer.mixer_norm.eps
         hidden, gain = 4 * self._normal(3, width), self._normal(width)
         normed = fused.rms_norm(self._upload(hidden), self._upload(gain), eps)
         yield "RMS norm", self._download(normed), functional.rms_norm(hidden, [width], gain, eps)
-        gate_up = self._normal(3, 2 * self._model.intermediate_size)
+        mlp = self._layer.feed_forward
+        assert isinstance(mlp, Mlp)  # support.py refuses the rest
+        gate_up = self._normal(3, 2 * mlp.intermediate_size)
         gate, up = gate_up.chunk(2, 1)
         gated = fused.silu_and_mul(self._upload(gate_up))
         yield "SiLU", self._download(gated), functional.silu(gate) * up
 
     def _rope(self) -> Iterator[Comparison]:
-        model, slots = self._model, torch.tensor([BLOCK_TOKENS + 2, 5, -1])  # the last is padding
-        projected = self._normal(3, model.heads + 2 * model.kv_heads, model.head_dim)
-        gains, angles = self._normal(2, model.head_dim), self._normal(3, model.head_dim // 2)
-        cache = self._normal(2, 2 * model.kv_heads, BLOCK_TOKENS, model.head_dim)
+        block, norms = self._layer.mixer, self._layer.mixer.head_norms
+        slots = torch.tensor([BLOCK_TOKENS + 2, 5, -1])  # the last is padding
+        projected = self._normal(3, block.heads + 2 * block.kv_heads, block.head_dim)
+        gains, angles = self._normal(2, block.head_dim), self._normal(3, block.head_dim // 2)
+        cache = self._normal(2, 2 * block.kv_heads, BLOCK_TOKENS, block.head_dim)
         written, place = self._upload(cache), self._device.place
         queries = fused.rope_and_store_kv(
-            model, self._upload(projected), self._upload(gains) if model.query_key_norm else None,
+            block, self._upload(projected), self._upload(gains) if norms else None,
             angles.cos().to(place), angles.sin().to(place), slots.int().to(place), written,
         )  # fmt: skip
 
         def rotated(heads: torch.Tensor, gain: torch.Tensor) -> torch.Tensor:
-            if model.query_key_norm:
-                heads = functional.rms_norm(heads, [model.head_dim], gain, model.norm_eps)
+            if norms:
+                heads = functional.rms_norm(heads, [block.head_dim], gain, norms.eps)
             turned = torch.complex(*heads.chunk(2, 2)) * (1j * angles[:, None]).exp()
             return torch.cat([turned.real, turned.imag], 2)
 
-        query, key, value = projected.split_with_sizes([model.heads, *[model.kv_heads] * 2], 1)
+        query, key, value = projected.split_with_sizes([block.heads, *[block.kv_heads] * 2], 1)
         yield "rope", self._download(queries), rotated(query, gains[0]).flatten(1)
         stored = torch.cat([rotated(key, gains[1]), value], 1)
         cache[slots[:2] // BLOCK_TOKENS, :, slots[:2] % BLOCK_TOKENS] = stored[:2]
         yield "the KV cache", self._download(written), cache
 
     def _attention(self, name: str, spans: list[tuple[int, int]]) -> Comparison:
-        model, blocks = self._model, 20
-        cache = self._normal(blocks, 2 * model.kv_heads, BLOCK_TOKENS, model.head_dim)
+        block, blocks = self._layer.mixer, 20
+        cache = self._normal(blocks, 2 * block.kv_heads, BLOCK_TOKENS, block.head_dim)
         rows, queries, expected = [], [], []
+        query_size = 2 / (block.scale * block.head_dim**0.5)  # so that scores spread alike
         for number, (start, tokens) in enumerate(spans):
             end, table = start + tokens, torch.randperm(blocks, generator=self._random)
             rows.append(Row(number, [0] * end, end, start, tokens, table.tolist(), None))
-            queries.append(2 * self._normal(model.heads, tokens, model.head_dim))
+            queries.append(self._normal(block.heads, tokens, block.head_dim, size=query_size))
             keys, values = cache[table].transpose(0, 1).flatten(1, 2)[:, :end].chunk(2)
             visible = torch.arange(end) <= torch.arange(start, end)[:, None]
             attend = functional.scaled_dot_product_attention
-            expected.append(attend(queries[-1], keys, values, visible, enable_gqa=True))
+            expected.append(
+                attend(queries[-1], keys, values, visible, scale=block.scale, enable_gqa=True)
+            )
 
-        attention = Attention(model, self._device)
-        layout = InputBuilder(attention, model.vocab_size, len(rows)).build(rows, blocks)
+        attention = Attention(block, self._device)
+        layout = InputBuilder(attention, self._model.vocab_size, len(rows)).build(rows, blocks)
         inputs = layout.shape.inputs(self._device.upload(layout.packed(layout.shape)))
         query = self._upload(torch.cat(queries, 1).transpose(0, 1))
         attended = torch.zeros_like(query)
         attention.attend(
-            query, self._upload(cache), inputs.tables, inputs.tasks, inputs.merges,
+            query, block.scale, self._upload(cache), inputs.tables, inputs.tasks, inputs.merges,
             inputs.has_prefill, attended,
         )  # fmt: skip
         return name, self._download(attended), torch.cat(expected, 1).transpose(0, 1)
@@ -147,9 +155,9 @@ class Comparisons:
         yield "logprobs", torch.tensor(ours), expected
         yield "the output layer", torch.tensor(result.tokens[0]), last.argmax()
 
-    def _normal(self, *shape: int) -> torch.Tensor:
+    def _normal(self, *shape: int, size: float = 1.0) -> torch.Tensor:
         """Values in float32 that the device's type holds exactly."""
-        return torch.randn(shape, generator=self._random).to(self._dtype).float()
+        return (size * torch.randn(shape, generator=self._random)).to(self._dtype).float()
 
     def _upload(self, tensor: torch.Tensor) -> torch.Tensor:
         return tensor.contiguous().to(self._device.place, self._dtype, copy=True)

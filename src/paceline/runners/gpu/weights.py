@@ -5,7 +5,8 @@ from dataclasses import dataclass
 
 import torch
 
-from paceline.models import Checkpoint, Layer, Tensor
+from paceline.models import Model, Tensor
+from paceline.models.description import Layer, Mlp, Weight
 from paceline.runners.gpu.device import Device
 
 _STORED_AS = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
@@ -16,12 +17,12 @@ _PIECE_VALUES = 1 << 23
 class LayerWeights:
     """Tensors that take the same input are stacked, so that one product serves them all."""
 
-    attention_norm: torch.Tensor
+    mixer_norm: torch.Tensor
     query_key_value: torch.Tensor
     query_key_value_bias: torch.Tensor | None
     query_key_norm: torch.Tensor | None
     attention_output: torch.Tensor
-    mlp_norm: torch.Tensor
+    feed_forward_norm: torch.Tensor
     gate_up: torch.Tensor
     down: torch.Tensor
 
@@ -34,33 +35,37 @@ class Weights:
     output: torch.Tensor
 
 
-def load_weights(checkpoint: Checkpoint, device: Device, dtype: torch.dtype) -> Weights:
-    def stacked(*parts: Tensor) -> torch.Tensor:
+def load_weights(model: Model, device: Device, dtype: torch.dtype) -> Weights:
+    description, checkpoint = model.description, model.checkpoint
+
+    def stacked(*parts: Weight) -> torch.Tensor:
         heights = [part.shape[0] for part in parts]
         whole = torch.empty(sum(heights), *parts[0].shape[1:], dtype=dtype, device=device.place)
         for part, target in zip(parts, whole.split_with_sizes(heights), strict=True):
-            _fill(target, part, device)
+            _fill(target, checkpoint[part], device)
         return whole
 
     def load_layer(layer: Layer) -> LayerWeights:
-        biases, query_norm, key_norm = layer.query_key_value_bias, layer.query_norm, layer.key_norm
+        attention, norms, mlp = layer.mixer, layer.mixer.head_norms, layer.feed_forward
+        assert isinstance(mlp, Mlp)  # support.py refuses the rest
         return LayerWeights(
-            attention_norm=stacked(layer.attention_norm),
-            query_key_value=stacked(layer.query, layer.key, layer.value),
-            query_key_value_bias=stacked(*biases) if biases else None,
-            query_key_norm=stacked(query_norm, key_norm) if query_norm and key_norm else None,
-            attention_output=stacked(layer.attention_output),
-            mlp_norm=stacked(layer.mlp_norm),
-            gate_up=stacked(layer.gate, layer.up),
-            down=stacked(layer.down),
+            mixer_norm=stacked(layer.mixer_norm.weight),
+            query_key_value=stacked(attention.query, attention.key, attention.value),
+            query_key_value_bias=stacked(*attention.biases) if attention.biases else None,
+            query_key_norm=stacked(norms.query, norms.key) if norms else None,
+            attention_output=stacked(attention.output),
+            feed_forward_norm=stacked(layer.feed_forward_norm.weight),
+            gate_up=stacked(mlp.gate, mlp.up),
+            down=stacked(mlp.down),
         )
 
-    embedding = stacked(checkpoint.embedding)
+    embedding = stacked(description.embedding)
+    stored_once = checkpoint[description.output] is checkpoint[description.embedding]
     return Weights(
         embedding,
-        [load_layer(layer) for layer in checkpoint.layers],
-        stacked(checkpoint.final_norm),
-        embedding if checkpoint.output is checkpoint.embedding else stacked(checkpoint.output),
+        [load_layer(layer) for layer in description.layers],
+        stacked(description.final_norm.weight),
+        embedding if stored_once else stacked(description.output),
     )
 
 
