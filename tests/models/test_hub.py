@@ -15,6 +15,9 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 from huggingface_hub import constants
 
+from paceline import LLM
+from paceline.engine import sizing
+from paceline.errors import PacelineError
 from paceline.models import load_model
 
 MODEL = "someone/tiny"
@@ -177,6 +180,17 @@ def test_a_cache_that_cannot_be_written(hub, refusal, tmp_path):
 def test_an_unsupported_model_is_refused_before_its_weights_are_fetched(hub, edit, refusal):
     edit(hub.folder / "config.json", model_type="mamba")
     assert 'model_type is "mamba"' in refusal(MODEL)
+    assert hub.downloads() == ["tiny", "config.json"]
+
+
+def test_so_is_one_that_is_too_large(hub, edit, monkeypatch):
+    monkeypatch.setattr(sizing, "granted_memory_bytes", lambda: 16 * 2**30)
+    sizes = {"hidden_size": 2048, "num_hidden_layers": 48, "vocab_size": 151_936}
+    edit(hub.folder / "config.json", model_type="qwen3_moe", architectures=..., **sizes)
+    with pytest.raises(
+        PacelineError, match=r"about 30.\d GiB .* int8 and up to 110.\d GiB .* 16.0 GiB is"
+    ):
+        LLM(MODEL)
     assert hub.downloads() == ["tiny", "config.json"]
 
 

@@ -51,7 +51,7 @@ def calibrate(
 
     if output:
         check_output(output)
-    loaded = load_model(model)
+    loaded = load_model(model, sizing.size_check(settings))
     config, runner = sizing.open_fitted(loaded, settings)
     console = Console(stderr=True)
     # Drawn only between steps, so that it takes no CPU from them.

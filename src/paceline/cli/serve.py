@@ -58,14 +58,14 @@ def _in_this_process(model: str, settings: Settings, listener: socket.socket) ->
 
 def _with_replicas(model: str, settings: Settings, listener: socket.socket) -> None:
     from paceline.cluster.ray.session import ray_session
-    from paceline.models.hub import find_folder
+    from paceline.cluster.ray.shares import prepare_locally
 
     # Ray prints the replicas' lines. Unbuffered, one of ours could come between one and its end.
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(line_buffering=True, write_through=False)
     if not settings.ray_address:
-        find_folder(model)  # a wrong name costs no wait for Ray, and a download shows its progress
+        settings = prepare_locally(model, settings)  # a wrong name then costs no wait for Ray
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that Ray is stopped with us
 
     def free_the_cluster() -> None:

@@ -8,6 +8,7 @@ from contextlib import closing, contextmanager
 from dataclasses import replace
 
 from paceline.cluster.ray.session import ray_session
+from paceline.cluster.ray.shares import prepare_locally
 from paceline.engine.launch import launch
 from paceline.jobs.report import progress, summary
 from paceline.jobs.results import ResultFile
@@ -43,11 +44,13 @@ def _job(
         with closing(launch(model, settings)) as engine:
             yield run_job(source, results, engine, own_window(engine))
         return
+    if not settings.ray_address:
+        settings = prepare_locally(model, settings)
     with ray_session(settings) as share:
         from paceline.cluster.data.jobs import spread_job
 
         if not settings.ray_address:
-            load_model(model)  # one download, in sight, and a bad name fails before any worker
+            load_model(model)  # so that damaged files fail before any worker starts
         job = spread_job(source, results, model, share)
         next(job)  # so that loading counts in no rate, as on one process
         yield job

@@ -3,7 +3,7 @@
 import os
 
 from paceline.engine.engine import Engine
-from paceline.engine.sizing import open_fitted, size_text
+from paceline.engine.sizing import open_fitted, size_check, size_text
 from paceline.engine.starting_cost import starting_cost
 from paceline.models import load_model
 from paceline.runners import cache_bytes_per_token
@@ -15,7 +15,7 @@ _TYPICAL_REQUEST_TOKENS = 512
 
 def launch(id_or_folder: str | os.PathLike[str], settings: Settings) -> Engine:
     """Load a model, downloading it if need be, and start its engine."""
-    model = load_model(id_or_folder)
+    model = load_model(id_or_folder, size_check(settings))
     config, runner = open_fitted(model, settings)
     return Engine(model, settings, config, starting_cost(model, config, runner), runner)
 

@@ -7,6 +7,7 @@ from paceline.config import EngineConfig, Quantization, SchedulerConfig
 from paceline.errors import PacelineError
 from paceline.machine import granted_cpus, granted_memory_bytes
 from paceline.models import Model, ModelDescription
+from paceline.models.hub import Check
 from paceline.records import BLOCK_TOKENS
 from paceline.runners import (
     Runner,
@@ -40,6 +41,20 @@ def open_fitted(model: Model, settings: Settings) -> tuple[EngineConfig, Runner]
         runner.close()
         raise
     return _fitted(config, context, cache_tokens, "cuda", "none", settings.threads), runner
+
+
+def size_check(settings: Settings) -> Check:
+    """For `load_model`: refuses what `open_fitted` would, as far as the config alone tells."""
+
+    def check(model: ModelDescription) -> None:
+        if choose_device(settings, model, quiet=True) == "cpu":
+            fit(settings, model)
+        else:
+            from paceline.runners.gpu.runner import check_weights_fit  # imports PyTorch
+
+            check_weights_fit(model)
+
+    return check
 
 
 def fit(settings: Settings, model: ModelDescription) -> EngineConfig:
@@ -83,16 +98,23 @@ def _cpu_cache_tokens(
 ) -> int:
     granted = granted_memory_bytes()
     token_bytes = cache_bytes_per_token(model, quantization)
-    needed = _PROGRAM_BYTES + _weight_bytes(model, quantization)
-    free_tokens = (granted - needed) // token_bytes
+    free_tokens = (granted - _least_bytes(model, quantization, 0)) // token_bytes
     if free_tokens < (least_tokens := _least_cache_tokens(config, context)):
-        int8 = ", --quantization int8" if quantization == "none" else ""
+        int8 = _least_bytes(model, "int8", least_tokens)
+        none = _least_bytes(model, "none", least_tokens)
+        advice = ", --quantization int8" if int8 <= granted else ""
         raise PacelineError(
-            f"this model needs about {size_text(needed + least_tokens * token_bytes)} of memory, "
-            f"and {size_text(granted)} is granted; use a smaller model{int8} or more memory"
+            f"this model needs about {size_text(int8)} of memory in int8 and up to "
+            f"{size_text(none)} unquantized, and {size_text(granted)} is granted; "
+            f"use a smaller model{advice} or more memory"
         )
     _check_given_cache(config, token_bytes, free_tokens, f"the {size_text(granted)} granted")
     return _cache_tokens(config, context, min(free_tokens, granted // 4 // token_bytes))
+
+
+def _least_bytes(model: ModelDescription, quantization: Quantization, cache_tokens: int) -> int:
+    cache_bytes = cache_tokens * cache_bytes_per_token(model, quantization)
+    return _PROGRAM_BYTES + _weight_bytes(model, quantization) + cache_bytes
 
 
 def _weight_bytes(model: ModelDescription, quantization: Quantization) -> int:

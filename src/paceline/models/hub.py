@@ -2,20 +2,25 @@
 
 import os
 import re
+from collections.abc import Callable
 from pathlib import Path
 
 from huggingface_hub import constants  # takes milliseconds, unlike the rest of that package
 
 from paceline.errors import PacelineError
 from paceline.models import files
+from paceline.models.description import ModelDescription
 from paceline.models.families import read_description
 
 _HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
 _REQUIRED = (files.CONFIG, files.TOKENIZER, files.TOKENIZER_CONFIG)
 _OPTIONAL = (files.GENERATION_CONFIG, files.SPECIAL_TOKENS, files.CHAT_TEMPLATE)
 
+Check = Callable[[ModelDescription], None]
+"""Raises for a model that is not worth its download."""
 
-def find_folder(model: str) -> Path:
+
+def find_folder(model: str, before_download: Check | None = None) -> Path:
     """The folder that holds `model`. Only a missing file leads to a network call."""
     path = Path(os.path.expanduser(model))
     if model and os.path.isdir(path):
@@ -24,7 +29,7 @@ def find_folder(model: str) -> Path:
         raise PacelineError(f"{model} is a file; give the folder that holds {files.CONFIG}")
     if not _HUB_ID.fullmatch(model):
         raise PacelineError(f"{model!r} is neither a folder nor a Hugging Face id like owner/name")
-    return _cached_folder(model) or _download(model)
+    return _cached_folder(model) or _download(model, before_download)
 
 
 def _cached_folder(model: str) -> Path | None:
@@ -40,17 +45,17 @@ def _cached_folder(model: str) -> Path | None:
     return folder if whole else None
 
 
-def _download(model: str) -> Path:
+def _download(model: str, check: Check | None) -> Path:
     constants.HF_HUB_DISABLE_TELEMETRY = True
     try:
-        return _fetch_files(model)
+        return _fetch_files(model, check)
     except PacelineError:
         raise
     except Exception as error:  # the hub's HTTP library, and so its errors, differ by version
         raise PacelineError(_explain(error, model)) from error
 
 
-def _fetch_files(model: str) -> Path:
+def _fetch_files(model: str, check: Check | None) -> Path:
     from huggingface_hub import HfApi
 
     hub = HfApi()
@@ -58,7 +63,9 @@ def _fetch_files(model: str) -> Path:
     files.require(files.CONFIG, names, model)
     # Whatever can be refused is refused before gigabytes are downloaded.
     config = Path(hub.hf_hub_download(model, files.CONFIG))
-    read_description(config, model)
+    description = read_description(config, model)
+    if check:
+        check(description)
     entry = files.weights_entry(names, model)
     for name in _REQUIRED:
         files.require(name, names, model)

@@ -10,7 +10,7 @@ from paceline.models.checkpoint import Checkpoint, open_checkpoint
 from paceline.models.description import ModelDescription
 from paceline.models.families import read_description
 from paceline.models.generation import read_end_tokens, read_sampling_defaults
-from paceline.models.hub import find_folder
+from paceline.models.hub import Check, find_folder
 from paceline.models.identity import Identity
 from paceline.models.tokenizer import Tokenizer
 
@@ -27,10 +27,10 @@ class Model:
     sampling_defaults: Mapping[str, float]  # by the names that a request uses
 
 
-def load_model(id_or_folder: str | os.PathLike[str]) -> Model:
+def load_model(id_or_folder: str | os.PathLike[str], before_download: Check | None = None) -> Model:
     """Find or download a model, and check it. The weights stay on disk until they are read."""
     name = os.fspath(id_or_folder)
-    folder = find_folder(name)
+    folder = find_folder(name, before_download)
     identity = Identity(name, folder)
     with identity.unchanged():
         description = read_description(folder / files.CONFIG, name)

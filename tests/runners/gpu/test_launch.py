@@ -13,8 +13,9 @@ from typer.testing import CliRunner
 
 from paceline import simulate
 from paceline.capacity.calibration import steps as calibration
+from paceline.cluster.ray.shares import prepare_locally
 from paceline.engine.launch import launch, summary
-from paceline.engine.sizing import open_fitted
+from paceline.engine.sizing import open_fitted, size_check
 from paceline.errors import PacelineError
 from paceline.models import load_model
 from paceline.runners import choose_device, open_gpu_runner
@@ -99,8 +100,17 @@ def test_auto_runs_experts_on_the_cpu_and_says_so(machine, tiny_model, caplog):
         config, runner = open_fitted(model, Settings())
     assert (config.device, config.quantization, runner.device) == ("cpu", "int8", "cpu")
     assert "Running on the CPU: this model has experts, which the GPU runner lacks" in caplog.text
+    assert prepare_locally(model.name, Settings(replicas=2)).device == "cpu"
     with pytest.raises(PacelineError, match="this model has experts"):
         open_gpu_runner(model, Settings(**FEW).resolved())
+
+
+def test_the_check_before_a_download_asks_the_device_that_would_run_the_model(machine, stand_in):
+    machine.setattr("paceline.runners.gpu.runner.Device", lambda: stand_in)
+    stand_in.free = 1000
+    with pytest.raises(PacelineError, match=r"the stand-in has 0\.0 GiB free"):
+        size_check(Settings())(PLAIN)
+    size_check(Settings(device="cpu"))(PLAIN)
 
 
 def test_weights_that_change_on_their_way_to_the_gpu_are_refused(

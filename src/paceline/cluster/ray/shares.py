@@ -10,7 +10,7 @@ from dataclasses import dataclass, field, replace
 
 from paceline.engine.engine import Engine
 from paceline.engine.launch import launch
-from paceline.engine.sizing import fit
+from paceline.engine.sizing import fit, size_check
 from paceline.errors import PacelineError
 from paceline.machine import granted_cpus, granted_memory_bytes
 from paceline.models import files
@@ -57,6 +57,12 @@ class Share:
         token_bytes = cache_bytes_per_token(description, alone.quantization)
         tokens = granted_memory_bytes() // 4 // self.per_machine // token_bytes
         return min(alone.kv_cache_tokens, max(tokens, alone.max_model_len + BLOCK_TOKENS))
+
+
+def prepare_locally(model: str, settings: Settings) -> Settings:
+    """Download the model once, in sight, and settle the device that can run it here."""
+    description = read_description(find_folder(model, size_check(settings)) / files.CONFIG, model)
+    return replace(settings, device=choose_device(settings, description))
 
 
 def local_share(settings: Settings) -> Share:

@@ -17,22 +17,22 @@ _log = logging.getLogger(__name__)
 
 
 def choose_device(
-    settings: Settings, model: ModelDescription | None = None
+    settings: Settings, model: ModelDescription | None = None, *, quiet: bool = False
 ) -> Literal["cpu", "cuda"]:
     """What `--device` comes to. Where `auto` passes over a GPU, it says why."""
     if settings.device == "cpu":
         return "cpu"
-    obstacle = gpu_obstacle(settings, model)
+    obstacle = _obstacle(settings, model)
     if obstacle is None:
         return "cuda"
     if settings.device == "cuda":
         raise PacelineError(f"cannot use --device cuda: {obstacle}, or give --device cpu")
-    if _is_gpu_visible():
+    if _is_gpu_visible() and not quiet:
         _log.info("Running on the CPU: %s.", obstacle)
     return "cpu"
 
 
-def gpu_obstacle(settings: Settings, model: ModelDescription | None) -> str | None:
+def _obstacle(settings: Settings, model: ModelDescription | None) -> str | None:
     if not _is_gpu_visible():
         return "no NVIDIA GPU is visible; check nvidia-smi and CUDA_VISIBLE_DEVICES"
     if settings.quantization == "int8":

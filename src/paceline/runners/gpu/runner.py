@@ -10,7 +10,7 @@ import torch
 
 from paceline.config import SchedulerConfig
 from paceline.errors import PacelineError
-from paceline.models import Model
+from paceline.models import Model, ModelDescription
 from paceline.records import BLOCK_TOKENS, Draw, Row, Step, StepResult
 from paceline.runners.gpu.decoder import Decoder
 from paceline.runners.gpu.device import Device
@@ -19,6 +19,17 @@ from paceline.runners.gpu.inputs import InputBuilder, are_below, require
 from paceline.runners.gpu.readouts import Readouts
 from paceline.runners.gpu.selfcheck import check_kernels
 from paceline.runners.gpu.support import missing_block
+
+
+def check_weights_fit(
+    model: ModelDescription, gpu: Device | None = None, dtype: torch.dtype = torch.bfloat16
+) -> None:
+    gpu, needed_bytes = gpu or Device(), model.parameters * dtype.itemsize
+    if needed_bytes > (free_bytes := gpu.free_bytes()):
+        raise PacelineError(
+            f"this model's weights take {needed_bytes / 2**30:.1f} GiB, and the {gpu.name} "
+            f"has {free_bytes / 2**30:.1f} GiB free; use a smaller model, or --device cpu"
+        )
 
 
 class GpuRunner:
@@ -43,13 +54,8 @@ class GpuRunner:
         self._gpu = gpu = gpu or Device()
         self.instruction_set = gpu.name
         self._seconds = {"launching": 0.0, "waiting": 0.0}
-        needed_bytes = model.description.parameters * dtype.itemsize
         with self._taking_memory("this model's weights", "use a smaller model"):
-            if needed_bytes > (free_bytes := gpu.free_bytes()):
-                raise PacelineError(
-                    f"this model's weights take {needed_bytes / 2**30:.1f} GiB, and the {gpu.name} "
-                    f"has {free_bytes / 2**30:.1f} GiB free; use a smaller model, or --device cpu"
-                )
+            check_weights_fit(self._model, gpu, dtype)
             self._decoder = Decoder(model, gpu, dtype)
         self._input_builder = InputBuilder(
             self._decoder.attention, self._model.vocab_size, self._seats
