@@ -37,6 +37,7 @@ struct Norm {
 
 struct Rope {
   std::vector<float> frequencies;  // empty for a layer without rope
+  float scale = 1;
 };
 
 struct HeadShape {

@@ -66,7 +66,8 @@ void PagedAttention::begin_layer(int layer) {
                      kTileTokens * queries_per_token_ * (kSegment + partial_floats(width_)));
   }
   const Rope& rope = attention.rope;
-  const bool computed = rope_ && rope_->frequencies == rope.frequencies;
+  const bool computed =
+      rope_ && rope_->frequencies == rope.frequencies && rope_->scale == rope.scale;
   if (!computed && !rope.frequencies.empty()) compute_angles(rope);
 }
 
@@ -76,8 +77,8 @@ void PagedAttention::compute_angles(const Rope& rope) {
   for (size_t token = 0; token < tokens_.size(); ++token) {
     for (size_t i = 0; i < pairs; ++i) {
       const float angle = tokens_[token].position * rope.frequencies[i];
-      cos_sin_[token][i] = std::cos(angle);
-      cos_sin_[token][pairs + i] = std::sin(angle);
+      cos_sin_[token][i] = std::cos(angle) * rope.scale;
+      cos_sin_[token][pairs + i] = std::sin(angle) * rope.scale;
     }
   }
   rope_ = &rope;

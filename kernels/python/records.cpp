@@ -63,7 +63,7 @@ std::optional<Norm> read_optional_norm(nb::handle from) {
 
 Rope read_rope(nb::handle from) {
   if (from.is_none()) return {};
-  return {field<std::vector<float>>(from, "frequencies")};
+  return {field<std::vector<float>>(from, "frequencies"), field<float>(from, "scale")};
 }
 
 SelfAttention read_attention(nb::handle from) {

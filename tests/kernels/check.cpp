@@ -37,7 +37,7 @@ class RandomModel {
     const Embedding embedding{Embedding::Type::kFloat32,
                               reinterpret_cast<std::byte*>(table_.data()),
                               sizeof(float) * kVocabulary * kHidden};
-    const Rope whole{{1, .5, .2, .1, .05, .02, .01, .005, .002}}, partial{{.7, .3, .1}};
+    const Rope whole{{1, .5, .2, .1, .05, .02, .01, .005, .002}}, partial{{.7, .3, .1}, 1.2f};
     // No two layers are alike, so whatever one leaves behind for the next shows.
     const std::vector<Layer> layers{
         {norm(kHidden), attention(kHeads[0], whole), norm(kHidden), experts(19, 3, false), 1},

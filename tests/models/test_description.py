@@ -10,6 +10,7 @@ LLAMA_3 = {
     "high_freq_factor": 4.0,
     "original_max_position_embeddings": 8192,
 }
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32_768}
 
 
 def test_smollm2(smol):
@@ -33,6 +34,12 @@ def test_smollm2(smol):
         {"rope_parameters": {"rope_type": "default", "rope_theta": 500_000.0}},
         {"rope_parameters": ..., "rope_theta": 500_000.0, "rope_scaling": LLAMA_3},
         {"rope_parameters": LLAMA_3 | {"rope_theta": 500_000.0, "factor": 8.0}},
+        {"rope_scaling": {"type": "linear", "factor": 3.0}},
+        {"rope_scaling": {"type": "dynamic", "factor": 3.0}},
+        {"rope_scaling": YARN},
+        {"rope_scaling": YARN | {"truncate": False, "beta_fast": 20, "beta_slow": 2}},
+        {"rope_scaling": YARN | {"mscale": 1.0, "mscale_all_dim": 0.7, "factor": None}},
+        {"rope_scaling": YARN | {"attention_factor": 1.5}, "original_max_position_embeddings": 512},
     ],
 )
 def test_rope_frequencies_equal_those_of_transformers(folder, edit, rope):
@@ -40,9 +47,11 @@ def test_rope_frequencies_equal_those_of_transformers(folder, edit, rope):
     from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
 
     edit(folder / "config.json", max_position_embeddings=131_072, **rope)
-    expected = LlamaRotaryEmbedding(LlamaConfig.from_pretrained(folder)).inv_freq.numpy()
-    ours = np.float32(load_model(folder).description.mixers[0].rope.frequencies)
-    np.testing.assert_array_max_ulp(ours, expected, maxulp=1)
+    expected = LlamaRotaryEmbedding(LlamaConfig.from_pretrained(folder))
+    ours = load_model(folder).description.mixers[0].rope
+    frequencies = np.float32(ours.frequencies)
+    np.testing.assert_array_max_ulp(frequencies, expected.inv_freq.numpy(), maxulp=1)
+    assert ours.scale == pytest.approx(expected.attention_scaling)
 
 
 @pytest.mark.parametrize(
@@ -57,8 +66,8 @@ def test_rope_frequencies_equal_those_of_transformers(folder, edit, rope):
         ({"hidden_act": "gelu"}, 'hidden_act is "gelu", and only "silu"'),
         ({"attention_bias": True}, "attention_bias is true"),
         ({"quantization_config": {"bits": 4}}, "quantization_config is"),
-        ({"rope_scaling": {"type": "linear", "factor": 2}}, 'rope_scaling.type is "linear"'),
-        ({"rope_parameters": {"rope_type": "yarn"}}, 'rope_parameters.rope_type is "yarn"'),
+        ({"rope_scaling": {"type": "mrope"}}, 'rope_scaling.type is "mrope"'),
+        ({"rope_parameters": {"rope_type": "axial"}}, 'rope_parameters.rope_type is "axial"'),
         ({"rope_scaling": "linear"}, "rope_scaling must be an object"),
         ({"hidden_size": ...}, "hidden_size is missing"),
         ({"hidden_size": "64"}, 'hidden_size must be a positive number, not "64"'),

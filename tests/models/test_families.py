@@ -2,6 +2,7 @@
 
 import random
 import shutil
+from copy import deepcopy
 from functools import cache
 
 import numpy as np
@@ -28,6 +29,13 @@ MULTIPLIERS = {
     "residual_multiplier": 0.6,
     "logits_scaling": 1.7,
 }
+YARN = {"rope_type": "yarn", "factor": 32.0, "original_max_position_embeddings": 64}
+LONGROPE = {
+    "rope_type": "longrope",
+    "partial_rotary_factor": 0.75,
+    "short_factor": [1.0] * 8,
+    "long_factor": [1.0, 1.3, 2.1, 3.0, 5.5, 9.0, 17.0, 30.0],
+}
 FAMILIES = {
     "llama3": {
         "rope_parameters": {
@@ -42,6 +50,15 @@ FAMILIES = {
     "mistral": {"family": "mistral", "sliding_window": 150},
     "qwen2": {"family": "qwen2", "dtype": "bfloat16", "tie_word_embeddings": True},
     "qwen3": {"family": "qwen3", "dtype": "bfloat16"},
+    "yarn": {"family": "qwen3", "rope_parameters": YARN},
+    "phi3": {
+        "family": "phi3",
+        "hidden_size": 132,  # its config in transformers takes a head to be a share of this
+        "initializer_range": 0.077,  # so that its products are as large as the others'
+        "original_max_position_embeddings": 64,
+        "rope_parameters": LONGROPE,
+        "pad_token_id": None,
+    },
     "qwen3_moe": {
         "family": "qwen3_moe",
         "num_hidden_layers": 4,  # only the second has experts
@@ -72,7 +89,7 @@ TOKENS = np.random.default_rng(0).integers(301, size=150).tolist()
 
 @pytest.fixture(scope="module")
 def load(tiny_model):
-    return cache(lambda family: load_model(tiny_model(**SIZES, **FAMILIES[family])))
+    return cache(lambda family: load_model(tiny_model(**SIZES | deepcopy(FAMILIES[family]))))
 
 
 @pytest.fixture(scope="module")
@@ -117,6 +134,11 @@ def test_logprobs_equal_those_of_transformers(load, reference, monkeypatch, fami
     ("family", "change"),
     [
         ("llama3", {"rope_parameters": {"rope_theta": 500_000.0}}),
+        ("yarn", {"rope_parameters": YARN | {"attention_factor": 1}}),
+        ("yarn", {"rope_parameters": YARN | {"beta_slow": 0.1}}),
+        ("phi3", {"rope_parameters": LONGROPE | {"attention_factor": 1}}),
+        ("phi3", {"rope_parameters": LONGROPE | {"long_factor": [1] * 8}}),
+        ("phi3", {"rope_parameters": {"partial_rotary_factor": 1}}),
         ("smollm3", {"no_rope_layers": [1, 1, 1]}),
         ("smollm3", {"rope_parameters": {"rope_theta": 10_000.0}}),
         *((family, {key: ...}) for family in ("granite", "granitemoe") for key in MULTIPLIERS),
@@ -148,6 +170,14 @@ def test_so_does_each_part_that_has_no_key(load, reference, family, role, change
     ("family", "change"),
     [
         ("smollm3", {"no_rope_layers": ..., "layer_types": ..., "rope_parameters": ...}),
+        (
+            "phi3",
+            {
+                "rope_parameters": ...,
+                "partial_rotary_factor": 0.75,
+                "rope_scaling": {"type": "su", "long_factor": LONGROPE["long_factor"]},
+            },
+        ),
         ("qwen3_moe", {"num_local_experts": ..., "num_experts": 19, "norm_topk_prob": ...}),
     ],
     ids=str,
@@ -162,6 +192,10 @@ def test_a_config_as_other_versions_write_it(load, edited, family, change):
         ("smollm3", {"no_rope_layers": [1, 0]}, "no_rope_layers must be a list with an entry for"),
         ("smollm3", {"no_rope_layers": [1, 2, 1]}, "no_rope_layers[1] is 2, and only 0 or 1"),
         ("smollm3", {"layer_types": ["mamba"] * 3}, 'layer_types[0] is "mamba", and only'),
+        ("yarn", {"rope_parameters": YARN | {"llama_4_scaling_beta": 0.1}}, "scaling_beta is not"),
+        ("yarn", {"partial_rotary_factor": 0.5}, "partial_rotary_factor is 0.5"),
+        ("phi3", {"rope_parameters": LONGROPE | {"long_factor": [1]}}, "a list of 8 positive"),
+        ("phi3", {"rope_parameters": {"partial_rotary_factor": 0.5}}, "must give an even part"),
         ("granite", {"attention_bias": True}, "attention_bias is true"),
         ("granite", {"logits_scaling": 0}, "logits_scaling must be a positive number"),
         ("granitemoe", {"num_experts_per_tok": 8}, "num_experts_per_tok must be at most 7"),
@@ -227,6 +261,8 @@ def test_the_answer_is_the_same_through_chunks_cache_hits_and_preemption(model):
         ("qwen2", {"sliding_window": 100, "use_sliding_window": True}, 100),
         ("llama3", {"sliding_window": 100}, 2048),
         ("qwen3_moe", {"sliding_window": 100, "use_sliding_window": True}, 100),
+        ("phi3", {"sliding_window": 100}, 100),
+        ("yarn", {"max_position_embeddings": 80}, 32 * 64),
         ("smollm3", {"sliding_window": 100}, 2048),
         ("smollm3", {"sliding_window": 100, "layer_types": ["sliding_attention"] * 3}, 100),
         ("smollm3", {"sliding_window": 100, "layer_types": ..., "use_sliding_window": True}, 100),

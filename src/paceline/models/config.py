@@ -1,7 +1,7 @@
 """The values of a model's config.json, each checked as it is read. An error names the key."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import numpy as np
@@ -59,6 +59,21 @@ class Config:
         for key, values in supported.items():
             if key in self:
                 self.one_of(key, values)
+
+    def refuse_keys_other_than(self, known: Collection[str]) -> None:
+        for key in self._values:
+            if key not in known:
+                raise self.error(_show(key).strip('"'), "is not supported")
+
+    def positives(self, key: str, count: int) -> list[float]:
+        values = self._values.get(key)
+        if (
+            not isinstance(values, list)
+            or len(values) != count
+            or not all(map(_is_positive, values))
+        ):
+            raise self._must_be(f"a list of {count} positive numbers", key)
+        return values
 
     def for_layer(self, key: str, index: int, supported: tuple[Any, ...]) -> Any:
         """A layer's entry in a list that has one for each."""

@@ -50,6 +50,7 @@ class HeadNorms:
 class Rope:
     # Radians per position. Of n frequencies, number i turns a head's values i and i + n together.
     frequencies: tuple[float, ...]
+    scale: float = 1.0  # of the values that are turned; any after them pass as they are
 
 
 @dataclass(frozen=True, slots=True)

@@ -81,6 +81,7 @@ PLAIN = llama_shape(2, 1, 16)
     ("model", "block"),
     [
         (llama_shape(2, 1, 16, model_type="granitemoe"), "experts"),
+        (llama_shape(2, 1, 16, model_type="phi3", partial_rotary_factor=0.5), "rope on part of a"),
         (llama_shape(1, 1, 512), "heads of more than 256 values"),
         (llama_shape(65, 1, 16), "groups of more than 64 heads"),
         (replace(PLAIN, layers=PLAIN.layers + llama_shape(2, 1, 32).layers), "layers with differ"),

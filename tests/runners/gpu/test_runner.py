@@ -45,7 +45,8 @@ def random_tokens(count, seed=0):
 @pytest.mark.parametrize(
     ("family", "dtype"),
     [("llama3", torch.float32), ("qwen2", torch.float32), ("qwen3", torch.float32),
-     ("qwen3", torch.bfloat16), ("smollm3", torch.float32), ("granite", torch.float32)],
+     ("qwen3", torch.bfloat16), ("smollm3", torch.float32), ("granite", torch.float32),
+     ("yarn", torch.float32)],
     ids=str,
 )  # fmt: skip
 def test_every_family_matches_transformers(tiny_model, gpu, family, dtype):

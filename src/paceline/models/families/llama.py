@@ -11,10 +11,11 @@ from paceline.models.description import (
     Mlp,
     ModelDescription,
     Norm,
+    Rope,
     SelfAttention,
     Weight,
 )
-from paceline.models.rope import read_rope
+from paceline.models.rope import context_tokens, read_rope
 
 ARCHITECTURES = ("LlamaForCausalLM", "LLaMAForCausalLM")
 DEFAULTS = {"max_position_embeddings": 2048}
@@ -44,7 +45,7 @@ def decoder(
         )
         for index in range(config.count("num_hidden_layers", most=MAX_LAYERS))
     )
-    context = config.count("max_position_embeddings")
+    context = context_tokens(config)
     if slides:  # up to its length a window hides nothing, so the runners need not know of it
         context = min(context, config.count("sliding_window", default=context))
     return ModelDescription(
@@ -59,7 +60,9 @@ def decoder(
     )
 
 
-def attention(config: Config, index: int) -> SelfAttention:
+def attention(
+    config: Config, index: int, rope: Callable[[Config, int], Rope] = read_rope
+) -> SelfAttention:
     hidden, heads = config.count("hidden_size"), config.count("num_attention_heads")
     kv_heads = config.count("num_key_value_heads", default=heads)
     head_dim = config.count("head_dim", default=hidden // heads)
@@ -76,7 +79,7 @@ def attention(config: Config, index: int) -> SelfAttention:
         head_dim=head_dim,
         # In float32 throughout: rounded from a double, the last bit of some answers would change.
         scale=float(np.reciprocal(np.sqrt(np.float32(head_dim)))),
-        rope=read_rope(config, head_dim),
+        rope=rope(config, head_dim),
         query=Weight(f"{prefix}.q_proj.weight", (heads * head_dim, hidden)),
         key=Weight(f"{prefix}.k_proj.weight", (kv_heads * head_dim, hidden)),
         value=Weight(f"{prefix}.v_proj.weight", (kv_heads * head_dim, hidden)),

@@ -24,9 +24,9 @@ class Decoder:
         ropes = list(dict.fromkeys(mixer.rope for mixer in self._model.mixers))
         self._rope_of_layer = [ropes.index(mixer.rope) for mixer in self._model.mixers]
         still = Rope((0.0,) * (self._shape.head_dim // 2))  # what a layer without rope turns by
-        self._frequencies = [
-            device.upload(array("f", (rope or still).frequencies).tobytes(), torch.float32)
-            for rope in ropes
+        self._ropes = [
+            (device.upload(array("f", rope.frequencies).tobytes(), torch.float32), rope.scale)
+            for rope in (rope or still for rope in ropes)
         ]
 
     def new_cache(self, blocks: int) -> torch.Tensor:
@@ -39,8 +39,10 @@ class Decoder:
     def forward(self, inputs: Inputs, cache: torch.Tensor) -> torch.Tensor:
         """Extend the cache, and return for each token what the output layer takes."""
         model, shape = self._model, self._shape
-        angles = [inputs.positions[:, None] * frequencies for frequencies in self._frequencies]
-        cos_sin = [(each.cos(), each.sin()) for each in angles]
+        cos_sin = []
+        for frequencies, scale in self._ropes:
+            angles = inputs.positions[:, None] * frequencies
+            cos_sin.append((_scaled(angles.cos(), scale), _scaled(angles.sin(), scale)))
         hidden = _scaled(embedding(inputs.tokens, self.weights.embedding), model.embedding_scale)
         attended = hidden.new_zeros(len(hidden), shape.heads * shape.head_dim)  # padding stays 0
         layers = zip(model.layers, self.weights.layers, self._rope_of_layer, cache, strict=True)

@@ -17,6 +17,8 @@ def missing_block(model: ModelDescription) -> str | None:
         missing = f"heads of more than {_MAX_HEAD_DIM} values"
     elif first.heads // first.kv_heads > PREFILL_ROWS:
         missing = f"groups of more than {PREFILL_ROWS} heads"
+    elif any(m.rope and 2 * len(m.rope.frequencies) < m.head_dim for m in model.mixers):
+        missing = "rope on part of a head"
     else:
         return None
     return f"this model has {missing}, which the GPU runner lacks"
