@@ -33,8 +33,8 @@ YARN = {"rope_type": "yarn", "factor": 32.0, "original_max_position_embeddings":
 LONGROPE = {
     "rope_type": "longrope",
     "partial_rotary_factor": 0.75,
-    "short_factor": [1.0] * 8,
-    "long_factor": [1.0, 1.3, 2.1, 3.0, 5.5, 9.0, 17.0, 30.0],
+    "short_factor": [1.0, 1.3, 2.1, 3.0, 5.5, 9.0, 17.0, 30.0],
+    "long_factor": [40.0] * 8,
 }
 FAMILIES = {
     "llama3": {
@@ -55,7 +55,7 @@ FAMILIES = {
         "family": "phi3",
         "hidden_size": 132,  # its config in transformers takes a head to be a share of this
         "initializer_range": 0.077,  # so that its products are as large as the others'
-        "original_max_position_embeddings": 64,
+        "original_max_position_embeddings": 150,
         "rope_parameters": LONGROPE,
         "pad_token_id": None,
     },
@@ -118,6 +118,10 @@ def logprobs(model, quantization="none"):
     return all_logprobs(CpuRunner(model, quantization, 150, threads=2), TOKENS, 301)
 
 
+def test_longrope_ends_the_context_where_its_long_factors_would_take_over(load):
+    assert load("phi3").description.context_tokens == 150
+
+
 def test_every_family_is_tested():
     assert {each.get("family", "llama") for each in FAMILIES.values()} == {*families.FAMILIES}
 
@@ -137,7 +141,7 @@ def test_logprobs_equal_those_of_transformers(load, reference, monkeypatch, fami
         ("yarn", {"rope_parameters": YARN | {"attention_factor": 1}}),
         ("yarn", {"rope_parameters": YARN | {"beta_slow": 0.1}}),
         ("phi3", {"rope_parameters": LONGROPE | {"attention_factor": 1}}),
-        ("phi3", {"rope_parameters": LONGROPE | {"long_factor": [1] * 8}}),
+        ("phi3", {"rope_parameters": LONGROPE | {"short_factor": [1] * 8}}),
         ("phi3", {"rope_parameters": {"partial_rotary_factor": 1}}),
         ("smollm3", {"no_rope_layers": [1, 1, 1]}),
         ("smollm3", {"rope_parameters": {"rope_theta": 10_000.0}}),
@@ -175,7 +179,7 @@ def test_so_does_each_part_that_has_no_key(load, reference, family, role, change
             {
                 "rope_parameters": ...,
                 "partial_rotary_factor": 0.75,
-                "rope_scaling": {"type": "su", "long_factor": LONGROPE["long_factor"]},
+                "rope_scaling": {"type": "su", "short_factor": LONGROPE["short_factor"]},
             },
         ),
         ("qwen3_moe", {"num_local_experts": ..., "num_experts": 19, "norm_topk_prob": ...}),
@@ -194,7 +198,7 @@ def test_a_config_as_other_versions_write_it(load, edited, family, change):
         ("smollm3", {"layer_types": ["mamba"] * 3}, 'layer_types[0] is "mamba", and only'),
         ("yarn", {"rope_parameters": YARN | {"llama_4_scaling_beta": 0.1}}, "scaling_beta is not"),
         ("yarn", {"partial_rotary_factor": 0.5}, "partial_rotary_factor is 0.5"),
-        ("phi3", {"rope_parameters": LONGROPE | {"long_factor": [1]}}, "a list of 8 positive"),
+        ("phi3", {"rope_parameters": LONGROPE | {"short_factor": [1]}}, "a list of 8 positive"),
         ("phi3", {"rope_parameters": {"partial_rotary_factor": 0.5}}, "must give an even part"),
         ("granite", {"attention_bias": True}, "attention_bias is true"),
         ("granite", {"logits_scaling": 0}, "logits_scaling must be a positive number"),

@@ -40,9 +40,11 @@ def read_rope(config: Config, head_dim: int) -> Rope:
 
 
 def context_tokens(config: Config) -> int:
-    """Qwen has its users turn YaRN on, and leave max_position_embeddings as it was."""
     context, rope = config.count("max_position_embeddings"), rope_section(config)
+    if "short_factor" in rope:  # LongRoPE
+        return min(context, _original_context(config))
     if "factor" in rope and rope_type(config) == "yarn":
+        # Qwen has its users turn YaRN on, and leave max_position_embeddings as it was.
         return max(context, int(rope.positive("factor") * _original_context(config)))
     return context
 
@@ -117,12 +119,11 @@ def _yarn(periods: Frequencies, theta: float, config: Config) -> tuple[Frequenci
 
 
 def _longrope(periods: Frequencies, config: Config) -> tuple[Frequencies, float]:
-    """Each frequency has a factor of its own. transformers changes to the long ones once a text
-    outgrows the original context; here a model that allows such a text always has them."""
+    """Each frequency has a factor of its own. Past the original context, the long factors take
+    over at every position, which would void a sequence's cache. So the context ends there."""
     rope, original = rope_section(config), _original_context(config)
     rope.refuse_keys_other_than(_SHARED_KEYS | _LONGROPE_KEYS)
-    key = "long_factor" if context_tokens(config) > original else "short_factor"
-    factors = np.array(rope.positives(key, len(periods)), np.float32)
+    factors = np.array(rope.positives("short_factor", len(periods)), np.float32)
     scale = math.sqrt(1 + math.log(max(_stretch(config), 1), max(original, 2)))
     return np.reciprocal(factors * periods), rope.positive("attention_factor", default=scale)
 
