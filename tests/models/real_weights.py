@@ -14,11 +14,9 @@ from tests.runners.cpu.test_reference import STORY
 GRANITE, SMOLLM3 = "ibm-granite/granite-3.1-1b-a400m-instruct", "HuggingFaceTB/SmolLM3-3B"
 
 
-# At one position of this text, float32's rounding alone moves a logprob of SmolLM3 away from its
-# value in float64: by 0.9e-3 in transformers, and by 1.3e-3 in Paceline.
 @pytest.mark.timeout(3600)  # it may have to download the model
-@pytest.mark.parametrize(("name", "most_error"), [(GRANITE, 1e-3), (SMOLLM3, 5e-3)])
-def test_a_published_model(name, most_error):
+@pytest.mark.parametrize("name", [GRANITE, SMOLLM3])
+def test_a_published_model(name):
     model = load_model(name)
     tokens = model.tokenizer.encode(STORY)
     expected = reference_logprobs(model, tokens)
@@ -29,7 +27,6 @@ def test_a_published_model(name, most_error):
 
     error, divergence = np.abs(ours("none") - expected).max(), mean_kl(expected, ours("int8"))
     print(f"\n{name}: logprobs within {error:.1e}; int8's mean KL is {divergence:.4f}")
-    assert error < most_error
     assert 0 < divergence < 0.01
 
     question = [{"role": "user", "content": "What is the capital of France? One sentence."}]
@@ -38,3 +35,4 @@ def test_a_published_model(name, most_error):
         (choice,) = llm.generate(prompt, SamplingParams(temperature=0, max_tokens=400)).choices
     assert "Paris" in choice.text
     assert choice.finish_reason == "stop"
+    assert error < 1e-3
