@@ -6,9 +6,10 @@ that count nears its bound the policy gives the liberties up.
 """
 
 import math
+from bisect import bisect_left
 from collections import Counter
 from collections.abc import Collection
-from itertools import chain, islice, takewhile
+from itertools import accumulate, chain, islice, takewhile
 
 from paceline.config import SchedulerConfig
 from paceline.records import BLOCK_TOKENS
@@ -168,12 +169,15 @@ def _streams_that_fit(
     prompts: list[Sequence], streams: Work, cost: StepCost, seconds: float
 ) -> int:
     """How many of `prompts` may be offered, if the next step is to decode them all in `seconds`."""
-    lengths = sum([sequence.length for sequence in prompts])
-    if cost.seconds(streams.with_decodes(len(prompts), lengths)) <= seconds:
+    lengths = [sequence.length for sequence in prompts]
+    if cost.seconds(streams.with_decodes(len(prompts), sum(lengths))) <= seconds:
         return len(prompts)
-    for count, sequence in enumerate(prompts, 1):
-        if sequence.request.max_tokens > 1:
-            streams = streams.with_decodes(1, sequence.length)
-            if cost.seconds(streams.with_decodes(1, 0)) > seconds:
-                return count
-    return len(prompts)
+    future = [index for index, sequence in enumerate(prompts) if sequence.request.max_tokens > 1]
+    contexts = list(accumulate([lengths[index] for index in future]))
+
+    def fills_the_step(last: int) -> bool:
+        """Whether no other stream could join those of `future` up to `last`."""
+        return cost.seconds(streams.with_decodes(last + 2, contexts[last])) > seconds
+
+    last = bisect_left(range(len(future)), True, key=fills_the_step)
+    return future[last] + 1 if last < len(future) else len(prompts)

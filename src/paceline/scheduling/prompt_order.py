@@ -1,6 +1,7 @@
 """Which prompt the deadline policy serves next, while it may let one pass another."""
 
 import itertools
+import math
 from collections import Counter
 from itertools import accumulate, chain, islice, zip_longest
 
@@ -57,6 +58,8 @@ class Turns:
 def that_fit_together(queued: list[Sequence], free_blocks: float) -> list[Sequence]:
     """The first, and as many more as could be admitted beside it. Only these may pass each other,
     so a prompt that passes for being short takes no block that another was due to have."""
+    if free_blocks == math.inf:
+        return queued
     needs = accumulate(blocks_for(sequence.length) for sequence in queued)
     return queued[: max(1, sum(need <= free_blocks for need in needs))]
 

@@ -103,6 +103,6 @@ class Sequence:
     def expected_start(self) -> int:
         """Where its next row will start, as far as can be told without looking in the cache."""
         request = self.request
-        if request.prompt_logprobs is not None:  # each sibling scores the whole prompt
-            return self.computed
+        if not request.shared_tokens or request.prompt_logprobs is not None:
+            return self.computed  # it has no siblings, or each scores the whole prompt
         return max(self.computed, min(request.shared_tokens, request.account.prompt_reached))
