@@ -12,23 +12,33 @@ _TICKS = 30
 
 
 class Timer:
-    """Calls `on_expiry` after `seconds`. Its owner may put that off by raising `seconds_left`."""
+    """Calls `on_expiry` after `seconds`. Its owner may put that off by raising `seconds_left`.
 
-    def __init__(self, seconds: float, on_expiry: Callable[[], object]) -> None:
+    A `sleepy` one is never put off. Each tick is half of what is left, so it seldom wakes the loop.
+    """
+
+    def __init__(
+        self, seconds: float, on_expiry: Callable[[], object], sleepy: bool = False
+    ) -> None:
         self.seconds_left = seconds
-        self._tick_seconds = seconds / _TICKS
+        self._shortest_tick = seconds / _TICKS
         self._on_expiry = on_expiry
-        self._handle = asyncio.get_running_loop().call_later(self._tick_seconds, self._tick)
+        self._sleepy = sleepy
+        self._wait()
 
     def cancel(self) -> None:
         self._handle.cancel()
 
-    def _tick(self) -> None:
-        self.seconds_left -= self._tick_seconds
+    def _wait(self) -> None:
+        seconds = max(self._shortest_tick, self.seconds_left / 2 if self._sleepy else 0)
+        self._handle = asyncio.get_running_loop().call_later(seconds, self._tick, seconds)
+
+    def _tick(self, seconds: float) -> None:
+        self.seconds_left -= seconds
         if self.seconds_left <= 0:
             self._on_expiry()
         else:
-            self._handle = asyncio.get_running_loop().call_later(self._tick_seconds, self._tick)
+            self._wait()
 
 
 @asynccontextmanager

@@ -32,8 +32,11 @@ def test_start_up_says_what_it_chose(server):
         assert words in server.log
 
 
-def test_an_idle_server_never_wakes(server):
+def test_an_idle_server_never_wakes(server, request):
     server.complete("hi", max_tokens=2, stream=True)
+    for _ in range(4):  # connections that are kept alive, each with a timer in another phase
+        request.addfinalizer(socket.create_connection(("127.0.0.1", server.port)).close)
+        time.sleep(0.6)
     process = psutil.Process(server.process.pid)
 
     def wakings():

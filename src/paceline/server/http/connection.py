@@ -58,7 +58,7 @@ class Connection(HttpToolsProtocol):
         super().connection_made(transport)
         peers = self._peers
         peers.open.add(self)
-        self._start_read_timer(IDLE_SECONDS)
+        self._start_read_timer(IDLE_SECONDS, idle=True)
         if len(peers.open) > peers.limit:
             message = f"the server has {peers.limit} connections open; try again shortly"
             next(iter(peers.awaited))._close_with(503, message)
@@ -124,7 +124,7 @@ class Connection(HttpToolsProtocol):
     def on_response_complete(self) -> None:
         super().on_response_complete()
         self._unset_keepalive_if_required()  # ours replaces it: one byte cancels uvicorn's
-        self._start_read_timer(IDLE_SECONDS)
+        self._start_read_timer(IDLE_SECONDS, idle=True)
         self._set_held_bytes(0)
 
     def _set_held_bytes(self, body_bytes: int) -> None:
@@ -151,11 +151,11 @@ class Connection(HttpToolsProtocol):
 
     # A client that does not send.
 
-    def _start_read_timer(self, seconds: float) -> None:
+    def _start_read_timer(self, seconds: float, idle: bool = False) -> None:
         self._stop_read_timer()
         if self in self._peers.open:
             self._peers.awaited[self] = None
-            self._read_timer = Timer(seconds, self._on_read_timeout)
+            self._read_timer = Timer(seconds, self._on_read_timeout, sleepy=idle)
 
     def _stop_read_timer(self) -> None:
         self._peers.awaited.pop(self, None)
