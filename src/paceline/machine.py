@@ -1,5 +1,6 @@
 """What this process has really been granted, which in a container is less than the host has."""
 
+import ctypes
 import os
 import resource
 from collections.abc import Iterator
@@ -9,6 +10,7 @@ from pathlib import Path
 from platformdirs.unix import Unix
 
 _ROOT = Path("/")
+_M_ARENA_MAX = -8  # from glibc's malloc.h
 _FOLDERS = Unix("paceline")  # on macOS too, since that is where users' files already are
 
 
@@ -35,6 +37,13 @@ def granted_memory_bytes(root: Path = _ROOT) -> int:
         for name in ("memory.max", "memory.high", "memory.limit_in_bytes"):
             limits += _numbers(group / name)
     return min(limits)
+
+
+def share_heaps() -> None:
+    """Call this before threads start. glibc gives each a heap of its own, which keeps what it once
+    needed, so a server's memory would creep up as its workers take turns."""
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+        mallopt(_M_ARENA_MAX, 2)
 
 
 def allow_open_files(wanted: int) -> int:

@@ -12,6 +12,7 @@ import typer
 from paceline.cli.options import Value, option, with_settings
 from paceline.engine import DEFAULT_MODEL
 from paceline.errors import PacelineError
+from paceline.machine import share_heaps
 from paceline.server.http.logs import server_log
 from paceline.server.http.sockets import listen
 from paceline.settings import Settings
@@ -44,6 +45,7 @@ def serve(
 def _in_this_process(model: str, settings: Settings, listener: socket.socket) -> None:
     from paceline.engine.launch import launch, summary
 
+    share_heaps()
     engine = launch(model, settings)
     try:
         engine.model.tokenizer.template.start()
