@@ -1,6 +1,6 @@
 """Plain data that crosses the seams between the scheduler, the runners and whoever drives them."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -47,6 +47,36 @@ class CacheScope:
         return self.salt, self.user if tokens > self.system_tokens else None
 
 
+@dataclass(frozen=True, slots=True)
+class CacheLayout:
+    """What a model keeps for a sequence. Every kind of memory is cut into blocks of one size, so
+    that all kinds draw on one pool. The defaults are those of a model with full attention alone."""
+
+    full_attention: bool = True  # whether some layers keep every position, in one block for 16
+    window_tokens: int = 0  # the longest sliding window, which includes the token itself
+    window_blocks: int = 0  # that the sliding layers need for 16 positions
+    state_blocks: int = 0  # that the state of the recurrent layers needs, whatever the length
+
+
+@dataclass(slots=True)
+class Window:
+    """The sliding layers' blocks: `CacheLayout.window_blocks` for each 16 positions."""
+
+    start: int  # the first position that they hold, a multiple of BLOCK_TOKENS
+    blocks: list[int]
+
+
+@dataclass(slots=True)
+class Recurrence:
+    """Where a row finds the recurrent layers' state, and where it leaves it.
+
+    `source` is only read, unless it is also the last of the targets. No other row reads a target.
+    """
+
+    source: Sequence[int]  # the state after `Row.start` tokens; empty at the start of a sequence
+    targets: list[tuple[int, Sequence[int]]]  # (tokens, blocks for the state after them), in order
+
+
 @dataclass(slots=True)
 class Row:
     """One sequence's part in a step: compute `tokens[start : start + count]`.
@@ -64,6 +94,8 @@ class Row:
     readout: Draw | None  # None for a chunk that stops short of the sequence's end
     allowed: bytes | None = None  # the draw may pick token t if bit t % 8 of byte t // 8 is set
     prompt_logprobs: int | None = None  # score the prompt too, with this many alternatives
+    window: Window | None = None  # reaches back to every position that the row's tokens can see
+    recurrence: Recurrence | None = None
 
 
 @dataclass(slots=True)

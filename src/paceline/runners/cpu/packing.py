@@ -1,151 +1,19 @@
-"""Lays a checkpoint's weights out as the kernels read them. See kernels/formats.h."""
+"""Packs a whole model into one run of memory, or finds it packed already."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from functools import partial
 
 import numpy as np
-from numpy.typing import NDArray
 
-from paceline import _native
-from paceline._native import GROUP_INPUTS, PANEL_OUTPUTS, Format
 from paceline.config import Quantization
-from paceline.models import Checkpoint, Model, ModelDescription, Tensor
-from paceline.models.description import Experts, Layer, Mlp, Norm, SelfAttention, Weight
+from paceline.models import Model, ModelDescription
+from paceline.runners.cpu.blocks import PackedLayer, PackedNorm
+from paceline.runners.cpu.matrices import Embedding, Matrix, Packer
 from paceline.runners.cpu.memory import Bytes, reserve
 from paceline.runners.cpu.weight_cache import Packed, cached
 
-Vector = NDArray[np.float32]
-
-_PIECE_WEIGHTS = 1 << 19  # read at a time, so that loading needs little beyond the packed size
 _MAX_THREADS = 8  # each holds a piece, and more would only wait for the disk
-
-
-class Matrix:
-    """Tensors that take the same input, fused so that one product serves them all."""
-
-    panels: Bytes  # [panel][byte], once the matrix has its place in memory
-
-    def __init__(self, quantization: Quantization, *parts: Tensor, alternate: bool = False) -> None:
-        self._parts = parts
-        self._alternate = alternate  # whether the parts take turns, panel by panel
-        if quantization == "int8":
-            self.format = Format.INT8
-        elif all(part.dtype == "BF16" for part in parts):
-            self.format = Format.BFLOAT16
-        else:
-            self.format = Format.FLOAT32
-        self.inputs = _count(parts[0].shape[1], GROUP_INPUTS) * GROUP_INPUTS
-        self._panel_bytes = _native.panel_bytes(self.format, self.inputs)
-        self._panel_counts = [_count(part.shape[0], PANEL_OUTPUTS) for part in parts]
-        self.size = sum(self._panel_counts) * self._panel_bytes
-
-    def place(self, memory: Bytes) -> None:
-        self.panels = memory.reshape(-1, self._panel_bytes)
-
-    def fillers(self, memory: Bytes) -> Iterator[Callable[[], None]]:
-        """Calls that each pack a piece of the matrix into `memory`, on any thread."""
-        whole = memory.reshape(-1, self._panel_bytes)
-        step = max(1, _PIECE_WEIGHTS // (PANEL_OUTPUTS * self.inputs))
-        for index, (part, count) in enumerate(zip(self._parts, self._panel_counts, strict=True)):
-            if self._alternate:
-                panels = whole[index :: len(self._parts)]
-            else:
-                panels = whole[sum(self._panel_counts[:index]) :][:count]
-            for first in range(0, count, step):
-                rows = slice(first * PANEL_OUTPUTS, (first + step) * PANEL_OUTPUTS)
-                yield partial(self._pack, part, rows, panels[first : first + step])
-
-    def _pack(self, tensor: Tensor, rows: slice, panels: Bytes) -> None:
-        packed = np.empty(panels.shape, np.uint8)
-        if not _native.pack(tensor.read(rows), self.format, packed):
-            raise tensor.not_numbers()
-        panels[:] = packed
-
-
-class Embedding:
-    """The table as the checkpoint stores it, so that a token's vector is exact."""
-
-    stored: Bytes  # once the table has its place in memory
-
-    def __init__(self, tensor: Tensor) -> None:
-        self._tensor = tensor
-        self.dtype = tensor.dtype
-        self.size = tensor.size_bytes
-
-    def place(self, memory: Bytes) -> None:
-        self.stored = memory
-
-    def fillers(self, memory: Bytes) -> Iterator[Callable[[], None]]:
-        for at in range(0, self.size, _PIECE_WEIGHTS):
-            yield partial(self._copy, at, memory[at : at + _PIECE_WEIGHTS])
-
-    def _copy(self, at: int, piece: Bytes) -> None:
-        piece.data[:] = self._tensor.file.read(self._tensor.offset + at, piece.size)
-
-
-class _Packer:
-    """Makes the matrices and vectors of blocks, and lists the matrices as they are made."""
-
-    def __init__(self, checkpoint: Checkpoint, quantization: Quantization) -> None:
-        self._checkpoint, self._quantization = checkpoint, quantization
-        self.matrices: list[Matrix] = []
-
-    def matrix(self, *parts: Weight, alternate: bool = False, exact: bool = False) -> Matrix:
-        tensors = (self._checkpoint[part] for part in parts)
-        quantization = "none" if exact else self._quantization
-        self.matrices.append(Matrix(quantization, *tensors, alternate=alternate))
-        return self.matrices[-1]
-
-    def vector(self, *parts: Weight) -> Vector:
-        return np.concatenate([_vector(self._checkpoint[part]) for part in parts])
-
-
-# One class for each block of models/description.py. kernels/python/records.cpp reads them.
-
-
-class PackedNorm:
-    def __init__(self, norm: Norm, packer: _Packer) -> None:
-        self.weight, self.eps = packer.vector(norm.weight), norm.eps
-
-
-class PackedAttention:
-    def __init__(self, block: SelfAttention, packer: _Packer) -> None:
-        self.description = block
-        self.query_key_value = packer.matrix(block.query, block.key, block.value)
-        self.bias = packer.vector(*block.biases) if block.biases else None
-        norms = block.head_norms
-        self.query_norm = norms and PackedNorm(Norm(norms.query, norms.eps), packer)
-        self.key_norm = norms and PackedNorm(Norm(norms.key, norms.eps), packer)
-        self.output = packer.matrix(block.output)
-
-
-class PackedMlp:
-    def __init__(self, block: Mlp, packer: _Packer) -> None:
-        self.description = block
-        self.gate_up = packer.matrix(block.gate, block.up, alternate=True)
-        self.down = packer.matrix(block.down)
-
-
-class PackedExperts:
-    def __init__(self, block: Experts, packer: _Packer) -> None:
-        self.description = block
-        # The router is small, and an error in it sends a token to another expert altogether.
-        self.router = packer.matrix(block.router, exact=True)
-        self.experts = [PackedMlp(expert, packer) for expert in block.experts]
-
-
-class PackedLayer:
-    def __init__(self, layer: Layer, packer: _Packer) -> None:
-        self.description = layer
-        self.mixer_norm = PackedNorm(layer.mixer_norm, packer)
-        self.mixer = PackedAttention(layer.mixer, packer)
-        self.feed_forward_norm = PackedNorm(layer.feed_forward_norm, packer)
-        block = layer.feed_forward
-        self.feed_forward = (
-            PackedMlp(block, packer) if isinstance(block, Mlp) else PackedExperts(block, packer)
-        )
 
 
 @dataclass(frozen=True, slots=True)
@@ -160,7 +28,7 @@ class PackedWeights:
 
 def packed_weights(model: Model, quantization: Quantization, threads: int) -> PackedWeights:
     """The matrices lie one after another, in the order in which a step reads them."""
-    description, packer = model.description, _Packer(model.checkpoint, quantization)
+    description, packer = model.description, Packer(model.checkpoint, quantization)
     with model.identity.unchanged():
         layers = [PackedLayer(layer, packer) for layer in description.layers]
         final_norm = PackedNorm(description.final_norm, packer)
@@ -184,14 +52,3 @@ def packed_weights(model: Model, quantization: Quantization, threads: int) -> Pa
     for part, place in divide(packed.bytes):
         part.place(place)
     return PackedWeights(description, packed, embedding, layers, final_norm, output)
-
-
-def _vector(tensor: Tensor) -> Vector:
-    values = tensor.read()
-    if not np.isfinite(values).all():
-        raise tensor.not_numbers()
-    return np.pad(values, (0, -len(values) % PANEL_OUTPUTS))
-
-
-def _count(size: int, unit: int) -> int:
-    return -(-size // unit)
