@@ -109,7 +109,7 @@ def test_any_damage_to_the_header_loads_or_is_explained(folder):
         ("model.norm.weight", None, "its weights lack model.norm.weight"),
         ("lm_head.weight", None, "its weights lack lm_head.weight"),
         ("model.norm.weight", np.ones(65, "f"), "shape [65], but config.json implies [64]"),
-        ("model.norm.weight", np.ones(64, "b"), "is I8, and only BF16, F16 and F32"),
+        ("model.norm.weight", np.ones(64, "b"), "is I8, and only BF16, F16, F32, FP8"),
         ("model.layers.0.self_attn.q_proj.bias", np.ones(64, "f"), "hold model.layers.0.self_attn"),
     ],
 )

@@ -1,11 +1,11 @@
 """A Hugging Face id or a folder, turned into plain parts: shapes, weights and a tokenizer."""
 
-from paceline.models.checkpoint import Checkpoint
 from paceline.models.description import ModelDescription
 from paceline.models.model import Model, load_model
 from paceline.models.template import RenderBudget
-from paceline.models.tensors import Tensor
 from paceline.models.tokenizer import Detokenizer, Tokenizer
+from paceline.models.weights.checkpoint import Checkpoint
+from paceline.models.weights.tensors import Tensor
 
 __all__ = [
     "Checkpoint",

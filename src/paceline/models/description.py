@@ -11,15 +11,19 @@ from itertools import accumulate
 
 @dataclass(frozen=True, slots=True)
 class Weight:
-    """A tensor that the checkpoint must hold, or some adjacent rows of one."""
+    """A tensor that the checkpoint must hold, or some rows of one."""
 
     name: str
     stored_shape: tuple[int, ...]
-    rows: range | None = None  # counted through every dimension but the last
+    rows: range | None = None  # counted through every dimension but the last; a vector's values
+    transposed: bool = False  # whether the last two dimensions are swapped before rows are taken
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return self.stored_shape if self.rows is None else (len(self.rows), self.stored_shape[-1])
+        shape = self.stored_shape
+        if self.transposed:
+            shape = (*shape[:-2], shape[-1], shape[-2])
+        return shape if self.rows is None else (len(self.rows), *shape[1:][-1:])
 
     def split(self, *heights: int) -> list["Weight"]:
         """The matrices that were stored one after another as this one."""

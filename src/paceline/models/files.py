@@ -31,6 +31,12 @@ def opened(path: Path) -> Iterator[FileIO]:
         raise PacelineError(f"cannot read {path}: {error.strerror}") from None
 
 
+def damaged(path: Path, how: str) -> PacelineError:
+    # In the hub's cache the name is a link, and deleting only that would bring the fault back.
+    stored = os.path.realpath(path)
+    return PacelineError(f"{path.name} {how}; delete {stored} and download it again")
+
+
 def read_bytes(path: Path) -> bytes:
     with opened(path) as file:
         return file.readall()

@@ -6,13 +6,13 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from paceline.models import files
-from paceline.models.checkpoint import Checkpoint, open_checkpoint
 from paceline.models.description import ModelDescription
 from paceline.models.families import read_description
 from paceline.models.generation import read_end_tokens, read_sampling_defaults
 from paceline.models.hub import Check, find_folder
 from paceline.models.identity import Identity
 from paceline.models.tokenizer import Tokenizer
+from paceline.models.weights.checkpoint import Checkpoint, open_checkpoint
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,7 +34,8 @@ def load_model(id_or_folder: str | os.PathLike[str], before_download: Check | No
     identity = Identity(name, folder)
     with identity.unchanged():
         description = read_description(folder / files.CONFIG, name)
-        checkpoint = open_checkpoint(identity.weight_files, description, name)
+        config = files.read_json(folder / files.CONFIG)
+        checkpoint = open_checkpoint(identity.weight_files, config, description, name)
         files.require(files.TOKENIZER, files.names_in(folder), name)
         tokenizer = Tokenizer(folder, description.vocab_size)
         end_tokens = read_end_tokens(folder, tokenizer.end_token)

@@ -74,11 +74,13 @@ class Embedding:
         self.stored = memory
 
     def fillers(self, memory: Bytes) -> Iterator[Callable[[], None]]:
-        for at in range(0, self.size, _PIECE_WEIGHTS):
-            yield partial(self._copy, at, memory[at : at + _PIECE_WEIGHTS])
+        tokens, width = self._tensor.shape
+        table, step = memory.reshape(tokens, -1), max(1, _PIECE_WEIGHTS // width)
+        for at in range(0, tokens, step):
+            yield partial(self._copy, slice(at, at + step), table)
 
-    def _copy(self, at: int, piece: Bytes) -> None:
-        piece.data[:] = self._tensor.file.read(self._tensor.offset + at, piece.size)
+    def _copy(self, rows: slice, table: Bytes) -> None:
+        table[rows] = self._tensor.stored_rows(rows)
 
 
 class Packer:

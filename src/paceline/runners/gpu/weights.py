@@ -70,11 +70,15 @@ def load_weights(model: Model, device: Device, dtype: torch.dtype) -> Weights:
 
 
 def _fill(target: torch.Tensor, source: Tensor, device: Device) -> None:
-    values = target.view(-1)
-    for first in range(0, len(values), _PIECE_VALUES):
-        piece = values[first : first + _PIECE_VALUES]
-        piece.copy_(device.upload(source.stored(first, len(piece)), _STORED_AS[source.dtype]))
-    extremes = device.download(torch.stack(values.aminmax()))  # a NaN anywhere shows in both
+    step = max(1, _PIECE_VALUES // math.prod(source.shape[1:]))
+    for first in range(0, len(target), step):
+        rows = slice(first, first + step)
+        if source.dtype in _STORED_AS:
+            piece = device.upload(source.stored_rows(rows).tobytes(), _STORED_AS[source.dtype])
+        else:  # the GPU's kernels take no quantized weights
+            piece = device.upload(source.read(rows).tobytes(), torch.float32)
+        target[rows].view(-1).copy_(piece)
+    extremes = device.download(torch.stack(target.aminmax()))  # a NaN anywhere shows in both
     device.wait()
     if not all(map(math.isfinite, extremes.tolist())):
         raise source.not_numbers()

@@ -2,21 +2,27 @@
 
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 from paceline.errors import PacelineError
 from paceline.models.description import ModelDescription, Weight, weights_in
-from paceline.models.tensors import STORED_AS, Tensor, WeightsFile
+from paceline.models.weights.layouts import as_ordinary, transposed
+from paceline.models.weights.safetensors import read_tensors
+from paceline.models.weights.tensors import FLOAT_TYPES, Tensor
 
 Checkpoint = Mapping[Weight, Tensor]
 """An embedding and an output layer that are stored once give the very same tensor."""
 
 
-def open_checkpoint(paths: list[Path], description: ModelDescription, model: str) -> Checkpoint:
+def open_checkpoint(
+    paths: list[Path], config: Mapping[str, Any], description: ModelDescription, model: str
+) -> Checkpoint:
     """Read the headers of the weights' files, and none of their values."""
-    stored = {name: tensor for p in paths for name, tensor in WeightsFile(p).tensors().items()}
-    if description.tied_output:
-        _share(stored, description.embedding.name, description.output.name)
+    stored = {name: tensor for p in paths for name, tensor in read_tensors(p).items()}
     try:
+        stored = as_ordinary(stored, config)
+        if description.tied_output:
+            _share(stored, description.embedding.name, description.output.name)
         checkpoint = {weight: _find(weight, stored) for weight in weights_in(description)}
         _refuse_the_rest(stored, {weight.name for weight in checkpoint})
     except PacelineError as error:
@@ -35,13 +41,17 @@ def _find(weight: Weight, stored: Mapping[str, Tensor]) -> Tensor:
     name, tensor = weight.name, stored.get(weight.name)
     if tensor is None:
         raise PacelineError(f"its weights lack {name}")
-    if tensor.dtype not in STORED_AS:
-        raise PacelineError(f"{name} is {tensor.dtype}, and only BF16, F16 and F32 are supported")
+    if tensor.dtype not in (*FLOAT_TYPES, "MXFP4"):
+        raise PacelineError(
+            f"{name} is {tensor.dtype}, and only BF16, F16, F32, FP8 and MXFP4 are supported"
+        )
     if tensor.shape != weight.stored_shape:
         raise PacelineError(
             f"{name} has the shape {list(tensor.shape)}, "
             f"but config.json implies {list(weight.stored_shape)}"
         )
+    if weight.transposed:
+        tensor = transposed(name, tensor)
     return tensor if weight.rows is None else tensor.part(weight.rows)
 
 

@@ -1,0 +1,1 @@
+"""A model's weights, read a few rows at a time from whatever stores them."""
