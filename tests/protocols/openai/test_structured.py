@@ -117,7 +117,7 @@ def test_min_tokens_lengthens_an_answer_only_as_far_as_its_grammar_allows(tiny):
 def chain(links, depth):
     def nested(schema):
         for _ in range(depth):
-            schema = {"items": schema}
+            schema = {"additionalProperties": schema}
         return schema
 
     definitions = {str(at): nested({"$ref": f"#/$defs/{at + 1}"}) for at in range(links)}
@@ -130,7 +130,7 @@ def chain(links, depth):
         ({"type": "array", "uniqueItems": True}, "uniqueItems"),
         ({"not": {"type": "null"}, "x-guidance": {"lenient": True}}, '"not"'),
         ({"oneOf": [{"type": "integer"}, {"type": "number"}]}, "oneOf"),
-        ({"type": "string", "format": "colour"}, "colour"),
+        (record(a=record(b={"type": "array", "uniqueItems": True})), "the property a.b"),
         ({"type": "string", "pattern": "(?=a)"}, "look-"),
         ({"type": "integer", "minimum": 3, "maximum": 1}, "minimum (3)"),
         ({"$ref": "#/missing"}, "/missing"),

@@ -6,9 +6,10 @@ This is only text. `grammar_matcher` compiles it.
 import json
 import re
 import reprlib
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
 
+from paceline.engine.decoding import schemas
 from paceline.errors import InvalidRequest
 
 MAX_GRAMMAR_CHARACTERS = 262_144
@@ -21,6 +22,11 @@ MAX_KEY_PATTERNS = 64  # each is compared with every other, which takes minutes 
 # replaces any options in the schema, some of which would let an invalid answer through.
 _JSON_OPTIONS = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 _JSON_STRING = re.compile(r'"(?:[^"\\]++|\\.)*+"')
+# Each schema in a grammar starts with this key, which llguidance ignores. It lets `mended` find the
+# schemas again, and says how to treat each.
+_ORIGIN = "$comment"
+_SCHEMA_START = re.compile(r'%json (\{"\$comment": \{"lenient": (?:true|false), "of": ")')
+_DECODER = json.JSONDecoder()
 
 
 @dataclass(frozen=True, slots=True)
@@ -52,21 +58,66 @@ def regex_grammar(pattern: object, field: str) -> Grammar:
     return Grammar(f"start: /{quoted}/", field)
 
 
-def json_rule(schema: object, field: str) -> str:
-    """A JSON Schema as the body of a Lark rule."""
+def json_rule(schema: object, field: str, lenient: bool = False, of: str = "") -> str:
+    """A JSON Schema as the body of a Lark rule.
+
+    A `lenient` one is held only to what can be enforced. Errors say what it is the schema `of`.
+    """
     if not isinstance(schema, Mapping):
         rule = f"{field} must hold a JSON Schema, which is an object"
         raise InvalidRequest(f"{rule}; got {reprlib.repr(schema)}", field)
     try:
-        text = json.dumps({**schema, "x-guidance": _JSON_OPTIONS}, allow_nan=False)
+        tidy = schemas.tidied(json.loads(json.dumps(dict(schema), allow_nan=False)))
     except (TypeError, ValueError, RecursionError) as error:
         raise InvalidRequest(f"{field} is not valid JSON: {error}", field) from None
-    if text.count('": ') > MAX_SCHEMA_KEYS:
+    origin = {"lenient": lenient, "of": of}
+    rule = _rule(tidy, origin)
+    try:
+        _check_size(rule, field)
+    except InvalidRequest as error:
+        if not lenient:
+            raise InvalidRequest(f"{error}, in {of}" if of else str(error), field) from None
+        return _rule(schemas.loosest(tidy), origin)
+    return rule
+
+
+def mended(grammar: Grammar, refusal: Callable[[str], str | None]) -> Grammar:
+    """The grammar with each of its schemas mended, or else an `InvalidRequest`.
+
+    `refusal` says why llguidance does not take some Lark, if it does not.
+    """
+
+    def probe(schema: schemas.Schema) -> str | None:
+        return refusal(f"start: {_rule(schema, {})}")
+
+    pieces, done = [], 0
+    while found := _SCHEMA_START.search(grammar.lark, done):
+        try:
+            schema, end = _DECODER.raw_decode(grammar.lark, found.start(1))
+            origin = schema.pop(_ORIGIN)
+            schema = schemas.mended(schema, probe, origin["lenient"])
+        except ValueError:  # only a pattern that looks like a schema
+            break
+        except schemas.Unenforceable as error:
+            place = f"in {origin['of']}, " if origin["of"] else ""
+            message = f"{grammar.field} cannot be enforced: {place}{error}"
+            raise InvalidRequest(message, grammar.field) from None
+        pieces += [grammar.lark[done : found.start()], _rule(schema, origin)]
+        done = end
+    return replace(grammar, lark="".join(pieces) + grammar.lark[done:])
+
+
+def _rule(schema: schemas.Schema, origin: dict[str, object]) -> str:
+    ours = {_ORIGIN: origin, "x-guidance": _JSON_OPTIONS}
+    return f"%json {json.dumps(ours | schema | ours)}"  # first, and with our values
+
+
+def _check_size(rule: str, field: str) -> None:
+    if rule.count('": ') > MAX_SCHEMA_KEYS:
         raise InvalidRequest(f"{field} has a schema of more than {MAX_SCHEMA_KEYS} keys", field)
-    _check_string(max(_JSON_STRING.findall(text), key=len), field)
-    if _key_patterns(text) > MAX_KEY_PATTERNS:
+    _check_string(max(_JSON_STRING.findall(rule), key=len), field)
+    if _key_patterns(rule.removeprefix("%json ")) > MAX_KEY_PATTERNS:
         raise InvalidRequest(f"{field} has more than {MAX_KEY_PATTERNS} patternProperties", field)
-    return f"%json {text}"
 
 
 def _key_patterns(schema_text: str) -> int:

@@ -6,7 +6,7 @@ from typing import Self
 
 import llguidance
 
-from paceline.engine.decoding.grammar import Grammar
+from paceline.engine.decoding.grammar import Grammar, mended
 from paceline.errors import InvalidRequest
 from paceline.models import Model
 
@@ -60,6 +60,8 @@ class GrammarMatcher:
     def start(cls, grammar: Grammar, vocabulary: llguidance.LLTokenizer) -> Self:
         """Compile a grammar. That can take seconds, during which other threads run."""
         matcher = llguidance.LLMatcher(vocabulary, grammar.lark, log_level=0, limits=_LIMITS)
+        if matcher.is_error() and (lark := mended(grammar, _refusal).lark) != grammar.lark:
+            matcher = llguidance.LLMatcher(vocabulary, lark, log_level=0, limits=_LIMITS)
         started = cls(matcher, grammar.field)
         started.advance(None)
         return started
@@ -80,6 +82,11 @@ class GrammarMatcher:
         if self._matcher.is_error():
             reason = _reason(self._matcher.get_error())
             raise InvalidRequest(f"{self._field} cannot be enforced: {reason}", self._field)
+
+
+def _refusal(lark: str) -> str | None:
+    error = llguidance.LLMatcher.validate_grammar(lark, limits=_LIMITS)
+    return _reason(error) if error else None
 
 
 def _reason(error: str) -> str:
