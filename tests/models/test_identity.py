@@ -11,8 +11,9 @@ import pytest
 from paceline import LLM, SamplingParams
 from paceline.errors import PacelineError
 from paceline.jobs.runner import model_mark
-from paceline.models import cache, identity, load_model, model
-from paceline.models.identity import Identity
+from paceline.models import load_model, model
+from paceline.models.sources import cache, identity
+from paceline.models.sources.identity import Identity
 
 CHANGED = "changed while it was being loaded"
 
@@ -103,7 +104,7 @@ def test_a_jobs_digest_is_the_one_in_results_of_version_0_1(tmp_path):
     for name in shards.values():
         (tmp_path / name).write_bytes(chance.randbytes(700_001))
     (tmp_path / "model.safetensors.index.json").write_text(json.dumps({"weight_map": shards}))
-    assert Identity(str(tmp_path), tmp_path).job_digests == {
+    assert Identity.of_folder(str(tmp_path), tmp_path, tmp_path).job_digests == {
         "int8": "346230b37daae28e",
         "none": "5450b83eb1137ce9",
     }

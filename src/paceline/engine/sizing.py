@@ -7,7 +7,7 @@ from paceline.config import EngineConfig, Quantization, SchedulerConfig
 from paceline.errors import PacelineError
 from paceline.machine import granted_cpus, granted_memory_bytes
 from paceline.models import Model, ModelDescription
-from paceline.models.hub import Check
+from paceline.models.sources.hub import Check
 from paceline.records import BLOCK_TOKENS
 from paceline.runners import (
     Runner,

@@ -5,14 +5,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from paceline.models import files
 from paceline.models.description import ModelDescription
-from paceline.models.families import read_description
-from paceline.models.generation import read_end_tokens, read_sampling_defaults
-from paceline.models.hub import Check, find_folder
-from paceline.models.identity import Identity
+from paceline.models.sources.folder import FolderSource
+from paceline.models.sources.hub import Check, find_folder
+from paceline.models.sources.identity import Identity
+from paceline.models.sources.source import Source
 from paceline.models.tokenizer import Tokenizer
-from paceline.models.weights.checkpoint import Checkpoint, open_checkpoint
+from paceline.models.weights.checkpoint import Checkpoint
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,14 +29,17 @@ class Model:
 def load_model(id_or_folder: str | os.PathLike[str], before_download: Check | None = None) -> Model:
     """Find or download a model, and check it. The weights stay on disk until they are read."""
     name = os.fspath(id_or_folder)
-    folder = find_folder(name, before_download)
-    identity = Identity(name, folder)
-    with identity.unchanged():
-        description = read_description(folder / files.CONFIG, name)
-        config = files.read_json(folder / files.CONFIG)
-        checkpoint = open_checkpoint(identity.weight_files, config, description, name)
-        files.require(files.TOKENIZER, files.names_in(folder), name)
-        tokenizer = Tokenizer(folder, description.vocab_size)
-        end_tokens = read_end_tokens(folder, tokenizer.end_token)
-        defaults = read_sampling_defaults(folder)
-    return Model(name, folder, identity, description, checkpoint, tokenizer, end_tokens, defaults)
+    source = open_source(name, before_download)
+    with source.identity.unchanged():
+        description = source.description()
+        checkpoint = source.checkpoint(description)
+        tokenizer = Tokenizer(source.vocabulary(), description.vocab_size)
+        ends = frozenset(t for t in (*source.end_tokens(), tokenizer.end_token) if t is not None)
+        defaults = source.sampling_defaults()
+    return Model(
+        name, source.folder, source.identity, description, checkpoint, tokenizer, ends, defaults
+    )
+
+
+def open_source(model: str, before_download: Check | None = None) -> Source:
+    return FolderSource(model, find_folder(model, before_download))

@@ -19,7 +19,6 @@ from pathlib import Path
 from typing import Any
 
 from paceline.errors import InvalidRequest, Unavailable
-from paceline.models.files import CHAT_TEMPLATE, read_text
 
 MAX_CPU_SECONDS = 2
 MAX_CPU_MS_PER_MESSAGE = 10  # generous, since some templates look over all messages for each one
@@ -44,10 +43,8 @@ class RenderBudget:
 class ChatTemplate:
     """Any thread may render, and waits for its turn; so an event loop must not."""
 
-    def __init__(
-        self, folder: Path, tokenizer_config: Mapping[str, Any], named_tokens: Mapping[str, str]
-    ) -> None:
-        self._sources = _find_sources(folder, tokenizer_config)
+    def __init__(self, sources: Mapping[str, str], named_tokens: Mapping[str, str]) -> None:
+        self._sources = sources  # by name
         self._named_tokens = named_tokens
         self._worker: _Worker | None = None  # until it is needed
         self._lock = threading.Lock()
@@ -146,16 +143,3 @@ class _Worker:
 def _stop(process: subprocess.Popen[bytes]) -> None:
     with suppress(BrokenPipeError), process:  # which closes the pipes, and waits
         process.kill()
-
-
-def _find_sources(folder: Path, tokenizer_config: Mapping[str, Any]) -> dict[str, str]:
-    """The model's templates by name. Most have only a default one."""
-    if (folder / CHAT_TEMPLATE).exists():
-        return {"default": read_text(folder / CHAT_TEMPLATE)}
-    given = tokenizer_config.get("chat_template")
-    entries = given if isinstance(given, list) else [{"name": "default", "template": given}]
-    return {
-        str(entry.get("name")): entry["template"]
-        for entry in entries
-        if isinstance(entry, dict) and isinstance(entry.get("template"), str)
-    }

@@ -10,8 +10,8 @@ from typing import Any
 import tokenizers
 
 from paceline.errors import InvalidRequest, PacelineError
-from paceline.models import files
 from paceline.models.control_tokens import ControlTokens
+from paceline.models.sources.source import Vocabulary
 from paceline.models.template import ChatTemplate, RenderBudget
 
 # Byte-level BPE writes a printable byte as itself, and the others as U+0100 and up, in order.
@@ -47,18 +47,16 @@ class Detokenizer:
 class Tokenizer:
     """A model's tokenizer and chat template. Any thread may use it."""
 
-    def __init__(self, folder: Path, vocab_size: int) -> None:
-        config = files.read_json(folder / files.TOKENIZER_CONFIG, optional=True)
-        named = _named_tokens(files.read_json(folder / files.SPECIAL_TOKENS, optional=True))
-        named |= _named_tokens(config)
-        self._backend = _load_backend(folder / files.TOKENIZER, named)
-        self._piece_bytes = _choose_piece_bytes(self._backend, folder / files.TOKENIZER)
+    def __init__(self, vocabulary: Vocabulary, vocab_size: int) -> None:
+        self._backend, named = vocabulary.backend, vocabulary.named_tokens
+        _mark_as_control(self._backend, named)
+        self._piece_bytes = _choose_piece_bytes(self._backend, vocabulary.path)
         self._added = self._backend.get_added_tokens_decoder()
         self._known_ids = max(self._backend.get_vocab_size(False), max(self._added, default=0) + 1)
         self._vocab_size = vocab_size
         self._bytes: dict[int, bytes] = {}  # filled on demand, to keep the launch quick
         self._controls = ControlTokens(self._backend)
-        self.template = ChatTemplate(folder, config, named)
+        self.template = ChatTemplate(vocabulary.templates, named)
         self.end_token: int | None = self._backend.token_to_id(named.get("eos_token", ""))
 
     def encode(self, text: str, add_start: bool = True) -> list[int]:
@@ -174,31 +172,12 @@ class Tokenizer:
         return self._piece_bytes(piece) if piece else b""
 
 
-def _named_tokens(config: Mapping[str, Any]) -> dict[str, str]:
-    """`bos_token`, `eos_token` and the like, each given as its spelling or as an object."""
-    spellings = {
-        key: value.get("content") if isinstance(value, dict) else value
-        for key, value in config.items()
-        if key.endswith("_token")
-    }
-    return {key: text for key, text in spellings.items() if isinstance(text, str) and text}
-
-
-def _load_backend(path: Path, named: Mapping[str, str]) -> tokenizers.Tokenizer:
-    text = files.read_text(path)
-    try:
-        backend = tokenizers.Tokenizer.from_str(text)
-    except Exception as error:  # the library raises nothing narrower
-        raise PacelineError(f"{path} is not a valid tokenizer: {error}") from None
-    # Left over from training, these would cut or pad prompts in silence.
-    backend.no_truncation()
-    backend.no_padding()
-    # A token with a role is a control token, even where this file forgets to say so.
+def _mark_as_control(backend: tokenizers.Tokenizer, named: Mapping[str, str]) -> None:
+    """A token with a role is a control token, even where the vocabulary forgets to say so."""
     special = {t.content for t in backend.get_added_tokens_decoder().values() if t.special}
     backend.add_special_tokens(
         [text for text in {*named.values()} - special if backend.token_to_id(text) is not None]
     )
-    return backend
 
 
 def _choose_piece_bytes(backend: tokenizers.Tokenizer, path: Path) -> Callable[[str], bytes]:

@@ -6,7 +6,7 @@ All of it is read while the model loads, because afterwards the files may hold a
 import hashlib
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from functools import cached_property
@@ -16,35 +16,48 @@ from typing import get_args
 from paceline.config import Quantization
 from paceline.disk import replacing
 from paceline.errors import PacelineError
-from paceline.models import cache, files
+from paceline.models import files
+from paceline.models.sources import cache
 
-_IN_FINGERPRINT = (files.CONFIG, files.TOKENIZER, files.TOKENIZER_CONFIG, files.CHAT_TEMPLATE)
+_TOKENIZER_FILES = (files.TOKENIZER, files.TOKENIZER_CONFIG, files.CHAT_TEMPLATE)
+_IN_FINGERPRINT = (files.CONFIG, *_TOKENIZER_FILES, files.TOOL_TEMPLATE)
 
 # Stored results hold a job's digest, so these three and their order must never change.
-_IN_JOB_DIGEST = (files.CONFIG, files.GENERATION_CONFIG, *_IN_FINGERPRINT[1:])
+_IN_JOB_DIGEST = (files.CONFIG, files.GENERATION_CONFIG, *_TOKENIZER_FILES)
 _SAMPLES = 512
 _SAMPLE_BYTES = 1024
 
 
 class Identity:
-    def __init__(self, model: str, folder: Path) -> None:
-        """Make it before any of the files is read, and read them within `unchanged`."""
-        self._model = model
-        # All the versions of a hub id have one origin, so a new one replaces the old in the cache.
-        self._origin = folder if os.path.isdir(os.path.expanduser(model)) else folder.parent
-        watched = (*_IN_JOB_DIGEST, files.SPECIAL_TOKENS, files.WEIGHTS, files.WEIGHTS_INDEX)
-        self._stamps = cache.stamps(folder / name for name in watched)
+    """Make it before any of the files is read, and read them within `unchanged`."""
+
+    def __init__(self, model: str, origin: Path, weight_files: list[Path]) -> None:
+        self._model, self._origin, self.weight_files = model, origin, weight_files
+        self._weight_stamps = cache.stamps(weight_files)
+        self._samples = self._read_samples()
+        self._stamps: cache.Stamps = {}  # of the other files
+        self._small_hashes: dict[str, str] = {}
+        self.job_digests: Mapping[str, str] = {}  # by quantization
+
+    @classmethod
+    def of_folder(cls, model: str, origin: Path, folder: Path) -> "Identity":
+        small = {*_IN_JOB_DIGEST, *_IN_FINGERPRINT}
+        watched = (*small, files.SPECIAL_TOKENS, files.WEIGHTS, files.WEIGHTS_INDEX)
+        stamps = cache.stamps(folder / name for name in watched)
         names = files.names_in(folder)
         files.require(files.CONFIG, names, model)
-        self.weight_files = files.weight_files(folder / files.weights_entry(names, model))
-        self._weight_stamps = cache.stamps(self.weight_files)
-        samples = self._read_samples()
-        self._samples_hash = _sha256(samples)
-        small = {name: files.read_bytes(folder / name) for name in _IN_JOB_DIGEST if name in names}
-        self._small_hashes = {name: _sha256(small[name]) for name in small.keys() & _IN_FINGERPRINT}
-        # By contents alone, so that a job can resume on a copy or on another machine.
+        self = cls(model, origin, files.weight_files(folder / files.weights_entry(names, model)))
+        read = {name: files.read_bytes(folder / name) for name in small if (folder / name).exists()}
+        self._stamps = stamps
+        self._small_hashes = {name: _sha256(read[name]) for name in read.keys() & _IN_FINGERPRINT}
+        self.digest_with(*(read[name] for name in _IN_JOB_DIGEST if name in read))
+        return self
+
+    def digest_with(self, *settings: bytes) -> None:
+        """Give what an answer depends on besides the weights. Only contents count, so that a job
+        can resume on a copy or on another machine."""
         self.job_digests = {
-            quantization: _sha256(quantization.encode(), *small.values(), samples)[:16]
+            quantization: _sha256(quantization.encode(), *settings, self._samples)[:16]
             for quantization in get_args(Quantization)
         }
 
@@ -60,7 +73,7 @@ class Identity:
             # A single long write sets a file's stamp only as it begins, but shows in the samples.
             if not (
                 cache.are_current(self._stamps | self._weight_stamps)
-                and _sha256(self._read_samples()) == self._samples_hash
+                and self._read_samples() == self._samples
             ):
                 raise PacelineError(
                     f"the files of {self._model} changed while it was being loaded; "
@@ -69,7 +82,7 @@ class Identity:
 
     def cache_folder(self) -> Path:
         """Where to keep what is made from these very weights."""
-        key = _sha256(repr([*self._weight_stamps.values(), self._samples_hash]).encode())
+        key = _sha256(repr([*self._weight_stamps.values(), _sha256(self._samples)]).encode())
         return cache.open_entry(self._origin, key, self._weight_stamps)
 
     @cached_property
