@@ -37,7 +37,7 @@ def all_logprobs(runner: CpuRunner, tokens: list[int], vocab_size: int) -> np.nd
     logprobs = np.empty((len(tokens), vocab_size), np.float32)
     rows = [Row(at, tokens, len(tokens), at, 1, blocks, everything) for at in range(len(tokens))]
     for first in range(0, len(rows), _STEP_ROWS):
-        for position, read in runner.run(Step(rows[first : first + _STEP_ROWS])).logprobs.items():
+        for position, [read] in runner.run(Step(rows[first : first + _STEP_ROWS])).logprobs.items():
             logprobs[position] = read.labels
     return logprobs
 

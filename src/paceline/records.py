@@ -123,8 +123,8 @@ class StepResult:
     tokens and stop strings, the simulator from its workload) adds those sequences to `stopped`.
     """
 
-    tokens: dict[int, int]
-    logprobs: dict[int, Logprobs] = field(default_factory=dict)
+    tokens: dict[int, list[int]]
+    logprobs: dict[int, list[Logprobs]] = field(default_factory=dict)
     stopped: set[int] = field(default_factory=set)
     # For the prompt's tokens from `start + 1` to `start + count`: each follows one of the row's.
     prompt_logprobs: dict[int, list[Logprobs]] = field(default_factory=dict)

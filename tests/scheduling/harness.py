@@ -72,7 +72,7 @@ class Drive:
             else:
                 prefill[sequence.request.id] += row.count
             if row.readout:
-                tokens[sequence.id] = sequence.index
+                tokens[sequence.id] = [sequence.index]
                 self.token_times[sequence.request.id].append(self.now)
         finished = [ended.id for ended in self.scheduler.commit(step, StepResult(tokens), self.now)]
         preempted = [sequence.request.id for sequence in step.preempted]

@@ -44,7 +44,7 @@ class Memory:
                 elif not fail:
                     assert self.blocks[block][slot] == digest, "a row must read its own context"
             if row.readout:
-                result.tokens[row.sequence_id] = next_token(row.tokens, row.readout.choice)
+                result.tokens[row.sequence_id] = [next_token(row.tokens, row.readout.choice)]
                 if row.tokens[-5:] == [1] * 5:
                     result.stopped.add(row.sequence_id)
         return result

@@ -99,7 +99,7 @@ def test_blank_blocks_are_used_again_before_new_memory_is_touched():
         drive.add(request(index, 64, 1))
         step = drive.scheduler.plan(0)
         touched.update(step.rows[0].blocks)
-        drive.scheduler.commit(step, StepResult({step.rows[0].sequence_id: 0}), 0)
+        drive.scheduler.commit(step, StepResult({step.rows[0].sequence_id: [0]}), 0)
     assert touched == {0, 1, 2, 3}
 
 

@@ -98,7 +98,10 @@ class StepLoop:
             if row.prompt_logprobs is not None:
                 answer.score_prompt(row.start, result.prompt_logprobs[sequence.id])
             if row.readout is not None:
-                token, logprobs = result.tokens[sequence.id], result.logprobs.get(sequence.id)
+                [token], [logprobs] = (
+                    result.tokens[sequence.id],
+                    result.logprobs.get(sequence.id, [None]),
+                )
                 deltas.append((opened, answer.push(token, logprobs)))
                 if answer.stopped:
                     result.stopped.add(sequence.id)

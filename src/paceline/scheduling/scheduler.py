@@ -165,7 +165,7 @@ class Scheduler:
             if row.readout is None:
                 continue
             sequence.status = DECODING
-            sequence.tokens.append(result.tokens[sequence.id])
+            sequence.tokens += result.tokens[sequence.id]
             if sequence.last_token_at is not None:
                 gap = step.gaps[sequence] = now - sequence.last_token_at
                 if gap > account.max_gap:

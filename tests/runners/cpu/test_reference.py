@@ -44,8 +44,8 @@ def test_unquantized_greedy_answers_equal_those_of_transformers(smol):
             row = Row(0, tokens, prompt, start, len(tokens) - start, [*range(16)], Draw(logprobs=5))
             result = runner.run(Step([row]))
             start = len(tokens)
-            tokens.append(result.tokens[0])
-            answers.append(result.logprobs[0])
+            tokens += result.tokens[0]
+            answers += result.logprobs[0]
         with torch.no_grad():
             expected = reference(torch.tensor([tokens])).logits[0, prompt - 1 : -1].log_softmax(-1)
         assert tokens[prompt:] == expected.argmax(-1).tolist()
@@ -95,4 +95,4 @@ def test_a_prompt_is_scored_across_chunks(tiny_model):
     np.testing.assert_allclose(
         [score.chosen for score in scores], expected[range(149), tokens[1:]], atol=1e-4
     )
-    assert [score.top[0][0] for score in scores] + [result.tokens[7]] == [*expected.argmax(-1)]
+    assert [score.top[0][0] for score in scores] + result.tokens[7] == [*expected.argmax(-1)]

@@ -56,7 +56,9 @@ def test_every_family_matches_transformers(tiny_model, gpu, family, dtype):
     runner = open_runner(model, gpu, dtype, seats=1, step_tokens=1)
     everything = Draw(labels=tuple(range(301)))
     ours = [
-        runner.run(Step([Row(0, tokens, 18, start, count, [3, 1], everything)])).logprobs[0].labels
+        runner.run(Step([Row(0, tokens, 18, start, count, [3, 1], everything)]))
+        .logprobs[0][0]
+        .labels
         for start, count in [(0, 17), (17, 1)]  # launched one by one, and then from a graph
     ]
     if dtype == torch.float32:
@@ -99,7 +101,7 @@ def test_rows_of_every_kind_in_one_step(model, gpu, monkeypatch):
     scored = Row(0, tokens, 23, 0, 18, [0, 1], None, prompt_logprobs=1)
     borrower = Row(9, tokens, 23, 16, 1, [0, 9], Draw())  # of a block that this very step writes
     first = runner.run(Step([borrower, scored]))
-    assert first.tokens == {9: expected[16].argmax()}
+    assert first.tokens == {9: [expected[16].argmax()]}
 
     only_seven = np.packbits(np.arange(320) == 7, bitorder="little").tobytes()
     rows = [
@@ -108,9 +110,9 @@ def test_rows_of_every_kind_in_one_step(model, gpu, monkeypatch):
         Row(2, tokens, 1, 0, 1, [4], Draw(logit_bias={8: 100}), prompt_logprobs=0),
     ]
     second = runner.run(Step(rows, copies=[(1, 2)]))  # seven tokens, in the graph for eight
-    assert second.tokens == {0: expected[22].argmax(), 1: 7, 2: 8}
+    assert second.tokens == {0: [expected[22].argmax()], 1: [7], 2: [8]}
     assert second.logprobs.keys() == {0, 1}
-    masked, plain = second.logprobs[1], second.logprobs[0]
+    [masked], [plain] = second.logprobs[1], second.logprobs[0]
     assert (masked.chosen, *masked.labels) == pytest.approx(expected[18, [7, 319, 4]], abs=1e-4)
     assert [token for token, _ in masked.top] == [expected[18].argmax()]
     assert ([token for token, _ in plain.top], plain.labels) == (
@@ -153,7 +155,7 @@ def test_tables_that_outgrow_the_graphs_buffer_are_launched_without_one(model, s
     replayed = runner.run(Step([GOOD]))
     launched = runner.run(Step([replace(GOOD, blocks=[1] * 999)]))
     assert stand_in.replays == 1
-    assert launched.logprobs[0].chosen == pytest.approx(replayed.logprobs[0].chosen, abs=1e-5)
+    assert launched.logprobs[0][0].chosen == pytest.approx(replayed.logprobs[0][0].chosen, abs=1e-5)
 
 
 @pytest.mark.gpu

@@ -185,7 +185,7 @@ class Simulator:
         for sequence, row in zip(step.sequences, step.rows, strict=True):
             if row.readout is not None:
                 flight = self._flights[sequence.request]
-                result.tokens[sequence.id] = ~flight.number
+                result.tokens[sequence.id] = [~flight.number]
                 if row.start + row.count == flight.stops_at:
                     result.stopped.add(sequence.id)
         return result

@@ -58,9 +58,9 @@ class CpuRunner:
                 ]
             if row.readout is not None:
                 reading = next(readings)
-                result.tokens[row.sequence_id] = reading.token
+                result.tokens[row.sequence_id] = [reading.token]
                 if row.readout.logprobs is not None or row.readout.labels:
-                    result.logprobs[row.sequence_id] = _logprobs(reading)
+                    result.logprobs[row.sequence_id] = [_logprobs(reading)]
         return result
 
     def seconds(self) -> dict[str, float]:

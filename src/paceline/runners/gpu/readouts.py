@@ -72,8 +72,10 @@ class Readouts:
             if min(values) < 0:
                 raise RuntimeError(_NOT_NUMBERS)
             ids = [row.sequence_id for row in rows]
-            result.tokens.update(zip(ids, values, strict=True))
-            result.logprobs.update(zip([ids[at] for at in asking], logprobs(), strict=True))
+            result.tokens |= {id: [token] for id, token in zip(ids, values, strict=True)}
+            result.logprobs |= {
+                ids[at]: [read] for at, read in zip(asking, logprobs(), strict=True)
+            }
 
         return finish
 

@@ -149,11 +149,11 @@ class Comparisons:
         for finish in finishes:
             finish(result)
         first, last = (hidden @ output.T).log_softmax(1)
-        read, (scored,) = result.logprobs[0], result.prompt_logprobs[0]
+        (read,), (scored,) = result.logprobs[0], result.prompt_logprobs[0]
         ours = [scored.chosen, read.chosen, *read.labels, *(logprob for _, logprob in read.top)]
         expected = torch.stack([first[5], last.max(), last[7], last[1], *last.topk(3).values])
         yield "logprobs", torch.tensor(ours), expected
-        yield "the output layer", torch.tensor(result.tokens[0]), last.argmax()
+        yield "the output layer", torch.tensor(result.tokens[0][0]), last.argmax()
 
     def _normal(self, *shape: int, size: float = 1.0) -> torch.Tensor:
         """Values in float32 that the device's type holds exactly."""
