@@ -58,6 +58,9 @@ class CacheLayout:
     state_blocks: int = 0  # that the state of the recurrent layers needs, whatever the length
 
 
+FULL_ATTENTION = CacheLayout()
+
+
 @dataclass(slots=True)
 class Window:
     """The sliding layers' blocks: `CacheLayout.window_blocks` for each 16 positions."""
@@ -96,6 +99,8 @@ class Row:
     prompt_logprobs: int | None = None  # score the prompt too, with this many alternatives
     window: Window | None = None  # reaches back to every position that the row's tokens can see
     recurrence: Recurrence | None = None
+    drafts: Sequence[int] = ()  # guesses at the next tokens, to be computed and sampled after too
+    draft_allowed: Sequence[bytes] = ()  # if there is a mask: the one after each draft token
 
 
 @dataclass(slots=True)
@@ -119,8 +124,10 @@ class Logprobs:
 class StepResult:
     """What a step produced, by sequence id.
 
-    A runner fills `tokens` and `logprobs`. Whoever knows where answers end (the engine from end
-    tokens and stop strings, the simulator from its workload) adds those sequences to `stopped`.
+    A runner fills `tokens` and `logprobs`: a row's sample, and one more for each draft token that
+    was accepted, which is while it equals the sample before it. Whoever knows where answers end
+    (the engine from end tokens and stop strings, the simulator from its workload) cuts `tokens`
+    there, and adds those sequences to `stopped`.
     """
 
     tokens: dict[int, list[int]]
@@ -143,3 +150,5 @@ class Timing:
     ttft_ms: float | None
     preemptions: int
     waited_for: Limit | None  # what held it longest
+    drafted_tokens: int = 0
+    accepted_tokens: int = 0  # of those, the ones that each saved a step

@@ -3,7 +3,7 @@
 import pytest
 
 from paceline.scheduling import StepCost, Targets
-from paceline.scheduling.deadline import BACKGROUND_PATIENCE
+from paceline.scheduling.policies.deadline import BACKGROUND_PATIENCE
 from tests.scheduling.harness import SMALL_CPU, Drive, request, ttft
 
 WITH_ATTENTION = f"{SMALL_CPU},attention_pair=0.0000005,weight_read=0.004"

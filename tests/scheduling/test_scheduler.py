@@ -6,7 +6,7 @@ import pytest
 
 from paceline.errors import InvalidRequest
 from paceline.records import CacheScope, StepResult
-from paceline.scheduling import blocks
+from paceline.scheduling.memory import hashes as hashing
 from tests.scheduling.harness import POLICIES, Drive, request
 
 every_policy = pytest.mark.parametrize("policy", POLICIES)
@@ -195,9 +195,9 @@ def test_a_step_does_no_more_work_when_the_queue_is_long(policy, kind):
 
 
 def test_a_cached_prompt_is_hashed_once_however_many_siblings_arrive_with_it(monkeypatch):
-    drive, hashes, real = Drive(), [], blocks.blake2b
+    drive, hashes, real = Drive(), [], hashing.blake2b
     [first] = drive.run(request("first", 1601, 1))
-    monkeypatch.setattr(blocks, "blake2b", lambda *a, **k: hashes.append(1) or real(*a, **k))
+    monkeypatch.setattr(hashing, "blake2b", lambda *a, **k: hashes.append(1) or real(*a, **k))
     again = request("again", 1, 1, n=50)
     again.prompt = first.prompt
     drive.add(again)

@@ -20,6 +20,8 @@ class Account:
     preemptions: int = 0
     missed_steps: Counter[Limit] = field(default_factory=Counter)  # by the limit that held it
     cached_tokens: int = 0
+    drafted_tokens: int = 0
+    accepted_tokens: int = 0
     prompt_reached: int = 0  # by the furthest of its sequences
     _branch_reached: dict[int, int] = field(default_factory=dict)
     _busy_until: float = 0.0  # the scheduler's busy time at the end of its latest step
@@ -87,4 +89,6 @@ class Account:
             ttft_ms=None if first_token_at is None else 1000 * (first_token_at - received),
             preemptions=self.preemptions,
             waited_for=self.waited_for,
+            drafted_tokens=self.drafted_tokens,
+            accepted_tokens=self.accepted_tokens,
         )

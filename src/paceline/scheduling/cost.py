@@ -2,71 +2,34 @@
 
 import difflib
 import math
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, fields, replace
+from bisect import bisect_right
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, fields, replace
 from statistics import median
 from typing import Self
 
 from paceline.errors import PacelineError
-from paceline.records import Row
-
-
-def is_decode(row: Row) -> bool:
-    """Whether a row extends an answer by one token. All else is prefill, recomputation included."""
-    return row.count == 1 and row.start >= row.prompt_tokens and row.readout is not None
-
-
-@dataclass(slots=True)
-class Work:
-    """The amounts in a step that its time depends on."""
-
-    prompt_tokens: int = 0
-    decode_tokens: int = 0
-    context_tokens: int = 0
-    attention_pairs: int = 0
-    # Prompt tokens whose logprobs are wanted. Each needs its logits, and so costs as a decode does.
-    scored_tokens: int = 0
-
-    def add_row(self, row: Row) -> None:
-        start, count = row.start, row.count
-        self.context_tokens += start
-        if is_decode(row):
-            self.decode_tokens += 1
-            self.attention_pairs += start + 1
-        else:
-            self.attention_pairs += count * start + count * (count + 1) // 2
-            self.prompt_tokens += count
-            self.scored_tokens += count * (row.prompt_logprobs is not None)
-
-    @classmethod
-    def of(cls, rows: Iterable[Row]) -> "Work":
-        work = Work()
-        for row in rows:
-            work.add_row(row)
-        return work
-
-    def with_chunk(self, start: int, count: int, scored: bool = False) -> "Work":
-        """This, and `count` prompt tokens that follow `start` cached ones."""
-        return Work(
-            self.prompt_tokens + count,
-            self.decode_tokens,
-            self.context_tokens + start,
-            self.attention_pairs + count * start + count * (count + 1) // 2,
-            self.scored_tokens + count * scored,
-        )
-
-    def with_decodes(self, count: int, context_tokens: int) -> "Work":
-        """This, and `count` streams that have `context_tokens` cached between them."""
-        return Work(
-            self.prompt_tokens,
-            self.decode_tokens + count,
-            self.context_tokens + context_tokens,
-            self.attention_pairs + context_tokens + count,
-            self.scored_tokens,
-        )
-
+from paceline.scheduling.work import Work, attention_pairs
 
 Sample = tuple[Work, float]  # a step, and the seconds that it took
+
+
+@dataclass(frozen=True, slots=True)
+class Sparsity:
+    """What a model lets a step leave out. It follows from the shape, and is not measured."""
+
+    window: float = 0  # tokens
+    window_share: float = 0.0  # of attention's work, that is in layers which see only the window
+    expert_share: float = 0.0  # of the layers' weights, that are in routed experts
+    expert_chance: float = 0.0  # that a token goes to a given expert
+
+    def visible(self, tokens: float, readers: int) -> float:
+        """Of `tokens` that lie before `readers` between them, how many the mean layer reads."""
+        return tokens - self.window_share * max(0, tokens - self.window * readers)
+
+    def weights_read(self, tokens: int) -> float:
+        """The share that a step of this many tokens is expected to need."""
+        return 1 - self.expert_share * (1 - self.expert_chance) ** tokens
 
 
 @dataclass(slots=True)
@@ -82,6 +45,9 @@ class StepCost:
     # The least that a step's tokens cost together. The weights are read while they are multiplied,
     # so the first few tokens hide behind the time that the reading takes.
     weight_read: float = 0.0
+    state: float = 0.0  # each recurrent state written: one for a row, and one for each draft token
+    draft_token: float = 0.0  # on top of its `decode_token`, since none hides altogether
+    sparsity: Sparsity | None = None
 
     @classmethod
     def parse(cls, text: str) -> Self:
@@ -98,49 +64,82 @@ class StepCost:
 
     @classmethod
     def from_terms(cls, terms: Mapping[str, object]) -> Self:
-        cost = cls(**{name: _checked_term(name, value) for name, value in terms.items()})
+        checked = {name: _checked_term(name, value) for name, value in terms.items()}
+        shape = {name: checked.pop(name) for name in _SPARSITY_TERMS if name in checked}
+        cost = cls(**checked, sparsity=Sparsity(**shape) if shape else None)
         if not any(cost.terms().values()):
             raise PacelineError("the step cost needs a term above zero, such as step=0.005")
         return cost
 
     def terms(self) -> dict[str, float]:
+        """Those that are seconds."""
         return {name: getattr(self, name) for name in TERMS}
 
+    def as_given(self) -> dict[str, float]:
+        """All that `from_terms` needs to make this cost again."""
+        terms = self.terms() | (asdict(self.sparsity) if self.sparsity else {})
+        return {name: value for name, value in terms.items() if value}
+
     def __str__(self) -> str:
-        return ",".join(f"{name}={value:.4g}" for name, value in self.terms().items() if value)
+        return ",".join(f"{name}={value:.4g}" for name, value in self.as_given().items())
 
     def seconds(self, work: Work) -> float:
-        prompt, decode = self._token_seconds(work)
+        tokens = sum(self._token_seconds(work))
+        context, pairs, weights = self.amounts_read(work)
         return (
             self.step
             + (self.prefill_step if work.prompt_tokens else 0.0)
-            + (prompt + decode if prompt + decode > self.weight_read else self.weight_read)
-            + self.context_token * work.context_tokens
-            + self.attention_pair * work.attention_pairs
+            + max(tokens, self.weight_read * weights)
+            + self.context_token * context
+            + self.attention_pair * pairs
+            + self.state * (work.rows + work.draft_tokens)
+            + self.draft_token * work.draft_tokens
+        )
+
+    def amounts_read(self, work: Work) -> tuple[float, float, float]:
+        """What `context_token`, `attention_pair` and `weight_read` are paid for."""
+        if not (sparsity := self.sparsity):
+            return work.context_tokens, work.attention_pairs, 1.0
+        tokens = work.prompt_tokens + work.decode_tokens
+        return (
+            sparsity.visible(work.context_tokens, work.rows),
+            sparsity.visible(work.attention_pairs, tokens),
+            sparsity.weights_read(tokens),
         )
 
     def overhead(self, start: int) -> float:
         """What each chunk of a prompt costs however short it is, after `start` cached tokens."""
-        return self.step + self.prefill_step + self.context_token * start
+        context = self.sparsity.visible(start, 1) if self.sparsity else start
+        return self.step + self.prefill_step + self.state + self.context_token * context
 
-    def decode_seconds(self, count: int, context_tokens: int) -> float:
-        """What `count` streams add to a step that has too many tokens to hide any."""
-        per_token = self.context_token + self.attention_pair
-        return (self.decode_token + self.attention_pair) * count + per_token * context_tokens
+    def decode_seconds(self, start: int) -> float:
+        """What a stream adds to a step that has too many tokens to hide any."""
+        context = self.sparsity.visible(start, 1) if self.sparsity else start
+        attention = (self.context_token + self.attention_pair) * context + self.attention_pair
+        return self.decode_token + self.state + attention
 
     def chunk_seconds(self, start: int, count: int, scored: bool = False) -> float:
         """What `count` prompt tokens add to such a step, after `start` cached ones."""
-        pairs = count * start + count * (count + 1) // 2
+        pairs = attention_pairs(start, count)
+        visible = self.sparsity.visible(pairs, count) if self.sparsity else pairs
         token = self.decode_token if scored else self.prompt_token
-        return token * count + self.attention_pair * pairs
+        return token * count + self.attention_pair * visible
 
     def longest_chunk(
         self, work: Work, start: int, most: int, seconds: float, scored: bool = False
     ) -> int:
         """How many prompt tokens, up to `most`, can join `work` in a step of `seconds`."""
+        if self.sparsity:  # there is no closed form
+
+            def step_seconds(count: int) -> float:
+                return self.seconds(work.with_chunk(start, count, scored))
+
+            return bisect_right(range(1, most + 1), seconds, key=step_seconds)
         spare = seconds - (
             self.step
             + self.prefill_step
+            + self.state * (work.rows + work.draft_tokens + 1)
+            + self.draft_token * work.draft_tokens
             + self.context_token * (work.context_tokens + start)
             + self.attention_pair * work.attention_pairs
         )
@@ -168,20 +167,25 @@ class StepCost:
         error = max(-_MOST_ERROR, min(_MOST_ERROR, math.log(seconds / predicted)))
         together, apart = 1 + _RATE_TOGETHER * error, _RATE_APART * error / predicted
         prompt, decode = self._token_seconds(work)
-        read = self.weight_read if self.weight_read > prompt + decode else 0.0
+        context, pairs, weights = self.amounts_read(work)
+        read = self.weight_read * weights if self.weight_read * weights > prompt + decode else 0.0
         if read:
             prompt = decode = 0.0
         prefill = self.prefill_step if work.prompt_tokens else 0.0
-        context = self.context_token * work.context_tokens
-        attention = self.attention_pair * work.attention_pairs
+        states = self.state * (work.rows + work.draft_tokens)
+        # Drafts are a small share of a step, yet whether they pay turns on this term alone.
+        drafts = predicted / 2 if work.draft_tokens else 0.0
         return StepCost(
             self.step * (together + apart * self.step),
             self.prefill_step * (together + apart * prefill),
             self.prompt_token * (together + apart * prompt),
             self.decode_token * (together + apart * decode),
-            self.context_token * (together + apart * context),
-            self.attention_pair * (together + apart * attention),
+            self.context_token * (together + apart * (self.context_token * context)),
+            self.attention_pair * (together + apart * (self.attention_pair * pairs)),
             self.weight_read * (together + apart * read),
+            self.state * (together + apart * states),
+            self.draft_token * (together + apart * drafts),
+            self.sparsity,
         )
 
     def matched(self, samples: Sequence[Sample]) -> "StepCost":
@@ -211,7 +215,8 @@ class StepCost:
         return replace(cost, prompt_token=cost.prompt_token * max(0.5, 1 + missing / own))
 
     def scaled(self, factor: float) -> "StepCost":
-        return StepCost(**{name: factor * value for name, value in self.terms().items()})
+        scaled = {name: factor * value for name, value in self.terms().items()}
+        return StepCost(**scaled, sparsity=self.sparsity)
 
     def _token_seconds(self, work: Work) -> tuple[float, float]:
         """The parts of a step that `prompt_token` and `decode_token` account for."""
@@ -221,7 +226,13 @@ class StepCost:
         )
 
 
-TERMS = tuple(term.name for term in fields(StepCost))
+TERMS = tuple(term.name for term in fields(StepCost) if term.name != "sparsity")
+_SPARSITY_TERMS = {
+    "window": ("a number of tokens", 2**31),
+    "window_share": ("a share", 1),
+    "expert_share": ("a share", 1),
+    "expert_chance": ("a share", 1),
+}
 
 _EXACT_SECONDS = 1e-8  # as in a simulation with no noise, which has nothing to teach
 _MOST_ERROR = 0.4
@@ -240,16 +251,17 @@ def _largest_root(a: float, b: float, limit: float) -> float:
 
 
 def _checked_term(name: str, value: object) -> float:
-    if name not in TERMS:
-        close = difflib.get_close_matches(name, TERMS, n=1)
-        hint = f"did you mean {close[0]}?" if close else f"there are {', '.join(TERMS)}"
+    if name not in (known := (*TERMS, *_SPARSITY_TERMS)):
+        close = difflib.get_close_matches(name, known, n=1)
+        hint = f"did you mean {close[0]}?" if close else f"there are {', '.join(known)}"
         raise PacelineError(f"the step cost has no term called {name!r}; {hint}")
     try:
-        seconds = float(str(value))
+        number = float(str(value))
     except ValueError:
-        seconds = math.nan
-    if not 0 <= seconds <= 1e6:
+        number = math.nan
+    what, most = _SPARSITY_TERMS.get(name, ("a number of seconds", 1_000_000))
+    if not 0 <= number <= most:
         raise PacelineError(
-            f"the step cost's {name} must be a number of seconds from 0 to 1000000; got {value!r}"
+            f"the step cost's {name} must be {what} from 0 to {most}; got {value!r}"
         )
-    return seconds
+    return number

@@ -1,8 +1,9 @@
 """Says in plain words, and in milliseconds, what a policy's settings mean on this machine."""
 
 from paceline.config import DEFAULT_GAP_SECONDS, DEFAULT_TTFT_SECONDS, SchedulerConfig
-from paceline.scheduling.cost import StepCost, Work
+from paceline.scheduling.cost import StepCost
 from paceline.scheduling.targets import PLANNED_SHARE, TYPICAL_PROMPT_TOKENS, Targets, step_limits
+from paceline.scheduling.work import Work
 
 _TYPICAL_ANSWER_TOKENS = 128
 _TYPICAL_CONTEXT_TOKENS = TYPICAL_PROMPT_TOKENS + _TYPICAL_ANSWER_TOKENS // 2

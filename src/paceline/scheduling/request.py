@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import Literal
 
-from paceline.records import CacheScope, Draw, Timing
+from paceline.records import CacheScope, Draw, Timing, Window
 from paceline.scheduling.account import Account
 
 Outcome = Literal["finished", "aborted", "failed"]
@@ -59,9 +59,19 @@ class Status(Enum):
     FINISHED = auto()
 
 
+@dataclass(slots=True)
+class States:
+    """The blocks of a running sequence's recurrent states. Between steps it has just one."""
+
+    at: dict[int, list[int]]  # by the number of tokens that each comes after
+    blank: list[list[int]]  # for the states that its next row writes
+    owned: bool = False  # whether it may overwrite the one at `computed`, which a snapshot is not
+    rolling: int = 0  # where its latest rolling snapshot is
+
+
 @dataclass(eq=False, slots=True)
 class Sequence:
-    """Tokens, and a count of those whose keys and values are in its blocks.
+    """Tokens, and a count of those that have left their mark in its blocks.
 
     Prefill, a chunk of it, decoding, a cache hit and recomputation all just move that count.
     """
@@ -76,7 +86,10 @@ class Sequence:
     status: Status = Status.WAITING
     tokens: list[int] = field(default_factory=list, repr=False)  # empty until it is first admitted
     computed: int = 0  # while it waits: what the prefix cache held when it joined the queue
-    blocks: list[int] = field(default_factory=list)
+    blocks: list[int] = field(default_factory=list)  # of the layers with full attention
+    window: Window | None = None
+    states: States | None = None
+    parts_at: int = 0  # from the prompts in the cache when it was admitted
     block_hashes: list[bytes] = field(default_factory=list, repr=False)  # as far as yet needed
     awaiting_mask: bool = False  # it sits out steps while a worker follows its grammar
     last_token_at: float | None = None

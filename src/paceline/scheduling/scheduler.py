@@ -13,24 +13,16 @@ from typing import NamedTuple
 
 from paceline.config import SchedulerConfig
 from paceline.errors import InvalidRequest
-from paceline.records import BLOCK_TOKENS, Limit, Row, StepResult
-from paceline.scheduling.blocks import BlockPool
+from paceline.records import BLOCK_TOKENS, FULL_ATTENTION, CacheLayout, Limit, Row, StepResult
 from paceline.scheduling.cost import StepCost
-from paceline.scheduling.deadline import Deadline
-from paceline.scheduling.policies import Continuous, Policy, Static, WaitingRatio
+from paceline.scheduling.memory import CacheManager
+from paceline.scheduling.policies import POLICIES
 from paceline.scheduling.queue import WaitingQueue
 from paceline.scheduling.request import Outcome, Request, Sequence, Status
 from paceline.scheduling.step import Plan, PlannedStep, State
 from paceline.scheduling.targets import Targets
 
 WAITING, PREFILLING, DECODING, FINISHED = Status
-
-_POLICIES: dict[str, type[Policy]] = {
-    "deadline": Deadline,
-    "continuous": Continuous,
-    "waiting-ratio": WaitingRatio,
-    "static": Static,
-}
 
 
 class Load(NamedTuple):
@@ -50,7 +42,9 @@ class Scheduler:
     Between `plan` and its `commit` or `fail`, nothing else may be called.
     """
 
-    def __init__(self, config: SchedulerConfig, cost: StepCost) -> None:
+    def __init__(
+        self, config: SchedulerConfig, cost: StepCost, layout: CacheLayout = FULL_ATTENTION
+    ) -> None:
         self.config = config
         self.cost = cost  # replaced after every step by a better estimate
         self.waiting = WaitingQueue()
@@ -58,12 +52,13 @@ class Scheduler:
         self.running: dict[Sequence, None] = {}  # in order of admission
         blocks = config.kv_cache_tokens and config.kv_cache_tokens // BLOCK_TOKENS
         self._kv_capacity_tokens = blocks and blocks * BLOCK_TOKENS
-        limits = (config.max_model_len, self._kv_capacity_tokens)
-        self.max_length = min(filter(None, limits), default=None)  # of a prompt plus its answer
-        cache_binds = self.max_length == self._kv_capacity_tokens
+        self.memory = CacheManager(layout, blocks, config.max_num_batched_tokens)
+        in_cache = self.memory.longest_sequence()
+        limits = [limit for limit in (config.max_model_len, in_cache) if limit is not None]
+        self.max_length = min(limits, default=None)  # of a prompt plus its answer
+        cache_binds = self.max_length == in_cache
         self.max_length_flag = "--kv-cache-tokens" if cache_binds else "--max-model-len"
-        self._pool = BlockPool(blocks)
-        self._policy = _POLICIES[config.policy](config)
+        self._policy = POLICIES[config.policy](config)
         self._sequence_ids = itertools.count()
         self._requests = 0
         self._answered: list[Request] = []  # `static` holds these until its whole batch has ended
@@ -78,8 +73,8 @@ class Scheduler:
             self._requests,
             len(self.running),
             len(self.waiting) + len(self.background),
-            self._pool.held_blocks * BLOCK_TOKENS,
-            self._pool.idle_blocks * BLOCK_TOKENS,
+            self.memory.pool.held_blocks * BLOCK_TOKENS,
+            self.memory.pool.idle_blocks * BLOCK_TOKENS,
             self._kv_capacity_tokens,
         )
 
@@ -126,15 +121,16 @@ class Scheduler:
             sequence.block_hashes = first.block_hashes[: request.shared_tokens // BLOCK_TOKENS]
             self._enqueue(sequence)
 
-    def plan(self, now: float) -> PlannedStep | None:
-        """The next step, or None if there is nothing to run."""
+    def plan(
+        self, now: float, add_drafts: abc.Callable[[PlannedStep], None] | None = None
+    ) -> PlannedStep | None:
+        """The next step, or None if there is nothing to run. See `speculation` for the drafts."""
         if not self._requests:
             return None
         step = PlannedStep([], planned_at=now, tokens_left=self.config.max_num_batched_tokens)
         self._grow(step)
-        free_blocks = self._pool.free_blocks
         plan = self._policy.plan(
-            State(self.waiting, self.background, self.running, free_blocks, self.cost, now)
+            State(self.waiting, self.background, self.running, self.memory, self.cost, now)
         )
         if plan.admit:
             for sequence in plan.admit.sequences:
@@ -146,6 +142,9 @@ class Scheduler:
         if not step.rows:
             return None
         self._note_who_was_left_out(step, plan)
+        if add_drafts:
+            add_drafts(step)
+        self.memory.attach(step.sequences, step.rows)
         return step
 
     def commit(self, step: PlannedStep, result: StepResult, now: float) -> list[Request]:
@@ -153,19 +152,27 @@ class Scheduler:
         seconds = now - step.planned_at
         self._busy_seconds += seconds
         self._policy.observe(step, self.cost, seconds)
-        self.cost = self.cost.refined(step.work, seconds)
+        self.cost = self.cost.refined(step.work, seconds - step.draft_seconds)
+        plain = self.memory.only_full_attention
         for sequence, row in zip(step.sequences, step.rows, strict=True):
             account, decoding = sequence.request.account, sequence.status is DECODING
             account.add_step(step.planned_at, seconds, self._busy_seconds, decoding)
-            sequence.computed = end = row.start + row.count
+            sequence.computed = row.start + row.count
             if not decoding:
                 _count_cached_tokens(sequence, row)
-            if not decoding or end % BLOCK_TOKENS == 0:
-                self._pool.publish(sequence, row.start, end)
+            if row.readout is not None:
+                sequence.tokens += result.tokens[sequence.id]
+            if row.drafts:
+                step.accepted[sequence] = accepted = len(result.tokens[sequence.id]) - 1
+                sequence.computed += accepted
+                account.drafted_tokens += len(row.drafts)
+                account.accepted_tokens += accepted
+            end = sequence.computed
+            if not (decoding and plain and end // BLOCK_TOKENS == row.start // BLOCK_TOKENS):
+                self.memory.commit(sequence, row.start)
             if row.readout is None:
                 continue
             sequence.status = DECODING
-            sequence.tokens += result.tokens[sequence.id]
             if sequence.last_token_at is not None:
                 gap = step.gaps[sequence] = now - sequence.last_token_at
                 if gap > account.max_gap:
@@ -195,12 +202,10 @@ class Scheduler:
     # Planning.
 
     def _grow(self, step: PlannedStep) -> None:
-        """Give a block to each sequence whose next token needs one. If none is free, preempt."""
-        for sequence in [s for s in self.running if s.computed == len(s.blocks) * BLOCK_TOKENS]:
-            while sequence.status is DECODING and not self._pool.free_blocks:
+        """Give each sequence the blocks that its next row needs. If too few are free, preempt."""
+        for sequence in self.memory.due_to_grow(self.running):
+            while sequence.status is not WAITING and not self.memory.grow(sequence):
                 self._preempt(self._policy.victim(self.running), step)
-            if sequence.status is DECODING:
-                self._pool.grow(sequence)
 
     def _pack(self, step: PlannedStep, plan: Plan) -> None:
         """Give rows to the sequences on offer, until the step runs out of tokens or of time."""
@@ -219,7 +224,7 @@ class Scheduler:
                 if sequence.awaiting_mask:
                     continue
                 is_prompt = sequence.status is PREFILLING
-                if is_prompt and not self._pool.skip_cached(sequence, step.copies, being_computed):
+                if is_prompt and not self.memory.skip_cached(sequence, step.copies, being_computed):
                     continue
                 step.add(sequence, self.cost, seconds)
                 if step.is_full:
@@ -234,7 +239,7 @@ class Scheduler:
         if step.held_by or not (obstacle := self._obstacle(sequence)):
             return not step.held_by
         victims = [victim for victim in displaces if victim.status is not WAITING]
-        if not (victims and self._pool.fits(sequence, without=victims)):
+        if not (victims and self.memory.fits(sequence, without=victims)):
             step.held_by = obstacle
             return False
         while self._obstacle(sequence):
@@ -244,7 +249,7 @@ class Scheduler:
     def _obstacle(self, sequence: Sequence) -> Limit | None:
         if len(self.running) >= self.config.max_num_seqs:
             return "seats"
-        return None if self._pool.fits(sequence) else "memory"
+        return None if self.memory.fits(sequence) else "memory"
 
     def _note_who_was_left_out(self, step: PlannedStep, plan: Plan) -> None:
         limit: Limit = "policy" if step.tokens_left else "step_budget"
@@ -267,13 +272,13 @@ class Scheduler:
     # The moves between waiting, running and finished.
 
     def _enqueue(self, sequence: Sequence, first: bool = False) -> None:
-        sequence.status, sequence.computed = WAITING, self._pool.cached_tokens(sequence)
+        sequence.status, sequence.computed = WAITING, self.memory.cached_tokens(sequence)
         (self.background if sequence.background else self.waiting).add(sequence, first)
 
     def _admit(self, sequence: Sequence) -> None:
         self._remove(sequence)
         sequence.status, sequence.tokens = PREFILLING, sequence.tokens or list(sequence.prompt)
-        self._pool.allocate(sequence)
+        self.memory.allocate(sequence)
         self.running[sequence] = None
 
     def _preempt(self, sequence: Sequence, step: PlannedStep) -> None:
@@ -295,7 +300,7 @@ class Scheduler:
             (self.background if sequence.background else self.waiting).remove(sequence)
         elif sequence.status is not FINISHED:
             del self.running[sequence]
-            self._pool.release(sequence)
+            self.memory.release(sequence)
         sequence.status = FINISHED
 
     # Ending requests.

@@ -6,9 +6,11 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from paceline.records import Limit, Row, Step
-from paceline.scheduling.cost import StepCost, Work
+from paceline.scheduling.cost import StepCost
+from paceline.scheduling.memory import CacheManager
 from paceline.scheduling.queue import WaitingQueue
 from paceline.scheduling.request import Request, Sequence, Status
+from paceline.scheduling.work import Work
 
 
 class State(NamedTuple):
@@ -17,7 +19,7 @@ class State(NamedTuple):
     waiting: WaitingQueue
     background: WaitingQueue
     running: abc.Collection[Sequence]
-    free_blocks: float
+    memory: CacheManager
     cost: StepCost
     now: float
 
@@ -51,7 +53,9 @@ class PlannedStep(Step):
     work: Work = field(default_factory=Work)
     is_full: bool = False  # whether something on offer was left out for lack of tokens or time
     held_by: Limit | None = None  # why the queue, if there is one, was not let in
+    draft_seconds: float = 0.0  # that proposers took, which are no part of `work`
     # `commit` fills these in, for each sequence that got a token.
+    accepted: dict[Sequence, int] = field(default_factory=dict)  # of its drafts, if it had any
     gaps: dict[Sequence, float] = field(default_factory=dict)  # since its token before
     first_tokens: list[Request] = field(default_factory=list)
 

@@ -6,7 +6,8 @@ from typing import NamedTuple, Self
 
 from paceline.config import DEFAULT_GAP_SECONDS, DEFAULT_TTFT_SECONDS, SchedulerConfig
 from paceline.records import BLOCK_TOKENS
-from paceline.scheduling.cost import StepCost, Work
+from paceline.scheduling.cost import StepCost
+from paceline.scheduling.work import Work
 
 PLANNED_SHARE = 0.8
 """How much of the gap a step is planned to take. The rest absorbs the cost model's error."""

@@ -133,7 +133,7 @@ class History:
                 "workload": "recent traffic",
                 "model": name,
                 "notes": [_ONLY_THE_LATEST] * (len(refused) == MOST_REQUESTS),
-                "cost": {term: value for term, value in cost.terms().items() if value},
+                "cost": cost.as_given(),
                 "now": now,
             },
             summary=summarize(requests, _tally(ended, steps), scheduler.targets, settings, cost),

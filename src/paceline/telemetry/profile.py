@@ -47,7 +47,7 @@ class Profile:
         document = {
             "version": VERSION,
             "measured_on": self.measured_on,
-            "cost": self.cost.terms(),
+            "cost": self.cost.terms() | self.cost.as_given(),
             "request_seconds": self.request_seconds,
             "speed_spread": self.speed_spread,
             "limits": self.limits,

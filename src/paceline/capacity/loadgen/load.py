@@ -171,7 +171,7 @@ class LoadGenerator:
                 "workload": workload.name,
                 "url": self._remote.root,
                 "model": self._bodies.model,
-                "cost": cost and {term: value for term, value in cost.terms().items() if value},
+                "cost": cost and cost.as_given(),
                 "notes": [*workload.notes, *self._notes(workload, played, requests)],
             },
             summary=summarize(requests, tally, self._targets, settings, cost, open_loop),

@@ -144,7 +144,7 @@ class Experiment:
             simulation={
                 "workload": self.workload.name,
                 "notes": [*self.workload.notes, *[_EACH_REPLICA] * several],
-                "cost": {term: value for term, value in cost.terms().items() if value},
+                "cost": cost.as_given(),
                 "cost_source": self.profile.origin,
                 "noise": self.noise,
                 "seed": self.seed,

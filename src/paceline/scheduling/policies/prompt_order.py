@@ -5,8 +5,8 @@ import math
 from collections import Counter
 from itertools import accumulate, chain, islice, zip_longest
 
-from paceline.scheduling.blocks import blocks_for
-from paceline.scheduling.delay import place, prefill_seconds
+from paceline.scheduling.memory import CacheManager
+from paceline.scheduling.policies.delay import place, prefill_seconds
 from paceline.scheduling.queue import WaitingQueue
 from paceline.scheduling.request import Sequence
 from paceline.scheduling.step import State
@@ -55,12 +55,15 @@ class Turns:
         return arrived if harms else order
 
 
-def that_fit_together(queued: list[Sequence], free_blocks: float) -> list[Sequence]:
+def that_fit_together(
+    queued: list[Sequence], memory: CacheManager, without: list[Sequence]
+) -> list[Sequence]:
     """The first, and as many more as could be admitted beside it. Only these may pass each other,
     so a prompt that passes for being short takes no block that another was due to have."""
+    free_blocks = memory.pool.free_blocks + sum(len(memory.held(other)) for other in without)
     if free_blocks == math.inf:
         return queued
-    needs = accumulate(blocks_for(sequence.length) for sequence in queued)
+    needs = accumulate(memory.most_blocks(sequence.length) for sequence in queued)
     return queued[: max(1, sum(need <= free_blocks for need in needs))]
 
 

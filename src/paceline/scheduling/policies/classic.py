@@ -5,9 +5,8 @@ from collections.abc import Collection
 from itertools import islice
 
 from paceline.config import SchedulerConfig
-from paceline.records import BLOCK_TOKENS
-from paceline.scheduling.blocks import blocks_for
 from paceline.scheduling.cost import StepCost
+from paceline.scheduling.memory import blocks_for
 from paceline.scheduling.request import Sequence, Status
 from paceline.scheduling.step import Offer, Plan, PlannedStep, State
 
@@ -72,7 +71,7 @@ class WaitingRatio(Policy):
     def __init__(self, config: SchedulerConfig) -> None:
         super().__init__(config)
         self._decode_steps = 0  # since the last admission
-        self._reserved_blocks: dict[Sequence, int] = {}
+        self._reserved_tokens: dict[Sequence, int] = {}
 
     def plan(self, state: State) -> Plan:
         decodes, prefills = decodes_and_prefills(state.running)
@@ -88,7 +87,8 @@ class WaitingRatio(Policy):
 
     def victim(self, running: Collection[Sequence]) -> Sequence:
         """The cache can only be full because some answer has outgrown its reservation."""
-        return max(running, key=lambda s: (blocks_for(s.length) > self._reserved_blocks[s], s.id))
+        reserved = self._reserved_tokens
+        return max(running, key=lambda s: (blocks_for(s.length) > blocks_for(reserved[s]), s.id))
 
     def _is_due(self, state: State) -> bool:
         waiting, running = len(state.waiting), len(state.running)
@@ -98,14 +98,14 @@ class WaitingRatio(Policy):
 
     def _reserve(self, state: State) -> list[Sequence]:
         """Those at the head of the queue whose prompts and answers fit beside the others'."""
-        reserved = self._reserved_blocks = {s: self._reserved_blocks[s] for s in state.running}
-        cache_tokens, admitted = self.config.kv_cache_tokens, list[Sequence]()
-        blocks = sum(max(count, len(s.blocks)) for s, count in reserved.items())
+        reserved = self._reserved_tokens = {s: self._reserved_tokens[s] for s in state.running}
+        memory, admitted = state.memory, list[Sequence]()
+        blocks = sum(memory.most_blocks(max(tokens, s.length)) for s, tokens in reserved.items())
         for sequence in islice(state.waiting, self.free_seats(state)):
-            needed = blocks_for(min(sequence.max_length, sequence.length + MOST_RESERVED_TOKENS))
-            if cache_tokens and blocks + needed > cache_tokens // BLOCK_TOKENS:
+            tokens = min(sequence.max_length, sequence.length + MOST_RESERVED_TOKENS)
+            blocks += memory.most_blocks(tokens)
+            if blocks > memory.pool.capacity:
                 break
-            blocks += needed
-            reserved[sequence] = needed
+            reserved[sequence] = tokens
             admitted.append(sequence)
         return admitted

@@ -12,11 +12,11 @@ from collections.abc import Collection
 from itertools import accumulate, chain, islice, takewhile
 
 from paceline.config import SchedulerConfig
-from paceline.records import BLOCK_TOKENS
-from paceline.scheduling.cost import StepCost, Work
-from paceline.scheduling.delay import Delay, place
-from paceline.scheduling.policies import Policy, decodes_and_prefills
-from paceline.scheduling.prompt_order import (
+from paceline.scheduling.cost import StepCost
+from paceline.scheduling.memory import CacheManager
+from paceline.scheduling.policies.classic import Policy, decodes_and_prefills
+from paceline.scheduling.policies.delay import Delay, place
+from paceline.scheduling.policies.prompt_order import (
     LOOKAHEAD,
     Turns,
     crowded_out,
@@ -26,6 +26,7 @@ from paceline.scheduling.prompt_order import (
 from paceline.scheduling.request import Sequence, Status
 from paceline.scheduling.step import Offer, Plan, PlannedStep, State
 from paceline.scheduling.targets import MOST_OVERHEAD, PLANNED_SHARE, Targets, step_limits
+from paceline.scheduling.work import Work
 
 BACKGROUND_PATIENCE = 30
 """In first-token targets: how long interactive work may keep a background request unfinished."""
@@ -89,13 +90,11 @@ class Deadline(Policy):
         oldest = min((s for s in heads if s.last_token_at is None), key=place, default=None)
         self._delay.update(oldest, cost, targets.ttft, state.now)
         running, guest, hosts = [*decodes, *prefills], None, list[Sequence]()
-        if oldest and self._may_be_passed(oldest, running):
+        if oldest and self._may_be_passed(oldest, running, state.memory):
             guest, hosts = crowded_out([*prefills, *self._turns.next_of(state.waiting, 2)], running)
             free_seats = self.free_seats(state) + len(background)
-            free_blocks = state.free_blocks + sum(len(sequence.blocks) for sequence in background)
-            queued = that_fit_together(
-                self._turns.next_of(state.waiting, free_seats or 1), free_blocks
-            )
+            queued = self._turns.next_of(state.waiting, free_seats or 1)
+            queued = that_fit_together(queued, state.memory, without=background)
             order = self._turns.ordered([*prefills, *queued], state, targets.ttft)
         else:
             order = sorted([*prefills, *islice(state.waiting, LOOKAHEAD)], key=place)
@@ -120,16 +119,18 @@ class Deadline(Policy):
         plan.offers.append(Offer(rest, min(seconds, short) if on_time else seconds, yielding))
         plan.offers.append(Offer(prompts[count:], 0))  # so that the step counts as full
 
-    def _may_be_passed(self, oldest: Sequence, running: list[Sequence]) -> bool:
+    def _may_be_passed(
+        self, oldest: Sequence, running: list[Sequence], memory: CacheManager
+    ) -> bool:
         """Those who have passed it keep their seats and blocks until their answers end, however
         long that is. So beside the bound on its delay, they get at most half of either."""
         ahead = place(oldest)
         passers = [sequence for sequence in running if place(sequence) > ahead]
-        tokens = BLOCK_TOKENS * sum(len(sequence.blocks) for sequence in passers)
+        blocks = sum(len(memory.held(sequence)) for sequence in passers)
         return (
             self._delay.may_pass
             and 2 * len(passers) < self.config.max_num_seqs
-            and 2 * tokens < (self.config.kv_cache_tokens or math.inf)
+            and 2 * blocks < memory.pool.capacity
         )
 
     def _step_seconds(

@@ -9,9 +9,10 @@ import heapq
 from collections.abc import Callable
 from operator import attrgetter
 
-from paceline.scheduling.cost import StepCost, is_decode
+from paceline.scheduling.cost import StepCost
 from paceline.scheduling.request import Sequence
 from paceline.scheduling.step import PlannedStep
+from paceline.scheduling.work import is_decode
 
 # Steps grow to the whole step budget as short ones use up between these shares of the allowance.
 _STEPS_GROW_FROM, _STEPS_FULL_AT = 0.55, 0.7
@@ -86,7 +87,7 @@ class Delay:
         lead = 0.0  # how much later full steps would decode these tokens, weighted by their seconds
         for sequence, row in zip(step.sequences, step.rows, strict=True):
             if is_decode(row):
-                decodes += (own := slowdown * cost.decode_seconds(1, row.start))
+                decodes += (own := slowdown * cost.decode_seconds(row.start))
                 lead += own * (row.start + 1 - row.prompt_tokens) * saved
             else:
                 scored = row.prompt_logprobs is not None
