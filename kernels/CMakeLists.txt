@@ -4,8 +4,9 @@ set(PACELINE_WARNINGS -Wall -Wextra $<$<BOOL:${PACELINE_STRICT}>:-Werror> CACHE 
 
 find_package(Threads REQUIRED)
 add_library(kernels STATIC
-  decoder.cpp dispatch.cpp embedding.cpp model.cpp paged_attention.cpp pool.cpp routing.cpp
-  sampler.cpp isa/portable.cpp)
+  cache.cpp decoder.cpp dispatch.cpp embedding.cpp model.cpp pool.cpp sampler.cpp workspace.cpp
+  blocks/feed_forward.cpp blocks/paged_attention.cpp blocks/per_layer_inputs.cpp
+  blocks/recurrence.cpp blocks/routing.cpp isa/portable.cpp)
 set_target_properties(kernels PROPERTIES POSITION_INDEPENDENT_CODE ON CXX_VISIBILITY_PRESET hidden)
 target_compile_features(kernels PUBLIC cxx_std_17)
 target_link_libraries(kernels PUBLIC Threads::Threads)

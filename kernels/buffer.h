@@ -4,6 +4,7 @@
 #include <cstring>
 #include <memory>
 #include <new>
+#include <vector>
 
 #include "formats.h"
 
@@ -46,6 +47,13 @@ class Rows {
 
   size_t stride() const { return stride_; }
   Value* operator[](size_t row) const { return buffer_.data() + row * stride_; }
+
+  // Moves these rows, which must be in rising order, to the front.
+  void keep(const std::vector<int>& rows) {
+    for (size_t i = 0; i < rows.size(); ++i) {
+      std::memmove((*this)[i], (*this)[rows[i]], stride_ * sizeof(Value));
+    }
+  }
 
  private:
   Buffer<Value> buffer_;

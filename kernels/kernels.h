@@ -8,11 +8,24 @@
 
 namespace paceline {
 
+// What a gate goes through before it multiplies a value.
+struct Activation {
+  enum Kind {
+    kSilu,
+    kGelu,           // in its tanh form
+    kClampedSwiglu,  // g * sigmoid(alpha * g) * (value + 1), where both are first held to `limit`
+    kSigmoid,
+    kIdentity,
+  };
+  Kind kind = kSilu;
+  float alpha = 1, limit = 0;
+};
+
 // What a product does with its outputs.
 enum class Epilogue {
   kStore,
   kAdd,   // to what is there: a residual connection
-  kGate,  // SwiGLU: a panel of gate and the next, of up, give silu(gate) * up
+  kGate,  // a panel of gate and the next, of up, give activation(gate) * up
 };
 
 // Some rows times some of a matrix's panels.
@@ -25,6 +38,8 @@ struct Product {
   float scale;  // of the sums, before the epilogue
   float* outputs;
   size_t output_stride;
+  const float* bias = nullptr;  // added to the sums before they are scaled
+  Activation activation = {};
 };
 
 // One head of one layer in the KV cache. In each block it holds keys as [value][position]
@@ -46,15 +61,66 @@ constexpr int kSegment = 128;
 enum { kPartialMax, kPartialSum };
 static constexpr int partial_floats(int width) { return width + kWidth; }
 
+// The block that holds position p is blocks[(p / kWidth - first) * stride].
+struct BlockTable {
+  const int* blocks;
+  int first, stride;
+};
+
+static constexpr int block_at(const BlockTable& table, int position) {
+  return table.blocks[size_t(position / kWidth - table.first) * table.stride];
+}
+
+// A token sees itself and the `window` - 1 positions before it.
+constexpr int kNoWindow = 1 << 30;
+static constexpr int first_visible(int position, int window) {
+  return position < window ? 0 : position - window + 1;
+}
+
 // Neighbouring tokens of one sequence, all in one segment, against one head of the cache.
 struct Attention {
   CacheHead cache;
-  const int* blocks;
+  BlockTable table;
+  int window;
   const float* queries;  // [token][query head that shares this cache head][width]
   int position, tokens, queries_per_token;
   int first_segment, end_segment;
   float* partials;  // one for each query
   float* scratch;   // kSegment floats and a partial for each query
+};
+
+// The recurrent kernels take a few tokens of one sequence, and carry a state from `from` to `to`,
+// which may be the same place. They go a token at a time, so a prompt and a single new token have
+// the same order of sums.
+constexpr int kRecurrentTokens = 32;
+constexpr int kMaxTaps = 8;
+
+// A causal convolution of each channel with its own weights. Its state is the last `taps` - 1
+// inputs, as [vector of channels][input][kWidth].
+struct Convolution {
+  const float* from;
+  float* to;
+  int tokens, channels, taps;
+  const float* inputs;  // [token][channel], with no padding
+  size_t input_stride;
+  const float* weights;  // [tap][channel], with no padding
+  size_t weight_stride;
+  bool silu;
+  float* outputs;  // [token][channel]
+  size_t output_stride;
+};
+
+// One head of the gated delta rule. Its state S maps keys to values, and lies as
+// [vector of values][key_dim][kWidth]. For each token:
+//
+//   S *= decay;   S += key x (value - S key) * beta;   result = S query
+struct DeltaRule {
+  const float* from;
+  float* to;
+  int tokens, key_dim, value_dim;
+  const float *queries, *keys;  // [token][key_dim]
+  float* values;                // [token][value_dim]; the results take their place
+  const float *decays, *betas;  // [token]
 };
 
 constexpr int kSumChunk = 256;
@@ -77,11 +143,18 @@ struct Kernels {
                float* out);
   // out += row * scale
   void (*add_scaled)(const float* row, int size, float scale, float* out);
+  // values *= activation(gates). No padding.
+  void (*apply_gate)(const Activation& activation, const float* gates, int size, float* values);
+  // values = cap * tanh(values / cap)
+  void (*soft_cap)(float* values, int size, float cap);
   void (*store_kv)(const CacheHead& cache, int block, int slot, const float* key,
                    const float* value);
   void (*attend)(const Attention& attention);
   // Merges `count` partials into the first, and writes its `width` values divided by its sum.
   void (*merge_partials)(float* partials, int count, size_t stride, int width, float* out);
+
+  void (*convolve)(const Convolution& convolution);
+  void (*delta_rule)(const DeltaRule& rule);
 
   float (*maximum)(const float* values, int count);
   // out = exp((values - shift) * scale), where no value is above `shift`.

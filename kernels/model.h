@@ -9,7 +9,7 @@
 #include <variant>
 #include <vector>
 
-#include "formats.h"
+#include "kernels.h"
 
 namespace paceline {
 
@@ -35,48 +35,126 @@ struct Norm {
   float eps;
 };
 
+struct Linear {
+  Matrix matrix;
+  std::vector<float> bias = {};  // laid out as the panels are, or empty
+};
+
 struct Rope {
   std::vector<float> frequencies;  // empty for a layer without rope
   float scale = 1;
 };
 
-struct HeadShape {
-  int heads, kv_heads, head_dim;
+// A mixer's shape is all that the layout of the cache depends on.
 
-  bool operator==(const HeadShape& other) const {
-    return heads == other.heads && kv_heads == other.kv_heads && head_dim == other.head_dim;
+struct AttentionShape {
+  int heads, kv_heads, head_dim;
+  int window = kNoWindow;
+  std::optional<int> kv_layer = {};  // whose keys and values it reads, if it has none of its own
+
+  bool has_heads_and_window_of(const AttentionShape& other) const {
+    return heads == other.heads && kv_heads == other.kv_heads && head_dim == other.head_dim &&
+           window == other.window;
   }
 };
 
+struct DeltaShape {
+  int key_heads, value_heads, key_dim, value_dim, taps;
+};
+
+struct ConvolutionShape {
+  int channels, taps;
+};
+
+using MixerShape = std::variant<AttentionShape, DeltaShape, ConvolutionShape>;
+
+struct QueryGrowth {
+  float rate;
+  int period;
+};
+
 struct SelfAttention {
-  HeadShape shape;
+  AttentionShape shape;
   float scale;
   Rope rope;
-  Matrix query_key_value;   // each of the three is padded to whole panels
-  std::vector<float> bias;  // of that product, or empty
-  std::optional<Norm> query_norm, key_norm;
-  Matrix output;
+  Linear query_key_value;  // each of the three that it has is padded to whole panels
+  Linear output;
+  std::optional<Norm> query_norm = {}, key_norm = {}, value_norm = {};
+  bool gated = false;
+  bool keys_as_values = false;
+  std::vector<float> sinks = {};  // or empty
+  std::optional<QueryGrowth> query_growth = {};
+
+  int query_stride() const { return shape.head_dim * (gated ? 2 : 1); }
+};
+
+struct GatedDeltaRule {
+  DeltaShape shape;
+  // Queries, keys and values; then gates; then betas; then steps. Each of the four is padded.
+  Linear input;
+  std::vector<float> convolution;  // [tap][channel]
+  std::vector<float> step_bias, decay_rates;
+  Norm norm;
+  Linear output;
+  bool tiled_values = false;
+};
+
+struct ShortConvolution {
+  ConvolutionShape shape;
+  Linear input;                    // input gates, output gates and values, each padded
+  std::vector<float> convolution;  // [tap][channel]
+  Linear output;
 };
 
 struct Mlp {
   int intermediate_size;
-  Matrix gate_up;  // their panels alternate
-  Matrix down;
+  Linear gate_up;  // their panels alternate
+  Linear down;
+  Activation activation = {};
 };
 
 struct Experts {
-  Matrix router;
+  Linear router;  // and in a panel after the experts' logits, that of the shared expert's gate
   std::vector<Mlp> experts;
   int experts_per_token;
   bool renormalize;
+  std::optional<Mlp> shared = {};
+  std::optional<Norm> router_norm = {};
+  float router_scale = 1;
+  std::vector<float> expert_scales = {};  // or empty
 };
+
+struct MlpAndExperts {
+  Mlp mlp;
+  Norm mlp_output_norm, experts_norm;
+  Experts experts;
+  Norm experts_output_norm;
+};
+
+struct PerLayerInput {
+  Linear projection, gate, output;
+  Norm output_norm;
+};
+
+struct PerLayerEmbedding {
+  int size;  // of one layer's part of a row
+  Embedding table;
+  Norm norm;
+  Activation activation;
+};
+
+using Mixer = std::variant<SelfAttention, GatedDeltaRule, ShortConvolution>;
+using FeedForwardBlock = std::variant<Mlp, Experts, MlpAndExperts>;
 
 struct Layer {
   Norm mixer_norm;
-  SelfAttention mixer;
+  Mixer mixer;
   Norm feed_forward_norm;
-  std::variant<Mlp, Experts> feed_forward;
+  FeedForwardBlock feed_forward;
   float residual_scale;
+  std::optional<Norm> mixer_output_norm = {}, feed_forward_output_norm = {};
+  std::optional<PerLayerInput> per_layer_input = {};
+  float output_scale = 1;
 };
 
 struct Model {
@@ -85,9 +163,16 @@ struct Model {
   float embedding_scale;
   std::vector<Layer> layers;
   Norm final_norm;
-  Matrix output;
+  Linear output;
   float logits_scale;
+  std::optional<float> logits_cap = {};
+  std::optional<PerLayerEmbedding> per_layer_embedding = {};
 };
+
+std::vector<MixerShape> mixer_shapes(const Model& model);
+
+// Throws unless every size is in range, and a layer that reuses keys and values can.
+void check_shapes(const std::vector<MixerShape>& layers);
 
 // Throws unless every block fits the model's sizes.
 Model checked(Model model);
@@ -120,9 +205,23 @@ struct Reading {
   std::vector<float> labels;
 };
 
+// See the classes of these names in records.py.
+
+struct Window {
+  int start = 0;
+  std::vector<int> blocks = {};
+};
+
+struct Recurrence {
+  std::vector<int> source = {};
+  std::vector<std::pair<int, std::vector<int>>> targets = {};
+};
+
 struct Row {
   int start, count;
   std::vector<int> blocks;
+  std::optional<Window> window = {};
+  std::optional<Recurrence> recurrence = {};
 };
 
 struct Step {

@@ -99,12 +99,18 @@ def save_tiny_weights(folder, family="llama", dtype="float32", sharded=False, se
 
     torch.manual_seed(seed)
     model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **TINY_CONFIG | config))
-    for name, weight in model.named_parameters():
-        if "norm" in name:  # these start as all ones, which would hide a mix-up between them
-            torch.nn.init.uniform_(weight, 0.5, 1.5)
-        elif "bias" in name:  # and these as zeros
+    for name, weight in model.state_dict().items():
+        # These start as all ones or all zeros, which would hide a mix-up between them.
+        if "norm" in name or name.endswith(("scale", "scalar")):
+            ones = weight.mean().item()  # 0 where the norm adds 1 to its weights
+            torch.nn.init.uniform_(weight, ones - 0.5, ones + 0.5)
+        elif "bias" in name or name.endswith("sinks"):
             torch.nn.init.normal_(weight, std=0.5)
-        assert weight.std() > 0, f"{name} is not random"
+        elif name.endswith("A_log"):  # so that some heads remember the whole text
+            torch.nn.init.uniform_(weight, -5, 0)
+        elif ".conv" in name and weight.dim() == 3:
+            torch.nn.init.normal_(weight, std=0.5)
+        assert weight.numel() == 1 or weight.std() > 0, f"{name} is not random"
     model.to(getattr(torch, dtype)).save_pretrained(
         folder, max_shard_size="60KB" if sharded else "5GB"
     )

@@ -42,8 +42,8 @@ class Workload:
         output_layer = model.vocab_size * model.hidden_size
         body = model.active_layer_parameters
         # A key's score and a value's share.
-        per_pair = sum(2 * mixer.heads * mixer.head_dim for mixer in model.mixers)
-        cached_values = sum(2 * mixer.kv_heads * mixer.head_dim for mixer in model.mixers)
+        per_pair = sum(2 * mixer.heads * mixer.head_dim for mixer in model.attentions)
+        cached_values = sum(2 * mixer.kv_heads * mixer.head_dim for mixer in model.attentions)
         cache_bytes = cached_values * _CACHED_VALUE_BYTES
         waves = math.ceil(self.requests / self.clients)
 

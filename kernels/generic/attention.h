@@ -37,16 +37,19 @@ void store_kv(const CacheHead& cache, int block, int slot, const float* key, con
   (cache.half ? store_kv_as<Half> : store_kv_as<float>)(cache, block, slot, key, value);
 }
 
-// One query's softmax, not yet divided by its sum. The causal mask makes the weights past `visible`
-// exactly 0, so all of a tile's tokens can run to the last one's position with no change of a sum.
-PACELINE_INLINE void softmax(float* scores, int visible, int blocks, float* statistics) {
-  const Floats lanes = by_lane([](int i) { return i; });
-  for (int i = visible / kWidth * kWidth; i < blocks * kWidth; i += kWidth) {
-    store(scores + i,
-          if_less(lanes, broadcast(visible - i), load(scores + i), broadcast(-kInfinity)));
+// One query's softmax, not yet divided by its sum. The masks make the weights outside [first, end)
+// exactly 0, so all of a tile's tokens can run over the same positions with no change of a sum. A
+// query that sees none of them gets the lowest maximum, and so counts for nothing in a merge.
+PACELINE_INLINE void softmax(float* scores, int first, int end, int blocks, float* statistics) {
+  const Floats lanes = by_lane([](int i) { return i; }), masked = broadcast(-kInfinity);
+  for (int i = 0; i < lesser(first, blocks * kWidth); i += kWidth) {
+    store(scores + i, if_less(lanes, broadcast(first - i), masked, load(scores + i)));
   }
-  Floats highest = load(scores), sums{};
-  for (int b = 1; b < blocks; ++b) highest = greater(highest, load(scores + b * kWidth));
+  for (int i = end / kWidth * kWidth; i < blocks * kWidth; i += kWidth) {
+    store(scores + i, if_less(lanes, broadcast(end - i), load(scores + i), masked));
+  }
+  Floats highest = broadcast(-__FLT_MAX__), sums{};
+  for (int b = 0; b < blocks; ++b) highest = greater(highest, load(scores + b * kWidth));
   const float maximum = reduce_max(highest);
   for (int b = 0; b < blocks; ++b) {
     const Floats weights = exponential(load(scores + b * kWidth) - broadcast(maximum));
@@ -113,18 +116,24 @@ template <class Stored>
 void attend_segment(const Attention& work, int segment, float* partials) {
   const CacheHead& cache = work.cache;
   const int queries = work.tokens * work.queries_per_token, stride = partial_floats(cache.width);
-  const int remaining = work.position + work.tokens - segment * kSegment;
-  const int positions = lesser(kSegment, remaining), count = divide_up(positions, kWidth);
-  const int* blocks = work.blocks + segment * kSegmentBlocks;
+  // Blocks before the first token's window may belong to another sequence by now.
+  const int oldest = first_visible(work.position, work.window) / kWidth * kWidth;
+  const int begin = greater(segment * kSegment, oldest), end = work.position + work.tokens;
+  const int positions = lesser((segment + 1) * kSegment, end) - begin;
+  const int count = divide_up(positions, kWidth);
   float* scores = work.scratch;
 
   // The keys that are read next: the next segment's, or after the last one, the next head's.
+  int blocks[kSegmentBlocks];
   uintptr_t prefetch_from[kSegmentBlocks];
   for (int b = 0; b < count; ++b) {
+    blocks[b] = block_at(work.table, begin + b * kWidth);
+    const int next = (segment + 1) * kSegment + b * kWidth;
     prefetch_from[b] =
-        kSegment + b * kWidth < remaining
-            ? address_of(keys_in<Stored>(cache, blocks[kSegmentBlocks + b]))
-            : address_of(values_in<Stored>(cache, work.blocks[b]) + cache.width * kWidth);
+        next < end
+            ? address_of(keys_in<Stored>(cache, block_at(work.table, next)))
+            : address_of(values_in<Stored>(cache, block_at(work.table, oldest + b * kWidth)) +
+                         cache.width * kWidth);
   }
 
   in_tiles<kTileRows>(0, queries, [&](auto rows, int first) {
@@ -132,8 +141,9 @@ void attend_segment(const Attention& work, int segment, float* partials) {
                                          scores + first * kSegment);
   });
   for (int q = 0; q < queries; ++q) {
-    const int visible = work.position + q / work.queries_per_token + 1 - segment * kSegment;
-    softmax(scores + q * kSegment, visible, count, partials + q * stride + cache.width);
+    const int position = work.position + q / work.queries_per_token;
+    softmax(scores + q * kSegment, first_visible(position, work.window) - begin,
+            position + 1 - begin, count, partials + q * stride + cache.width);
   }
   in_tiles<kTileRows>(0, queries, [&](auto rows, int first) {
     weighted_values<Stored, rows.value>(cache, blocks, positions, prefetch_from,

@@ -82,6 +82,21 @@ PACELINE_INLINE void store(Half* to, Floats values) {
   for (int p = 0; p < kParts; ++p) narrow(to + p * kLanes, values.part[p]);
 }
 
+// For arrays with no padding, of which `left` values remain. Lanes past the end read as 0.
+PACELINE_INLINE Floats load_up_to(const float* from, int left) {
+  if (left >= kWidth) return load(from);
+  float padded[kWidth] = {};
+  for (int i = 0; i < left; ++i) padded[i] = from[i];
+  return load(padded);
+}
+
+PACELINE_INLINE void store_up_to(float* to, int left, Floats values) {
+  if (left >= kWidth) return store(to, values);
+  float padded[kWidth];
+  store(padded, values);
+  for (int i = 0; i < left; ++i) to[i] = padded[i];
+}
+
 // Lane i takes the value of lane i ^ kDistance.
 template <int kDistance>
 PACELINE_INLINE Floats shuffle_xor(Floats a) {

@@ -4,6 +4,7 @@
 // over it. So one row is bound by memory, and each further row costs only its arithmetic.
 #pragma once
 
+#include "epilogue.h"
 #include "tile.h"
 
 namespace paceline {
@@ -18,26 +19,6 @@ PACELINE_INLINE const std::byte* panel_in(const Matrix& matrix, int panel) {
 
 PACELINE_INLINE const std::byte* quads_in(const std::byte* panel, int inputs, int group) {
   return panel + scale_bytes(inputs) + group * kGroup * kWidth;
-}
-
-PACELINE_INLINE Floats silu(Floats x) {
-  const Floats one = broadcast(1.0f), small = exponential(Floats{} - magnitude(x));
-  return x * if_less(x, Floats{}, small, one) / (one + small);
-}
-
-void epilogue(const Product& product, int panel, int first_row, int rows, const float* sums) {
-  const bool gated = product.epilogue == Epilogue::kGate;
-  float* out = product.outputs + first_row * product.output_stride +
-               (gated ? panel / 2 : panel) * size_t{kWidth};
-  const Floats scale = broadcast(product.scale);
-  for (int r = 0; r < rows; ++r, out += product.output_stride) {
-    const Floats sum = load(sums + r * kWidth) * scale;
-    if (gated) {
-      store(out, panel % 2 == 0 ? silu(sum) : load(out) * sum);
-    } else {
-      store(out, product.epilogue == Epilogue::kAdd ? load(out) + sum : sum);
-    }
-  }
 }
 
 // Prefetches weights at an even pace, so that reading memory overlaps with the arithmetic.

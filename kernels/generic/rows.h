@@ -1,7 +1,7 @@
-// Single passes over one row: RMS norm, rotary embedding, and the pieces that sampling is made of.
+// Single passes over one row: norms, rotary embedding, gates, and the pieces of sampling.
 #pragma once
 
-#include "floats.h"
+#include "activations.h"
 
 namespace paceline {
 namespace {
@@ -29,6 +29,19 @@ void rope(const float* __restrict head, const float* __restrict cos_sin, int pai
 void add_scaled(const float* row, int size, float scale, float* out) {
   for (int i = 0; i < size; i += kWidth) {
     store(out + i, multiply_add(load(row + i), broadcast(scale), load(out + i)));
+  }
+}
+
+void apply_gate(const Activation& activation, const float* gates, int size, float* values) {
+  for (int i = 0; i < size; i += kWidth) {
+    const Floats gate = activated(activation, load_up_to(gates + i, size - i));
+    store_up_to(values + i, size - i, gated(activation, gate, load_up_to(values + i, size - i)));
+  }
+}
+
+void soft_cap(float* values, int size, float cap) {
+  for (int i = 0; i < size; i += kWidth) {
+    store(values + i, hyperbolic_tangent(load(values + i) * broadcast(1 / cap)) * broadcast(cap));
   }
 }
 

@@ -12,15 +12,17 @@
 #include "ceilings.h"
 #include "matmul.h"
 #include "quantize.h"
+#include "recurrence.h"
 #include "rows.h"
 
 namespace paceline {
 namespace {
 
 constexpr Kernels make_kernels(const char* name) {
-  return {name,    pack,         prepare_operand, multiply,  rms_norm,
-          rope,    add_scaled,   store_kv,        attend,    merge_partials,
-          maximum, exponentiate, sum_at_least,    only_read, only_multiply};
+  return {name,         pack,           prepare_operand, multiply,     rms_norm,
+          rope,         add_scaled,     apply_gate,      soft_cap,     store_kv,
+          attend,       merge_partials, convolve,        delta_rule,   maximum,
+          exponentiate, sum_at_least,   only_read,       only_multiply};
 }
 
 }  // namespace

@@ -147,6 +147,21 @@ NB_MODULE(_native, module) {
       .def_ro("top", &Reading::top)
       .def_ro("labels", &Reading::labels);
 
+  nb::class_<CacheLayout>(module, "CacheLayout")
+      .def(
+          "__init__",
+          [](CacheLayout* layout, nb::iterable mixers, bool half) {
+            std::vector<MixerShape> shapes;
+            for (nb::handle mixer : mixers) shapes.push_back(read_mixer_shape(mixer));
+            new (layout) CacheLayout(shapes, half);
+          },
+          "mixers"_a, "half"_a)
+      .def_ro("block_bytes", &CacheLayout::block_bytes)
+      .def_ro("full_attention", &CacheLayout::full_attention)
+      .def_ro("window_tokens", &CacheLayout::window_tokens)
+      .def_ro("window_blocks", &CacheLayout::window_blocks)
+      .def_ro("state_blocks", &CacheLayout::state_blocks);
+
   nb::class_<BoundDecoder>(module, "Decoder")
       .def(nb::init<nb::object, Array<uint8_t, 1>, bool, const std::string&, int>(), "weights"_a,
            "cache"_a.noconvert(), "half_cache"_a, "instruction_set"_a, "threads"_a)
@@ -155,11 +170,6 @@ NB_MODULE(_native, module) {
 
   module.def("instruction_sets", instruction_sets);
   module.def("panel_bytes", panel_bytes);
-  module.def("cache_block_bytes", [](nb::iterable attentions, bool half) {
-    std::vector<HeadShape> shapes;
-    for (nb::handle attention : attentions) shapes.push_back(read_head_shape(attention));
-    return cache_block_bytes(shapes, half);
-  });
   module.def("pack", pack, "rows"_a, "format"_a, "panels"_a.noconvert());
   module.def("multiply", multiply, "matrix"_a, "rows"_a, "outputs"_a.noconvert(),
              "instruction_set"_a);

@@ -56,9 +56,26 @@ Embedding read_embedding_table(nb::handle from) {
 
 Norm read_norm(nb::handle from) { return {read_vector(from, "weight"), field<float>(from, "eps")}; }
 
-std::optional<Norm> read_optional_norm(nb::handle from) {
+template <class Read>
+auto read_optional(nb::handle from, Read read) -> std::optional<decltype(read(from))> {
   if (from.is_none()) return std::nullopt;
-  return read_norm(from);
+  return read(from);
+}
+
+std::optional<Norm> read_optional_norm(nb::handle record, const char* name) {
+  return read_optional(record.attr(name), read_norm);
+}
+
+// The matrix NAME, and the vector NAME_bias if the block has one.
+Linear read_linear(nb::handle record, const std::string& name) {
+  Linear linear{read_matrix(record.attr(name.c_str()))};
+  const std::string bias = name + "_bias";
+  if (nb::hasattr(record, bias.c_str())) linear.bias = read_vector(record, bias.c_str());
+  return linear;
+}
+
+bool is_a(nb::handle description, const char* kind) {
+  return field<std::string>(description.type(), "__name__") == kind;
 }
 
 Rope read_rope(nb::handle from) {
@@ -66,38 +83,109 @@ Rope read_rope(nb::handle from) {
   return {field<std::vector<float>>(from, "frequencies"), field<float>(from, "scale")};
 }
 
-SelfAttention read_attention(nb::handle from) {
+Activation read_activation(nb::handle from) {
+  if (is_a(from, "ClampedSwiglu")) {
+    return {Activation::kClampedSwiglu, field<float>(from, "alpha"), field<float>(from, "limit")};
+  }
+  const auto name = as<std::string>(from, "an activation");
+  require(name == "silu" || name == "gelu", "an activation is unknown");
+  return {name == "silu" ? Activation::kSilu : Activation::kGelu};
+}
+
+QueryGrowth read_query_growth(nb::handle from) {
+  return {field<float>(from, "rate"), field<int>(from, "period")};
+}
+
+Mixer read_mixer(nb::handle from) {
   const nb::object description = from.attr("description");
-  return {read_head_shape(description),
-          field<float>(description, "scale"),
-          read_rope(description.attr("rope")),
-          read_matrix(from.attr("query_key_value")),
-          read_vector(from, "bias"),
-          read_optional_norm(from.attr("query_norm")),
-          read_optional_norm(from.attr("key_norm")),
-          read_matrix(from.attr("output"))};
+  const MixerShape shape = read_mixer_shape(description);
+  if (const auto* delta = std::get_if<DeltaShape>(&shape)) {
+    return GatedDeltaRule{*delta,
+                          read_linear(from, "input"),
+                          read_vector(from, "convolution"),
+                          read_vector(from, "step_bias"),
+                          read_vector(from, "decay_rates"),
+                          read_norm(from.attr("norm")),
+                          read_linear(from, "output"),
+                          field<bool>(description, "tiled_values")};
+  }
+  if (const auto* convolution = std::get_if<ConvolutionShape>(&shape)) {
+    return ShortConvolution{*convolution, read_linear(from, "input"),
+                            read_vector(from, "convolution"), read_linear(from, "output")};
+  }
+  return SelfAttention{std::get<AttentionShape>(shape),
+                       field<float>(description, "scale"),
+                       read_rope(description.attr("rope")),
+                       read_linear(from, "query_key_value"),
+                       read_linear(from, "output"),
+                       read_optional_norm(from, "query_norm"),
+                       read_optional_norm(from, "key_norm"),
+                       read_optional_norm(from, "value_norm"),
+                       field<bool>(description, "gated"),
+                       description.attr("value").is_none(),
+                       read_vector(from, "sinks"),
+                       read_optional(description.attr("query_growth"), read_query_growth)};
 }
 
 Mlp read_mlp(nb::handle from) {
-  return {field<int>(from.attr("description"), "intermediate_size"),
-          read_matrix(from.attr("gate_up")), read_matrix(from.attr("down"))};
+  const nb::object description = from.attr("description");
+  return {field<int>(description, "intermediate_size"), read_linear(from, "gate_up"),
+          read_linear(from, "down"), read_activation(description.attr("activation"))};
 }
 
-std::variant<Mlp, Experts> read_feed_forward(nb::handle from) {
-  if (!nb::hasattr(from, "experts")) return read_mlp(from);
+Experts read_experts(nb::handle from) {
   const nb::object description = from.attr("description");
-  Experts block{read_matrix(from.attr("router")),
+  Experts block{read_linear(from, "router"),
                 {},
                 field<int>(description, "experts_per_token"),
-                field<bool>(description, "renormalize")};
+                field<bool>(description, "renormalize"),
+                read_optional(from.attr("shared"), read_mlp),
+                read_optional_norm(from, "router_norm"),
+                field<float>(description, "router_scale"),
+                read_vector(from, "expert_scales")};
   for (nb::handle expert : from.attr("experts")) block.experts.push_back(read_mlp(expert));
   return block;
 }
 
+FeedForwardBlock read_feed_forward(nb::handle from) {
+  const nb::object description = from.attr("description");
+  if (is_a(description, "Mlp")) return read_mlp(from);
+  if (is_a(description, "Experts")) return read_experts(from);
+  return MlpAndExperts{read_mlp(from.attr("mlp")), read_norm(from.attr("mlp_output_norm")),
+                       read_norm(from.attr("experts_norm")), read_experts(from.attr("experts")),
+                       read_norm(from.attr("experts_output_norm"))};
+}
+
+PerLayerInput read_per_layer_input(nb::handle from) {
+  return {read_linear(from, "projection"), read_linear(from, "gate"), read_linear(from, "output"),
+          read_norm(from.attr("output_norm"))};
+}
+
+PerLayerEmbedding read_per_layer_embedding(nb::handle from) {
+  const nb::object description = from.attr("description");
+  return {field<int>(description, "size"), read_embedding_table(from.attr("table")),
+          read_norm(from.attr("norm")), read_activation(description.attr("activation"))};
+}
+
 Layer read_layer(nb::handle from) {
-  return {read_norm(from.attr("mixer_norm")), read_attention(from.attr("mixer")),
-          read_norm(from.attr("feed_forward_norm")), read_feed_forward(from.attr("feed_forward")),
-          field<float>(from.attr("description"), "residual_scale")};
+  return {read_norm(from.attr("mixer_norm")),
+          read_mixer(from.attr("mixer")),
+          read_norm(from.attr("feed_forward_norm")),
+          read_feed_forward(from.attr("feed_forward")),
+          field<float>(from.attr("description"), "residual_scale"),
+          read_optional_norm(from, "mixer_output_norm"),
+          read_optional_norm(from, "feed_forward_output_norm"),
+          read_optional(from.attr("per_layer_input"), read_per_layer_input),
+          field<float>(from, "output_scale")};
+}
+
+Window read_window(nb::handle from) {
+  return {field<int>(from, "start"), field<std::vector<int>>(from, "blocks")};
+}
+
+Recurrence read_recurrence(nb::handle from) {
+  return {field<std::vector<int>>(from, "source"),
+          field<decltype(Recurrence::targets)>(from, "targets")};
 }
 
 // The logits after each of a row's tokens score the next one, as far as the prompt goes.
@@ -118,8 +206,16 @@ void read_prompt_scoring(nb::handle row, const Row& span, int first_index, Step&
 
 }  // namespace
 
-HeadShape read_head_shape(nb::handle from) {
-  return {field<int>(from, "heads"), field<int>(from, "kv_heads"), field<int>(from, "head_dim")};
+MixerShape read_mixer_shape(nb::handle from) {
+  const auto size = [&](const char* name) { return field<int>(from, name); };
+  if (is_a(from, "GatedDeltaRule")) {
+    return DeltaShape{size("key_heads"), size("value_heads"), size("key_dim"), size("value_dim"),
+                      size("taps")};
+  }
+  if (is_a(from, "ShortConvolution")) return ConvolutionShape{size("channels"), size("taps")};
+  return AttentionShape{size("heads"), size("kv_heads"), size("head_dim"),
+                        field<std::optional<int>>(from, "window").value_or(kNoWindow),
+                        field<std::optional<int>>(from, "kv_layer")};
 }
 
 Matrix read_matrix(nb::handle from) {
@@ -143,8 +239,10 @@ Model read_model(nb::handle from) {
               field<float>(description, "embedding_scale"),
               {},
               read_norm(from.attr("final_norm")),
-              read_matrix(from.attr("output")),
-              field<float>(description, "logits_scale")};
+              read_linear(from, "output"),
+              field<float>(description, "logits_scale"),
+              field<std::optional<float>>(description, "logits_cap"),
+              read_optional(from.attr("per_layer_embedding"), read_per_layer_embedding)};
   for (nb::handle layer : from.attr("layers")) model.layers.push_back(read_layer(layer));
   return model;
 }
@@ -189,7 +287,9 @@ Step read_step(nb::handle from) {
   for (nb::handle row : from.attr("rows")) {
     const int first_index = step.tokens.size();
     step.rows.push_back({field<int>(row, "start"), field<int>(row, "count"),
-                         field<std::vector<int>>(row, "blocks")});
+                         field<std::vector<int>>(row, "blocks"),
+                         read_optional(row.attr("window"), read_window),
+                         read_optional(row.attr("recurrence"), read_recurrence)});
     const Row& span = step.rows.back();
     append_tokens(row, span.start, int64_t{span.start} + span.count, step.tokens);
     read_prompt_scoring(row, span, first_index, step);

@@ -7,7 +7,7 @@
 
 namespace paceline {
 
-HeadShape read_head_shape(nanobind::handle attention);
+MixerShape read_mixer_shape(nanobind::handle mixer);
 Matrix read_matrix(nanobind::handle matrix);
 Model read_model(nanobind::handle packed);
 

@@ -23,6 +23,14 @@ class Reading:
     top: list[tuple[int, float]]
     labels: list[float]
 
+class CacheLayout:
+    block_bytes: int
+    full_attention: bool
+    window_tokens: int
+    window_blocks: int
+    state_blocks: int
+    def __init__(self, mixers: Iterable[object], half: bool) -> None: ...
+
 class Decoder:
     def __init__(
         self,
@@ -37,7 +45,6 @@ class Decoder:
 
 def instruction_sets() -> list[str]: ...
 def panel_bytes(format: Format, inputs: int, /) -> int: ...
-def cache_block_bytes(attentions: Iterable[object], half: bool, /) -> int: ...
 def pack(rows: NDArray[np.float32], format: Format, panels: NDArray[np.uint8]) -> bool: ...
 
 # For runners/cpu/mapped_file.py.

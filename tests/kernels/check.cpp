@@ -19,8 +19,8 @@ using namespace paceline;
 namespace {
 
 // No size is a multiple of a tile.
-constexpr int kHidden = 70, kVocabulary = 101, kTokens = 150, kBlocks = 20;
-const std::vector<HeadShape> kHeads{{6, 2, 18}, {3, 3, 34}, {6, 2, 18}};
+constexpr int kHidden = 70, kVocabulary = 101, kTokens = 150, kPerLayer = 21;
+constexpr int kLayers = 7, kWindow = 21;
 
 int failures = 0;
 
@@ -33,19 +33,35 @@ void expect(bool holds, const char* name, const char* what) {
 class RandomModel {
  public:
   RandomModel(const Kernels& kernels, Format format) : kernels_(kernels), format_(format) {
-    table_ = values(kVocabulary * kHidden, 1);
-    const Embedding embedding{Embedding::Type::kFloat32,
-                              reinterpret_cast<std::byte*>(table_.data()),
-                              sizeof(float) * kVocabulary * kHidden};
     const Rope whole{{1, .5, .2, .1, .05, .02, .01, .005, .002}}, partial{{.7, .3, .1}, 1.2f};
     // No two layers are alike, so whatever one leaves behind for the next shows.
-    const std::vector<Layer> layers{
-        {norm(kHidden), attention(kHeads[0], whole), norm(kHidden), experts(19, 3, false), 1},
-        {norm(kHidden), attention(kHeads[1], {}), norm(kHidden), mlp(150), 0.5f},
-        {norm(kHidden), attention(kHeads[2], partial), norm(kHidden), experts(5, 2, true), 0.7f}};
-    model = {
-        kHidden, kVocabulary, embedding, 1.5f, layers, norm(kHidden), matrix(kVocabulary, kHidden),
-        0.8f};
+    std::vector<Layer> layers{
+        layer(attention({6, 2, 18}, whole), experts(19, 3, false), 1),
+        layer(attention({3, 3, 34}, {}), mlp(150), 0.5f),
+        layer(delta_rule({2, 4, 19, 35, 4}), experts_with_extras(), 0.5f),
+        layer(attention_with_extras({6, 3, 18, kWindow}, partial), mlp(37, {Activation::kGelu}),
+              0.7f),
+        layer(convolution({150, 3}), mlp_and_experts(), 0.5f),
+        layer(attention({6, 3, 18, kWindow, 3}, whole), experts(5, 2, true), 0.7f),
+        layer(attention({3, 3, 34, kNoWindow, 1}, partial), mlp(21), 0.7f)};
+    for (Layer* each : {&layers[3], &layers[6]}) {
+      each->mixer_output_norm = norm(kHidden);
+      each->feed_forward_output_norm = norm(kHidden);
+      each->per_layer_input = {linear(kPerLayer, kHidden), linear(kPerLayer, kHidden),
+                               linear(kHidden, kPerLayer), norm(kHidden)};
+      each->output_scale = 0.9f;
+    }
+    model = {kHidden,
+             kVocabulary,
+             embedding(kHidden),
+             1.5f,
+             layers,
+             norm(kHidden),
+             linear(kVocabulary, kHidden),
+             0.8f,
+             5.0f,
+             PerLayerEmbedding{
+                 kPerLayer, embedding(kLayers * kPerLayer), norm(kPerLayer), {Activation::kGelu}}};
   }
 
   Model model;
@@ -60,28 +76,84 @@ class RandomModel {
 
   Norm norm(int size) { return {values(size, 1), 1e-5f}; }
 
-  SelfAttention attention(HeadShape shape, const Rope& rope) {
+  Embedding embedding(int size) {
+    const std::vector<float>& table = tables_.emplace_back(values(kVocabulary * size, 1));
+    return {Embedding::Type::kFloat32, reinterpret_cast<const std::byte*>(table.data()),
+            sizeof(float) * kVocabulary * size};
+  }
+
+  Layer layer(const Mixer& mixer, const FeedForwardBlock& feed_forward, float residual_scale) {
+    return {norm(kHidden), mixer, norm(kHidden), feed_forward, residual_scale};
+  }
+
+  SelfAttention attention(AttentionShape shape, const Rope& rope) {
     const int queries = shape.heads * shape.head_dim;
-    const int projected =
-        round_up(queries, kWidth) + 2 * round_up(shape.kv_heads * shape.head_dim, kWidth);
+    const int keys = shape.kv_layer ? 0 : round_up(shape.kv_heads * shape.head_dim, kWidth);
     return {shape,
             0.2f,
             rope,
-            matrix(projected, kHidden),
-            values(projected, 0.1f),
+            linear(round_up(queries, kWidth) + 2 * keys, kHidden),
+            linear(kHidden, queries),
             norm(shape.head_dim),
-            norm(shape.head_dim),
-            matrix(kHidden, queries)};
+            norm(shape.head_dim)};
   }
 
-  Mlp mlp(int size) {
-    return {size, matrix(2 * round_up(size, kWidth), kHidden), matrix(kHidden, size)};
-  }
-
-  Experts experts(int count, int per_token, bool renormalize) {
-    Experts block{matrix(count, kHidden), {}, per_token, renormalize};
-    for (int expert = 0; expert < count; ++expert) block.experts.push_back(mlp(21));
+  SelfAttention attention_with_extras(AttentionShape shape, const Rope& rope) {
+    SelfAttention block = attention(shape, rope);
+    block.gated = block.keys_as_values = true;
+    block.query_key_value =
+        linear(round_up(2 * shape.heads * shape.head_dim, kWidth) + shape.kv_heads * shape.head_dim,
+               kHidden);
+    block.value_norm = norm(shape.head_dim);
+    block.sinks = values(shape.heads, 1);
+    block.query_growth = {0.1f, 40};
     return block;
+  }
+
+  GatedDeltaRule delta_rule(DeltaShape shape) {
+    const int mixed = shape.value_heads * shape.value_dim;
+    const int channels = 2 * shape.key_heads * shape.key_dim + mixed;
+    return {shape,
+            linear(round_up(channels, kWidth) + round_up(mixed, kWidth) + 2 * kWidth, kHidden),
+            values(shape.taps * channels, 1),
+            values(shape.value_heads, 1),
+            std::vector<float>(kWidth, 0.1f),
+            norm(shape.value_dim),
+            linear(kHidden, mixed)};
+  }
+
+  ShortConvolution convolution(ConvolutionShape shape) {
+    return {shape, linear(3 * round_up(shape.channels, kWidth), kHidden),
+            values(shape.taps * shape.channels, 1), linear(kHidden, shape.channels)};
+  }
+
+  Mlp mlp(int size, Activation activation = {}) {
+    return {size, linear(2 * round_up(size, kWidth), kHidden), linear(kHidden, size), activation};
+  }
+
+  Experts experts(int count, int per_token, bool renormalize, Activation activation = {}) {
+    Experts block{linear(count, kHidden), {}, per_token, renormalize};
+    for (int expert = 0; expert < count; ++expert) block.experts.push_back(mlp(21, activation));
+    return block;
+  }
+
+  // A token takes all of these, so that no rounding can send it to another.
+  Experts experts_with_extras() {
+    Experts block = experts(3, 3, true, {Activation::kClampedSwiglu, 1.7f, 0.6f});
+    block.router = linear(kWidth + 1, kHidden);
+    block.shared = mlp(70);
+    block.router_norm = norm(kHidden);
+    block.router_scale = 0.7f;
+    block.expert_scales = values(3, 1);
+    return block;
+  }
+
+  MlpAndExperts mlp_and_experts() {
+    return {mlp(37), norm(kHidden), norm(kHidden), experts(2, 2, true), norm(kHidden)};
+  }
+
+  Linear linear(int outputs, int inputs) {
+    return {matrix(outputs, inputs), values(outputs, 0.1f)};
   }
 
   Matrix matrix(int outputs, int inputs) {
@@ -101,24 +173,65 @@ class RandomModel {
   const Kernels& kernels_;
   const Format format_;
   std::mt19937 random_{1};
-  std::vector<float> table_;
+  std::deque<std::vector<float>> tables_;
+};
+
+// Two sequences' blocks of every kind, which lie interleaved. All that is not theirs is NaN.
+class TwoSequences {
+ public:
+  TwoSequences(const Model& model, bool half)
+      : layout_(mixer_shapes(model), half),
+        half_(half),
+        cache_(2 * (kSpans * (1 + layout_.window_blocks) + 2 * layout_.state_blocks) *
+                   layout_.block_bytes,
+               kNan) {}
+
+  CacheMemory memory() { return {cache_.data(), cache_.size(), half_}; }
+
+  // It leaves a second state halfway, and has lost the blocks that its window has passed.
+  Row row(int sequence, int start, int count) {
+    const auto blocks = [&](int first, int end) {
+      std::vector<int> result;
+      for (int i = first; i < end; ++i) result.push_back(2 * i + sequence);
+      return result;
+    };
+    const int passed = first_visible(start, kWindow) / kWidth, states = layout_.state_blocks;
+    const int window_at = kSpans + passed * layout_.window_blocks;
+    const int state_at = kSpans * (1 + layout_.window_blocks);
+    for (const int block : blocks(kSpans, window_at)) {
+      std::fill_n(&cache_[block * layout_.block_bytes], layout_.block_bytes, kNan);
+    }
+    Recurrence recurrence{blocks(state_at, state_at + states)};
+    if (count > 1) {
+      recurrence.targets.push_back(
+          {start + count / 2, blocks(state_at + states, state_at + 2 * states)});
+    }
+    recurrence.targets.push_back({start + count, recurrence.source});
+    return {start, count, blocks(0, kSpans), Window{passed * kWidth, blocks(window_at, state_at)},
+            recurrence};
+  }
+
+ private:
+  static constexpr int kSpans = divide_up(kTokens, kWidth);
+  static constexpr std::byte kNan{0xff};
+
+  const CacheLayout layout_;
+  const bool half_;
+  std::vector<std::byte> cache_;
 };
 
 // Every logprob after every token. A second sequence keeps the first one company.
 std::vector<float> logprobs(const Kernels& kernels, Format format, int threads, int chunk) {
   const RandomModel random(kernels, format);
-  const bool half = format == Format::kInt8;
-  const size_t bytes = kBlocks * cache_block_bytes(kHeads, half);
-  std::vector<std::byte> cache(bytes, std::byte{0xff});  // NaN, should a stale slot be used
-  Decoder decoder(random.model, {cache.data(), bytes, half}, kernels, threads);
+  TwoSequences sequences(random.model, format == Format::kInt8);
+  Decoder decoder(random.model, sequences.memory(), kernels, threads);
   std::vector<int> labels(kVocabulary);
   std::iota(labels.begin(), labels.end(), 0);
   std::vector<float> result;
   for (int start = 0, turn = 0; start < kTokens; start += chunk, ++turn) {
     const int count = std::min(chunk, kTokens - start);
     Step step;
-    step.rows = {{start, count, {19, 3, 5, 7, 9, 11, 13, 15, 17, 1}},
-                 {turn, 1, {0, 2, 4, 6, 8, 10, 12, 14, 16, 18}}};
+    step.rows = {sequences.row(0, start, count), sequences.row(1, turn, 1)};
     for (int i = 0; i < count; ++i) {
       step.tokens.push_back((start + i) * 37 % kVocabulary);
       Draw draw;

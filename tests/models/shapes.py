@@ -1,6 +1,6 @@
 """Descriptions with no checkpoint behind them, and changed copies of a model."""
 
-from dataclasses import replace
+from dataclasses import fields, is_dataclass, replace
 
 from paceline.models.families import describe
 
@@ -22,3 +22,17 @@ def with_blocks(model, role, **changes):
         for layer in model.description.layers
     )
     return with_description(model, layers=layers)
+
+
+def with_every(model, kind, **changes):
+    """Changes every part of the description that is a `kind`, however deep it lies."""
+
+    def changed(part):
+        if isinstance(part, tuple):
+            return tuple(map(changed, part))
+        if not is_dataclass(part):
+            return part
+        inner = {field.name: changed(getattr(part, field.name)) for field in fields(part)}
+        return replace(part, **inner | (changes if isinstance(part, kind) else {}))
+
+    return replace(model, description=changed(model.description))

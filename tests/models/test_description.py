@@ -57,7 +57,7 @@ def test_rope_frequencies_equal_those_of_transformers(folder, edit, rope):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"model_type": "gpt2"}, 'model_type is "gpt2", and only "granite", "granitemoe", '),
+        ({"model_type": "gpt2"}, 'model_type is "gpt2", and only "gemma3", "gemma3_text", '),
         ({"model_type": ["llama"]}, 'model_type is ["llama"]'),
         ({"model_type": "qwen2"}, 'architectures is ["LlamaForCausalLM"], and only ["Qwen2For'),
         ({"rope_scaling": {"rope_type": "llama3"}}, "rope_scaling.factor is missing"),
@@ -65,7 +65,7 @@ def test_rope_frequencies_equal_those_of_transformers(folder, edit, rope):
         ({"architectures": ["LlamaForSequenceClassification"]}, "architectures is"),
         ({"hidden_act": "gelu"}, 'hidden_act is "gelu", and only "silu"'),
         ({"attention_bias": True}, "attention_bias is true"),
-        ({"quantization_config": {"bits": 4}}, "quantization_config is"),
+        ({"quantization_config": {"bits": 4}}, "quantization_config.quant_method is null"),
         ({"rope_scaling": {"type": "mrope"}}, 'rope_scaling.type is "mrope"'),
         ({"rope_parameters": {"rope_type": "axial"}}, 'rope_parameters.rope_type is "axial"'),
         ({"rope_scaling": "linear"}, "rope_scaling must be an object"),

@@ -7,84 +7,40 @@ from functools import cache
 
 import numpy as np
 import pytest
+from safetensors.numpy import load_file, save_file
 
-from benchmarks.speed.accuracy import all_logprobs, mean_kl, reference_logprobs
+from benchmarks.speed.accuracy import mean_kl, reference_logprobs
 from paceline import LLM, SamplingParams, _native
 from paceline.models import families, load_model
-from paceline.records import Draw, Row, Step
-from paceline.runners.cpu.runner import CpuRunner
-from tests.models.shapes import with_blocks
+from paceline.models.description import (
+    Experts,
+    GatedDeltaRule,
+    Layer,
+    Mlp,
+    ModelDescription,
+    Norm,
+    SelfAttention,
+)
+from paceline.models.rope import for_context
+from paceline.records import Draw, Step
+from tests.models import rows
+from tests.models.shapes import with_description, with_every
+from tests.models.tiny_families import (
+    FAMILIES,
+    FULL,
+    GEMMA3_ROPES,
+    LONGROPE,
+    MINISTRAL_ROPE,
+    MULTIPLIERS,
+    SIZES,
+    SLIDING,
+    YARN,
+)
 
-# No size is a multiple of a tile, so a bias or a norm that is padded wrongly shows.
-SIZES = {
-    "hidden_size": 78,
-    "intermediate_size": 101,
-    "num_attention_heads": 6,
-    "head_dim": 22,
-    "vocab_size": 301,
-}
-MULTIPLIERS = {
-    "embedding_multiplier": 3.0,
-    "attention_multiplier": 0.11,
-    "residual_multiplier": 0.6,
-    "logits_scaling": 1.7,
-}
-YARN = {"rope_type": "yarn", "factor": 32.0, "original_max_position_embeddings": 64}
-LONGROPE = {
-    "rope_type": "longrope",
-    "partial_rotary_factor": 0.75,
-    "short_factor": [1.0, 1.3, 2.1, 3.0, 5.5, 9.0, 17.0, 30.0],
-    "long_factor": [40.0] * 8,
-}
-FAMILIES = {
-    "llama3": {
-        "rope_parameters": {
-            "rope_type": "llama3",
-            "rope_theta": 500_000.0,
-            "factor": 8.0,
-            "low_freq_factor": 1.0,
-            "high_freq_factor": 4.0,
-            "original_max_position_embeddings": 64,
-        }
-    },
-    "mistral": {"family": "mistral", "sliding_window": 150},
-    "qwen2": {"family": "qwen2", "dtype": "bfloat16", "tie_word_embeddings": True},
-    "qwen3": {"family": "qwen3", "dtype": "bfloat16"},
-    "yarn": {"family": "qwen3", "rope_parameters": YARN},
-    "phi3": {
-        "family": "phi3",
-        "hidden_size": 132,  # its config in transformers takes a head to be a share of this
-        "initializer_range": 0.077,  # so that its products are as large as the others'
-        "original_max_position_embeddings": 150,
-        "rope_parameters": LONGROPE,
-        "pad_token_id": None,
-    },
-    "qwen3_moe": {
-        "family": "qwen3_moe",
-        "num_hidden_layers": 4,  # only the second has experts
-        "decoder_sparse_step": 2,
-        "mlp_only_layers": [3],
-        "num_experts": 19,
-        "num_experts_per_tok": 3,
-        "moe_intermediate_size": 37,
-        "norm_topk_prob": False,
-    },
-    "smollm3": {
-        "family": "smollm3",
-        "num_hidden_layers": 3,
-        "no_rope_layer_interval": 2,
-        "pad_token_id": None,
-    },
-    "granite": {"family": "granite", "tie_word_embeddings": True, **MULTIPLIERS},
-    "granitemoe": {
-        "family": "granitemoe",
-        "dtype": "bfloat16",
-        "num_local_experts": 7,
-        "num_experts_per_tok": 3,
-        **MULTIPLIERS,
-    },
-}
 TOKENS = np.random.default_rng(0).integers(301, size=150).tolist()
+# int8 costs every checkpoint here about as much KL as noise of 1% on its weights does. These four
+# feel that noise more than the others, and their bound is twice its cost.
+SENSITIVE = {"qwen3_5": 0.007, "qwen3_5_moe": 0.023, "gemma4_e": 0.011, "gemma4_moe": 0.013}
 
 
 @pytest.fixture(scope="module")
@@ -115,11 +71,20 @@ def edited(load, tmp_path, edit):
 
 
 def logprobs(model, quantization="none"):
-    return all_logprobs(CpuRunner(model, quantization, 150, threads=2), TOKENS, 301)
+    return rows.logprobs(model, TOKENS, quantization)
 
 
-def test_longrope_ends_the_context_where_its_long_factors_would_take_over(load):
-    assert load("phi3").description.context_tokens == 150
+def test_longrope_takes_its_short_factors_if_the_context_is_the_original_one(load):
+    model, tokens = load("phi3"), TOKENS[:64]
+    assert model.description.context_tokens == 2048
+    assert for_context(model.description, 65) == model.description
+    expected = reference_logprobs(model, tokens)
+    short = with_description(model, layers=for_context(model.description, 64).layers)
+    np.testing.assert_allclose(rows.logprobs(short, tokens), expected, atol=1e-4)
+    assert abs(rows.logprobs(model, tokens) - expected).max() > 0.01
+    with LLM(model.folder, max_model_len=64, quantization="none", threads=1) as llm:
+        (answer,) = llm.generate([tokens[:63]], SamplingParams(temperature=0, logprobs=0))
+    assert answer.choices[0].logprobs[0].logprob == pytest.approx(expected[62].max(), abs=1e-4)
 
 
 def test_every_family_is_tested():
@@ -128,10 +93,11 @@ def test_every_family_is_tested():
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_logprobs_equal_those_of_transformers(load, reference, monkeypatch, family):
+    bound = SENSITIVE.get(family, 0.002)
     for name in _native.instruction_sets():
         monkeypatch.setenv("PACELINE_INSTRUCTION_SET", name)
         np.testing.assert_allclose(logprobs(load(family)), reference(family), atol=1e-4)
-        assert mean_kl(reference(family), logprobs(load(family), "int8")) < 0.002
+        assert mean_kl(reference(family), logprobs(load(family), "int8")) < bound
 
 
 @pytest.mark.parametrize(
@@ -141,7 +107,7 @@ def test_logprobs_equal_those_of_transformers(load, reference, monkeypatch, fami
         ("yarn", {"rope_parameters": YARN | {"attention_factor": 1}}),
         ("yarn", {"rope_parameters": YARN | {"beta_slow": 0.1}}),
         ("phi3", {"rope_parameters": LONGROPE | {"attention_factor": 1}}),
-        ("phi3", {"rope_parameters": LONGROPE | {"short_factor": [1] * 8}}),
+        ("phi3", {"rope_parameters": LONGROPE | {"long_factor": [1] * 8}}),
         ("phi3", {"rope_parameters": {"partial_rotary_factor": 1}}),
         ("smollm3", {"no_rope_layers": [1, 1, 1]}),
         ("smollm3", {"rope_parameters": {"rope_theta": 10_000.0}}),
@@ -149,6 +115,22 @@ def test_logprobs_equal_those_of_transformers(load, reference, monkeypatch, fami
         ("granitemoe", {"num_experts_per_tok": 4}),
         ("qwen3_moe", {"num_experts_per_tok": 4}),
         ("qwen3_moe", {"norm_topk_prob": True}),
+        *((family, {"sliding_window": 22}) for family in ("mistral", "gemma3", "gemma4_e")),
+        ("phi3", {"sliding_window": 46}),
+        ("qwen3", {"use_sliding_window": False}),
+        ("qwen3_5", {"rope_parameters": {"partial_rotary_factor": 0.5}}),
+        ("qwen3_5_moe", {"num_experts_per_tok": 4}),
+        ("gemma3", {"query_pre_attn_scalar": 22}),
+        ("gemma3", {"rope_parameters": GEMMA3_ROPES | {FULL: GEMMA3_ROPES[SLIDING]}}),
+        ("gemma3", {"rope_parameters": GEMMA3_ROPES | {SLIDING: GEMMA3_ROPES[FULL]}}),
+        ("gemma4_e", {"final_logit_softcapping": None}),
+        ("gemma4_e", {"rope_parameters": {kind: {"rope_theta": 1e4} for kind in (FULL, SLIDING)}}),
+        ("gpt_oss", {"sliding_window": 22}),
+        ("gpt_oss", {"swiglu_limit": 7.0}),
+        ("gpt_oss", {"swiglu_alpha": 1.0}),
+        ("gpt_oss", {"rope_parameters": YARN}),
+        ("lfm2", {"norm_eps": 0.01}),
+        ("ministral3", {"rope_parameters": MINISTRAL_ROPE | {"llama_4_scaling_beta": 0}}),
     ],
     ids=str,
 )
@@ -157,17 +139,71 @@ def test_each_key_of_a_family_shows_in_that_test(edited, reference, family, chan
 
 
 @pytest.mark.parametrize(
-    ("family", "role", "change"),
+    ("family", "kind", "change"),
     [
-        ("qwen2", "mixer", {"biases": ()}),
-        ("qwen3", "mixer", {"head_norms": None}),
-        ("qwen3_moe", "mixer", {"head_norms": None}),
-        ("granitemoe", "feed_forward", {"renormalize": False}),
+        ("qwen2", SelfAttention, {"biases": ()}),
+        *(
+            (family, SelfAttention, {norm: None})
+            for family in ("qwen3", "qwen3_moe", "qwen3_5", "gemma3", "gemma4_e", "lfm2")
+            for norm in ("query_norm", "key_norm")
+        ),
+        ("granitemoe", Experts, {"renormalize": False}),
+        ("qwen3_5", Norm, {"offset": 0}),
+        ("qwen3_5", GatedDeltaRule, {"tiled_values": True}),
+        ("qwen3_5_moe", Experts, {"renormalize": False}),
+        ("qwen3_5_moe", Experts, {"shared": None}),
+        ("gemma3", Norm, {"offset": 0}),
+        *(
+            (family, *change)
+            for family in ("gemma3", "gemma4_e")
+            for change in (
+                (Mlp, {"activation": "silu"}),
+                (Layer, {"mixer_output_norm": None}),
+                (Layer, {"feed_forward_output_norm": None}),
+                (ModelDescription, {"embedding_scale": 1}),
+            )
+        ),
+        ("gemma4_e", SelfAttention, {"value_norm_eps": None}),
+        ("gemma4_e", SelfAttention, {"scale": 0.4}),
+        ("gemma4_e", Layer, {"output_scale": None}),
+        ("gemma4_e", Layer, {"per_layer_input": None}),
+        ("gemma4_moe", Experts, {"router_norm": None}),
+        ("gemma4_moe", Experts, {"router_scale": 1}),
+        ("gemma4_moe", Experts, {"expert_scales": None}),
+        ("gpt_oss", SelfAttention, {"sinks": None}),
+        ("gpt_oss", SelfAttention, {"biases": ()}),
+        ("gpt_oss", SelfAttention, {"output_bias": None}),
+        ("gpt_oss", Experts, {"router_bias": None}),
+        ("gpt_oss", Mlp, {"gate_up_bias": None}),
+        ("gpt_oss", Mlp, {"down_bias": None}),
     ],
     ids=str,
 )
-def test_so_does_each_part_that_has_no_key(load, reference, family, role, change):
-    assert abs(logprobs(with_blocks(load(family), role, **change)) - reference(family)).max() > 0.01
+def test_so_does_each_part_that_has_no_key(load, reference, family, kind, change):
+    assert abs(logprobs(with_every(load(family), kind, **change)) - reference(family)).max() > 0.01
+
+
+@pytest.mark.parametrize(
+    ("family", "name"),
+    [
+        *(("qwen3_5", name) for name in ("A_log", "dt_bias", "in_proj_a", "in_proj_b", "conv1d")),
+        *(("qwen3_5", name) for name in ("in_proj_z", "linear_attn.norm")),
+        ("qwen3_5_moe", "shared_expert_gate"),
+        *(("gemma4_e", name) for name in ("tokens_per_layer", "model_projection", "input_gate")),
+        *(("gemma4_moe", f"layernorm_{n}") for n in (1, 2)),
+        ("lfm2", "conv.conv"),
+    ],
+)
+def test_and_each_tensor_that_a_block_cannot_do_without(edited, reference, family, name):
+    folder = edited(family)
+    tensors = load_file(folder / "model.safetensors")
+    reversed_rows = {
+        key: tensor[::-1, ...].copy() if len(tensor) > 1 else -tensor
+        for key, tensor in tensors.items()
+        if name in key
+    }
+    save_file(tensors | reversed_rows, folder / "model.safetensors")
+    assert abs(logprobs(load_model(folder)) - reference(family)).max() > 0.01
 
 
 @pytest.mark.parametrize(
@@ -179,10 +215,35 @@ def test_so_does_each_part_that_has_no_key(load, reference, family, role, change
             {
                 "rope_parameters": ...,
                 "partial_rotary_factor": 0.75,
-                "rope_scaling": {"type": "su", "short_factor": LONGROPE["short_factor"]},
+                "rope_scaling": {
+                    "type": "su",
+                    **{key: LONGROPE[key] for key in ("short_factor", "long_factor")},
+                },
             },
         ),
         ("qwen3_moe", {"num_local_experts": ..., "num_experts": 19, "norm_topk_prob": ...}),
+        ("qwen3", {"layer_types": ...}),
+        ("qwen3_5", {"layer_types": ..., "full_attention_interval": 2, "rope_parameters": ...}),
+        (
+            "gemma3",
+            {
+                "layer_types": ...,
+                "sliding_window_pattern": 2,
+                "rope_parameters": ...,
+                "rope_theta": 50_000,
+                "rope_local_base_freq": 300,
+                "rope_scaling": {"rope_type": "linear", "factor": 8},
+            },
+        ),
+        (
+            "gemma4_unified",
+            {"per_layer_config": ..., "global_head_dim": 18, "num_global_key_value_heads": 3},
+        ),
+        (
+            "gemma4_e",  # where the full layers' own number of KV heads has no effect
+            {"per_layer_config": ..., "global_head_dim": 18, "num_global_key_value_heads": 3},
+        ),
+        ("lfm2", {"layer_types": ..., "intermediate_size": ..., "block_ff_dim": 101}),
     ],
     ids=str,
 )
@@ -208,6 +269,21 @@ def test_a_config_as_other_versions_write_it(load, edited, family, change):
         ("granitemoe", {"hidden_act": "gelu"}, 'hidden_act is "gelu"'),
         ("qwen3_moe", {"mlp_only_layers": "3"}, "mlp_only_layers must be a list of whole"),
         ("qwen3_moe", {"mlp_only_layers": []}, "its weights lack model.layers.3.mlp.gate.weight"),
+        ("qwen3_5", {"linear_num_value_heads": 4}, "linear_num_key_heads (3) must divide"),
+        ("qwen3_5", {"linear_conv_kernel_dim": 9}, "linear_conv_kernel_dim must be at most 8"),
+        ("qwen3_5", {"attn_output_gate": False}, "attn_output_gate is false"),
+        ("qwen3_5", {"layer_types": [SLIDING] * 3}, 'layer_types[0] is "sliding_attention"'),
+        ("gemma3", {"attn_logit_softcapping": 50}, "attn_logit_softcapping is 50"),
+        ("gemma3", {"hidden_activation": "relu"}, 'hidden_activation is "relu"'),
+        ("gemma3", {"use_bidirectional_attention": True}, "use_bidirectional_attention is true"),
+        ("gemma4_e", {"use_bidirectional_attention": "all"}, 'bidirectional_attention is "all"'),
+        ("gemma4_e", {"num_kv_shared_layers": 4}, "num_kv_shared_layers leaves layer 1 none"),
+        ("gemma4_e", {"vocab_size_per_layer_input": 9}, "vocab_size_per_layer_input is 9"),
+        ("gemma4_e", {"per_layer_config": {"01": {"skip": 1}}}, "config.01.skip is not supported"),
+        ("gpt_oss", {"attention_bias": False}, "attention_bias is false"),
+        ("gpt_oss", {"quantization_config": {"quant_method": "awq"}}, 'quant_method is "awq"'),
+        ("lfm2", {"conv_bias": True}, "conv_bias is true"),
+        ("lfm2", {"conv_L_cache": 1}, "conv_L_cache must be at least 2"),
     ],
     ids=str,
 )
@@ -219,7 +295,8 @@ def test_the_parameter_count_equals_that_of_transformers(model):
     from transformers import AutoModelForCausalLM
 
     reference = AutoModelForCausalLM.from_pretrained(model.folder)
-    assert model.description.parameters == reference.num_parameters()
+    scalars = sum(name.endswith("layer_scalar") for name, _ in reference.named_buffers())
+    assert model.description.parameters == reference.num_parameters() + scalars
 
 
 @pytest.mark.parametrize("quantization", ["int8", "none"])
@@ -227,16 +304,14 @@ def test_the_answer_is_the_same_in_any_batch(model, quantization):
     chance, draw = random.Random(0), Draw(temperature=1.0, seed=3, logprobs=5)
     prompts = [chance.choices(range(301), k=size) for size in (140, 33, 5)]
 
-    def row(index, start, end):
-        blocks = list(range(10 * index, 10 * index + 10))
-        return Row(index, prompts[index], len(prompts[index]), start, end - start, blocks, draw)
-
-    together = CpuRunner(model, quantization, 480, threads=3).run(
-        Step([row(index, 0, len(prompt)) for index, prompt in enumerate(prompts)])
+    sequences = rows.Sequences(model, quantization, *prompts)
+    together = sequences.runner(threads=3).run(
+        Step([sequences.row(index, 0, len(prompt), draw) for index, prompt in enumerate(prompts)])
     )
-    single = CpuRunner(model, quantization, 480, threads=1)
+    single = sequences.runner(threads=1)
     for index, prompt in enumerate(prompts):
-        *_, alone = (single.run(Step([row(index, at, at + 1)])) for at in range(len(prompt)))
+        steps = (Step([sequences.row(index, at, at + 1, draw)]) for at in range(len(prompt)))
+        *_, alone = map(single.run, steps)
         assert alone.tokens[index] == together.tokens[index]
         assert alone.logprobs[index] == together.logprobs[index]
 
@@ -255,25 +330,35 @@ def test_the_answer_is_the_same_through_chunks_cache_hits_and_preemption(model):
 
 
 @pytest.mark.parametrize(
-    ("family", "change", "context"),
+    ("family", "change", "windows"),
     [
-        ("mistral", {}, 150),
-        ("mistral", {"sliding_window": None}, 2048),
-        ("mistral", {"sliding_window": 4096}, 2048),
-        ("mistral", {"sliding_window": ..., "max_position_embeddings": ...}, 4096),
-        ("qwen2", {"sliding_window": 100}, 2048),
-        ("qwen2", {"sliding_window": 100, "use_sliding_window": True}, 100),
-        ("llama3", {"sliding_window": 100}, 2048),
-        ("qwen3_moe", {"sliding_window": 100, "use_sliding_window": True}, 100),
-        ("phi3", {"sliding_window": 100}, 100),
-        ("yarn", {"max_position_embeddings": 80}, 32 * 64),
-        ("smollm3", {"sliding_window": 100}, 2048),
-        ("smollm3", {"sliding_window": 100, "layer_types": ["sliding_attention"] * 3}, 100),
-        ("smollm3", {"sliding_window": 100, "layer_types": ..., "use_sliding_window": True}, 100),
+        ("mistral", {}, [21, 21]),
+        ("mistral", {"sliding_window": None}, [None, None]),
+        ("mistral", {"sliding_window": 2048}, [None, None]),
+        ("mistral", {"sliding_window": ..., "max_position_embeddings": ...}, [4096, 4096]),
+        ("mistral", {"layer_types": [FULL, SLIDING]}, [None, 21]),
+        ("qwen2", {"sliding_window": 100, "layer_types": ...}, [None, None]),
+        ("qwen3", {"layer_types": ..., "max_window_layers": 0}, [131, 131]),
+        ("llama3", {"sliding_window": 100}, [None, None]),
+        ("qwen3_moe", {"sliding_window": 100, "use_sliding_window": True}, [100] * 4),
+        ("smollm3", {"sliding_window": 100}, [None] * 3),
+        ("smollm3", {"sliding_window": 100, "layer_types": [SLIDING] * 3}, [100] * 3),
+        (
+            "smollm3",
+            {"sliding_window": 100, "layer_types": ..., "use_sliding_window": True},
+            [None, 100, None],
+        ),
     ],
 )
-def test_the_context_ends_where_a_window_would_begin_to_slide(edited, family, change, context):
-    assert load_model(edited(family, **change)).description.context_tokens == context
+def test_which_layers_slide(edited, family, change, windows):
+    description = load_model(edited(family, **change)).description
+    assert [mixer.window for mixer in description.mixers] == windows
+    assert description.context_tokens >= 2048
+
+
+def test_yarn_lengthens_the_context(edited):
+    model = load_model(edited("yarn", max_position_embeddings=80))
+    assert model.description.context_tokens == 32 * 64
 
 
 def test_weights_of_another_family_are_refused(tiny_model, tmp_path, edit, refusal):

@@ -11,7 +11,7 @@ from collections import Counter
 
 from paceline.config import EngineConfig
 from paceline.models import Model, ModelDescription
-from paceline.models.description import Experts, Layer
+from paceline.models.description import Experts, Layer, MlpAndExperts, SelfAttention, weights_in
 from paceline.records import BLOCK_TOKENS, Draw, Row, Step
 from paceline.runners import Runner, cache_bytes_per_token
 from paceline.scheduling import StepCost
@@ -47,6 +47,9 @@ def _shape_text(model: ModelDescription) -> str:
 
 def _layer_text(model: ModelDescription, layer: Layer) -> str:
     attention, block = layer.mixer, layer.feed_forward
+    if not isinstance(attention, SelfAttention) or isinstance(block, MlpAndExperts):
+        sizes = Counter(weight.shape for weight in weights_in(layer))
+        return f"vocab_size={model.vocab_size}, weights={sorted(sizes.items())}"
     mlp = block.experts[0] if isinstance(block, Experts) else block
     terms = {
         "hidden_size": model.hidden_size,
@@ -55,12 +58,12 @@ def _layer_text(model: ModelDescription, layer: Layer) -> str:
         "kv_heads": attention.kv_heads,
         "head_dim": attention.head_dim,
         "vocab_size": model.vocab_size,
-        "context_tokens": model.context_tokens,
+        "context_tokens": attention.window or model.context_tokens,
         "norm_eps": layer.mixer_norm.eps,
         "rope_frequencies": attention.rope and attention.rope.frequencies,
         "tied_output": model.tied_output,
         "query_key_value_bias": bool(attention.biases),
-        "query_key_norm": bool(attention.head_norms),
+        "query_key_norm": bool(attention.query_norm),
     }
     if isinstance(block, Experts):
         terms |= {"experts": len(block.experts), "experts_per_token": block.experts_per_token}
@@ -93,7 +96,7 @@ def _estimate(model: Model, config: EngineConfig, runner: Runner) -> StepCost:
     read_bytes = (layer_weights + output_weights) * (1 if config.quantization == "int8" else 2)
     token_bytes = cache_bytes_per_token(shape, config.quantization, runner.device)
     slowdown = _ATTENTION_SLOWDOWN[config.quantization]
-    pair_weights = sum(2 * mixer.heads * mixer.head_dim for mixer in shape.mixers) * slowdown
+    pair_weights = sum(2 * mixer.heads * mixer.head_dim for mixer in shape.attentions) * slowdown
     return StepCost(
         step=step,
         weight_read=weight_read,

@@ -15,14 +15,25 @@ class Config:
     """A key that is null reads as one that is absent."""
 
     def __init__(self, values: Mapping[str, Any], prefix: str = "") -> None:
+        self._given = values
         self._values = {key: value for key, value in values.items() if value is not None}
         self._prefix = prefix
 
     def __contains__(self, key: str) -> bool:
         return key in self._values
 
+    def replaced(self, **changes: object) -> "Config":
+        """A copy in which None removes a key, and a `Config` stands for a section."""
+        return Config({**self._given, **changes}, self._prefix)
+
+    def with_defaults(self, defaults: Mapping[str, object]) -> "Config":
+        """A key that is null takes no default."""
+        return Config({**defaults, **self._given}, self._prefix)
+
     def section(self, key: str) -> "Config":
         values = self._values.get(key) or {}
+        if isinstance(values, Config):
+            return values
         if not isinstance(values, dict):
             raise self._must_be("an object", key)
         return Config(values, f"{self._prefix}{key}.")
@@ -45,6 +56,12 @@ class Config:
         if most is not None and value > most:
             raise self._must_be(f"at most {most}", key)
         return int(value)
+
+    def count_or_zero(self, key: str, most: int | None = None) -> int:
+        return 0 if self._values.get(key, 0) == 0 else self.count(key, most=most)
+
+    def positive_or_zero(self, key: str) -> float:
+        return 0.0 if self._values.get(key, 0) == 0 else self.positive(key)
 
     def flag(self, key: str, default: bool = False) -> bool:
         if self._values.get(key, default) not in (True, False):
@@ -81,6 +98,11 @@ class Config:
         if not isinstance(values, list) or index >= len(values):
             raise self._must_be("a list with an entry for each layer", key)
         return self._supported(f"{key}[{index}]", values[index], supported)
+
+    def section_for_layer(self, index: int) -> "Config":
+        """In an object whose keys are layers' indices, which may have zeros in front."""
+        keys = (key for key in self._values if key.lstrip("0") == str(index).lstrip("0"))
+        return self.section(next(keys, str(index)))
 
     def indices(self, key: str) -> list[int]:
         values = self._values.get(key, [])

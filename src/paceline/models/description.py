@@ -7,6 +7,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass, fields, is_dataclass, replace
 from itertools import accumulate
+from typing import Literal
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,19 +36,11 @@ class Weight:
 
 @dataclass(frozen=True, slots=True)
 class Norm:
-    """An RMS norm."""
+    """An RMS norm, times `offset` + `weight`."""
 
     weight: Weight
     eps: float
-
-
-@dataclass(frozen=True, slots=True)
-class HeadNorms:
-    """RMS norms of each head's query and key, before rope."""
-
-    query: Weight
-    key: Weight
-    eps: float
+    offset: float = 0.0
 
 
 @dataclass(frozen=True, slots=True)
@@ -55,6 +48,17 @@ class Rope:
     # Radians per position. Of n frequencies, number i turns a head's values i and i + n together.
     frequencies: tuple[float, ...]
     scale: float = 1.0  # of the values that are turned; any after them pass as they are
+    # LongRoPE has other frequencies for a context of at most `short_tokens`.
+    short_frequencies: tuple[float, ...] = ()
+    short_tokens: int = 0
+
+
+@dataclass(frozen=True, slots=True)
+class QueryGrowth:
+    """Queries are multiplied by 1 + rate * log(1 + position // period)."""
+
+    rate: float
+    period: int
 
 
 @dataclass(frozen=True, slots=True)
@@ -67,24 +71,114 @@ class SelfAttention:
     scale: float  # of a query times a key
     rope: Rope | None
     query: Weight
-    key: Weight
-    value: Weight
+    key: Weight | None  # None with `kv_layer`
+    value: Weight | None  # None with `kv_layer`, or if the key's projection gives the value too
     output: Weight
-    biases: tuple[Weight, ...] = ()  # none, or those of the query, the key and the value
-    head_norms: HeadNorms | None = None
+    biases: tuple[Weight, ...] = ()  # none, or one for each of `projections`
+    output_bias: Weight | None = None
+    query_norm: Norm | None = None  # of each head, before rope
+    key_norm: Norm | None = None
+    value_norm_eps: float | None = None  # of a norm with no weights on each head's value
+    window: int | None = None  # how many positions a token sees, its own included; None for all
+    kv_layer: int | None = None  # the earlier layer whose keys and values this one reads
+    gated: bool = False  # whether a gate follows each head's query; its sigmoid scales the result
+    sinks: Weight | None = None  # for each head, a score that joins the softmax and has no value
+    query_growth: QueryGrowth | None = None
+
+    @property
+    def projections(self) -> tuple[Weight, ...]:
+        return tuple(weight for weight in (self.query, self.key, self.value) if weight)
+
+
+@dataclass(frozen=True, slots=True)
+class GatedDeltaRule:
+    """Linear attention. Each value head keeps a matrix S that maps keys to values.
+
+    Queries, keys and values go through the convolution and SiLU, and the first two are scaled to
+    length 1. Then, for each token:
+
+        S *= exp(-exp(log_decay_rates) * softplus(step + step_bias))
+        S += sigmoid(beta) * (value - S key) key^T
+        result = norm(S query / sqrt(key_dim)) * silu(gate)
+    """
+
+    key_heads: int
+    value_heads: int
+    key_dim: int
+    value_dim: int
+    query_key_value: Weight
+    gate: Weight
+    beta: Weight
+    step: Weight
+    convolution: Weight  # [channel][1][tap]
+    step_bias: Weight
+    log_decay_rates: Weight
+    norm: Norm
+    output: Weight
+    # Whether value heads take the key heads in turn. Otherwise neighbours share one.
+    tiled_values: bool = False
+
+    @property
+    def taps(self) -> int:
+        return self.convolution.shape[-1]
+
+
+@dataclass(frozen=True, slots=True)
+class ShortConvolution:
+    """output(output_gate(x) * convolution(input_gate(x) * value(x))), over the last few tokens."""
+
+    input_gate: Weight
+    output_gate: Weight
+    value: Weight
+    convolution: Weight  # [channel][1][tap]
+    output: Weight
+
+    @property
+    def channels(self) -> int:
+        return self.convolution.shape[0]
+
+    @property
+    def taps(self) -> int:
+        return self.convolution.shape[-1]
+
+
+Mixer = SelfAttention | GatedDeltaRule | ShortConvolution
+
+
+@dataclass(frozen=True, slots=True)
+class ClampedSwiglu:
+    """gate * sigmoid(alpha * gate) * (up + 1), with gate <= limit and |up| <= limit."""
+
+    alpha: float
+    limit: float
+
+
+Activation = Literal["silu", "gelu"] | ClampedSwiglu
+"""GELU is in its tanh form."""
 
 
 @dataclass(frozen=True, slots=True)
 class Mlp:
-    """down(silu(gate(x)) * up(x))"""
+    """down(activation(gate(x)) * up(x))"""
 
     gate: Weight
     up: Weight
     down: Weight
+    activation: Activation = "silu"
+    gate_up_bias: Weight | None = None  # the gate's values and the up's alternate
+    down_bias: Weight | None = None
 
     @property
     def intermediate_size(self) -> int:
         return self.gate.shape[0]
+
+
+@dataclass(frozen=True, slots=True)
+class SharedExpert:
+    """An MLP that every token takes, weighted by sigmoid(gate(x))."""
+
+    mlp: Mlp
+    gate: Weight
 
 
 @dataclass(frozen=True, slots=True)
@@ -95,20 +189,68 @@ class Experts:
     experts: tuple[Mlp, ...]
     experts_per_token: int
     renormalize: bool  # whether the softmax is over the chosen experts alone, or over all
+    shared: SharedExpert | None = None
+    router_bias: Weight | None = None
+    router_norm: Norm | None = None  # that the router reads through, if not that of the experts
+    router_scale: float = 1.0  # of its scores
+    expert_scales: Weight | None = None  # of each expert's weight, after the softmax
+
+
+@dataclass(frozen=True, slots=True)
+class MlpAndExperts:
+    """The sum of the two, each through a norm. The layer's own norm is the MLP's alone."""
+
+    mlp: Mlp
+    mlp_output_norm: Norm
+    experts_norm: Norm
+    experts: Experts
+    experts_output_norm: Norm
+
+
+FeedForward = Mlp | Experts | MlpAndExperts
+
+
+@dataclass(frozen=True, slots=True)
+class PerLayerEmbedding:
+    """A second embedding, whose rows have a part of `size` values for each layer."""
+
+    size: int
+    table: Weight
+    norm: Norm
+    activation: Activation
+
+
+@dataclass(frozen=True, slots=True)
+class PerLayerInput:
+    """A layer's third block. With x the first embedding, and the rest from `PerLayerEmbedding`:
+
+    input = (norm(projection(x) / sqrt(hidden_size)) + part * sqrt(size)) / sqrt(2)
+    hidden += output_norm(output(activation(gate(hidden)) * input))
+    """
+
+    projection: Weight
+    gate: Weight
+    output: Weight
+    output_norm: Norm
 
 
 @dataclass(frozen=True, slots=True)
 class Layer:
     """The mixer lets a token see those before it, and the feed-forward works on it alone.
 
-    Each reads the hidden state through its norm, and adds to it its result times `residual_scale`.
+    Each reads the hidden state through its norm, and adds to it its result, through its output
+    norm if it has one, times `residual_scale`.
     """
 
     mixer_norm: Norm
-    mixer: SelfAttention
+    mixer: Mixer
     feed_forward_norm: Norm
-    feed_forward: Mlp | Experts
+    feed_forward: FeedForward
     residual_scale: float = 1.0
+    mixer_output_norm: Norm | None = None
+    feed_forward_output_norm: Norm | None = None
+    per_layer_input: PerLayerInput | None = None
+    output_scale: Weight | None = None  # one number, which multiplies the hidden state at the end
 
 
 @dataclass(frozen=True, slots=True)
@@ -123,6 +265,9 @@ class ModelDescription:
     tied_output: bool  # whether the embedding is the output layer too
     embedding_scale: float = 1.0
     logits_scale: float = 1.0
+    logits_cap: float | None = None  # logits become cap * tanh(logits / cap)
+    per_layer_embedding: PerLayerEmbedding | None = None
+    unused: frozenset[str] = frozenset()  # tensors that a checkpoint may hold to no effect
 
     @property
     def parameters(self) -> int:
@@ -136,13 +281,24 @@ class ModelDescription:
         return _count((self.layers, self.final_norm)) - idle
 
     @property
-    def mixers(self) -> list[SelfAttention]:
+    def embeddings(self) -> list[Weight]:
+        """The tables in which tokens are looked up."""
+        second = self.per_layer_embedding
+        return [self.embedding, second.table] if second else [self.embedding]
+
+    @property
+    def mixers(self) -> list[Mixer]:
         return [layer.mixer for layer in self.layers]
+
+    @property
+    def attentions(self) -> list[SelfAttention]:
+        return [mixer for mixer in self.mixers if isinstance(mixer, SelfAttention)]
 
     @property
     def expert_blocks(self) -> list[Experts]:
         blocks = (layer.feed_forward for layer in self.layers)
-        return [block for block in blocks if isinstance(block, Experts)]
+        inner = (block.experts if isinstance(block, MlpAndExperts) else block for block in blocks)
+        return [block for block in inner if isinstance(block, Experts)]
 
 
 def weights_in(part: object) -> Iterator[Weight]:

@@ -5,12 +5,13 @@ difference. None depends on a text's length, or the size of a chunk would change
 """
 
 import math
+from dataclasses import replace
 
 import numpy as np
 from numpy.typing import NDArray
 
 from paceline.models.config import Config
-from paceline.models.description import Rope
+from paceline.models.description import Layer, ModelDescription, Rope, SelfAttention
 
 Frequencies = NDArray[np.float32]
 
@@ -39,10 +40,50 @@ def read_rope(config: Config, head_dim: int) -> Rope:
     return rope_of_type(rope_type(config), config, head_dim)
 
 
+def read_partial_rope(config: Config, head_dim: int, kind: str | None = None) -> Rope:
+    """Rope over the first `partial_rotary_factor` of a head, as if that were the whole."""
+    key = "partial_rotary_factor"
+    turned = int(head_dim * rope_section(config).positive(key, config.positive(key, default=1)))
+    if turned % 2 or not 0 < turned <= head_dim:
+        raise config.error(
+            key, f"must give an even part of a head's {head_dim} values, not {turned}"
+        )
+    return rope_of_type(kind or rope_type(config), config, turned)
+
+
+def read_proportional_rope(config: Config, head_dim: int) -> Rope:
+    """The type "proportional" has the whole head's frequencies, of which all but the first
+    `partial_rotary_factor` are 0. Any other type is read as usual."""
+    if rope_type(config, (*_TYPES, "proportional")) != "proportional":
+        return read_rope(config, head_dim)
+    rope, pairs = rope_section(config), head_dim // 2
+    turned = int(rope.positive("partial_rotary_factor", default=1) * pairs)
+    if turned > pairs:
+        raise rope.error("partial_rotary_factor", "must be at most 1")
+    whole = rope_of_type("linear" if "factor" in rope else "default", config, head_dim)
+    return Rope(whole.frequencies[:turned] + (0.0,) * (pairs - turned))
+
+
+def with_rope(config: Config, section: Config) -> Config:
+    """`config`, as if `section` were its only rope."""
+    return config.replaced(rope_parameters=section, rope_scaling=None)
+
+
+def for_context(model: ModelDescription, tokens: int) -> ModelDescription:
+    """The model as it runs where no sequence is longer than `tokens`, which settles LongRoPE."""
+
+    def settled(layer: Layer) -> Layer:
+        mixer = layer.mixer
+        if isinstance(mixer, SelfAttention) and mixer.rope and tokens <= mixer.rope.short_tokens:
+            short = Rope(mixer.rope.short_frequencies, mixer.rope.scale)
+            return replace(layer, mixer=replace(mixer, rope=short))
+        return layer
+
+    return replace(model, layers=tuple(map(settled, model.layers)))
+
+
 def context_tokens(config: Config) -> int:
     context, rope = config.count("max_position_embeddings"), rope_section(config)
-    if "short_factor" in rope:  # LongRoPE
-        return min(context, _original_context(config))
     if "factor" in rope and rope_type(config) == "yarn":
         # Qwen has its users turn YaRN on, and leave max_position_embeddings as it was.
         return max(context, int(rope.positive("factor") * _original_context(config)))
@@ -73,7 +114,7 @@ def rope_of_type(kind: str, config: Config, turned_values: int) -> Rope:
     elif kind == "yarn":
         frequencies, scale = _yarn(periods, theta, config)
     elif kind == "longrope":
-        frequencies, scale = _longrope(periods, config)
+        return _longrope(periods, config)
     return Rope(tuple(frequencies.tolist()), scale)
 
 
@@ -118,14 +159,22 @@ def _yarn(periods: Frequencies, theta: float, config: Config) -> tuple[Frequenci
     return np.asarray(frequencies, np.float32), rope.positive("attention_factor", default=scale)
 
 
-def _longrope(periods: Frequencies, config: Config) -> tuple[Frequencies, float]:
-    """Each frequency has a factor of its own. Past the original context, the long factors take
-    over at every position, which would void a sequence's cache. So the context ends there."""
+def _longrope(periods: Frequencies, config: Config) -> Rope:
+    """Each frequency has a short factor and a long one. transformers changes to the long ones at
+    every position once a text outgrows the original context, which would void its cache. So the
+    choice is made once, by `for_context`."""
     rope, original = rope_section(config), _original_context(config)
     rope.refuse_keys_other_than(_SHARED_KEYS | _LONGROPE_KEYS)
-    factors = np.array(rope.positives("short_factor", len(periods)), np.float32)
-    scale = math.sqrt(1 + math.log(max(_stretch(config), 1), max(original, 2)))
-    return np.reciprocal(factors * periods), rope.positive("attention_factor", default=scale)
+
+    def slowed(key: str) -> tuple[float, ...]:
+        factors = np.array(rope.positives(key, len(periods)), np.float32)
+        return tuple(np.reciprocal(factors * periods).tolist())
+
+    implied = math.sqrt(1 + math.log(max(_stretch(config), 1), max(original, 2)))
+    scale, short = rope.positive("attention_factor", default=implied), slowed("short_factor")
+    if config.count("max_position_embeddings") <= original:
+        return Rope(short, scale)
+    return Rope(slowed("long_factor"), scale, short, original)
 
 
 def _original_context(config: Config) -> int:

@@ -1,9 +1,11 @@
 """A step in, tokens out. A runner holds the weights and the KV cache, and knows no requests."""
 
+from dataclasses import replace
 from typing import TYPE_CHECKING, Protocol
 
 from paceline.config import EngineConfig, Quantization, SchedulerConfig
 from paceline.models import Model, ModelDescription
+from paceline.models.rope import for_context
 from paceline.records import Step, StepResult
 from paceline.runners.cpu import runner as cpu_runner
 from paceline.runners.gpu.choice import choose_device
@@ -33,11 +35,14 @@ def cache_bytes_per_token(
 ) -> int:
     if device == "cuda":
         bfloat16_bytes = 2
-        return sum(2 * mixer.kv_heads * mixer.head_dim for mixer in model.mixers) * bfloat16_bytes
+        return (
+            sum(2 * mixer.kv_heads * mixer.head_dim for mixer in model.attentions) * bfloat16_bytes
+        )
     return cpu_runner.cache_bytes_per_token(model, quantization)
 
 
 def open_cpu_runner(model: Model, config: EngineConfig) -> Runner:
+    model = _for_context(model, config)
     return cpu_runner.CpuRunner(model, config.quantization, config.kv_cache_tokens, config.threads)
 
 
@@ -46,6 +51,11 @@ def open_gpu_runner(model: Model, config: SchedulerConfig) -> "GpuRunner":
     from paceline.runners.gpu.runner import GpuRunner  # imports PyTorch, which takes seconds
 
     with model.identity.unchanged():
-        runner = GpuRunner(model, config)
+        runner = GpuRunner(_for_context(model, config), config)
     runner.check_kernels()
     return runner
+
+
+def _for_context(model: Model, config: SchedulerConfig) -> Model:
+    tokens = config.max_model_len or model.description.context_tokens
+    return replace(model, description=for_context(model.description, tokens))

@@ -9,7 +9,7 @@ from paceline.models import load_model
 from paceline.records import Draw, Row, Step
 from paceline.runners.cpu.runner import CpuRunner
 from tests.models.shapes import with_blocks, with_description
-from tests.models.test_families import FAMILIES, SIZES
+from tests.models.tiny_families import FAMILIES, SIZES
 
 GOOD = Row(0, list(range(20)), 20, 0, 20, [0, 1], Draw(logprobs=1))
 

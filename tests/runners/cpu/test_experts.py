@@ -12,7 +12,7 @@ from paceline.models import load_model
 from paceline.records import Draw, Row, Step
 from paceline.runners.cpu.packing import packed_weights
 from paceline.runners.cpu.runner import CpuRunner, cache_bytes_per_token
-from tests.models.test_families import FAMILIES, SIZES
+from tests.models.tiny_families import FAMILIES, SIZES
 
 DRAW = Draw(logprobs=5)
 

@@ -23,7 +23,7 @@ from paceline.runners.gpu import choice, readouts
 from paceline.runners.gpu.decoder import Decoder
 from paceline.settings import Settings
 from tests.models.shapes import llama_shape
-from tests.models.test_families import FAMILIES, SIZES
+from tests.models.tiny_families import FAMILIES, SIZES
 
 MIB = 2**20
 TOKEN_BYTES = 2 * 2 * 2 * 16 * 2

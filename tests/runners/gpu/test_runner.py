@@ -18,7 +18,7 @@ from paceline.runners import cache_bytes_per_token
 from paceline.runners.gpu import readouts
 from paceline.runners.gpu.runner import GpuRunner
 from paceline.settings import Settings
-from tests.models.test_families import FAMILIES, SIZES
+from tests.models.tiny_families import FAMILIES, SIZES
 from tests.runners.gpu.stand_in import Recording
 
 SMALL = {"num_attention_heads": 2, "num_key_value_heads": 1, "hidden_size": 32}

@@ -8,13 +8,21 @@ from paceline.errors import PacelineError
 from paceline.models.config import Config
 from paceline.models.description import ModelDescription
 from paceline.models.families import (
+    gemma3,
+    gemma4,
+    gemma4_unified,
+    gpt_oss,
     granite,
     granitemoe,
+    lfm2,
     llama,
+    ministral3,
     mistral,
     phi3,
     qwen2,
     qwen3,
+    qwen3_5,
+    qwen3_5_moe,
     qwen3_moe,
     smollm3,
 )
@@ -36,20 +44,39 @@ class Family(Protocol):
 
 
 FAMILIES: Mapping[str, Family] = {
+    "gemma3_text": gemma3,
+    "gemma4_text": gemma4,
+    "gemma4_unified_text": gemma4_unified,
+    "gpt_oss": gpt_oss,
     "granite": granite,
     "granitemoe": granitemoe,
+    "lfm2": lfm2,
     "llama": llama,
+    "ministral3": ministral3,
     "mistral": mistral,
     "phi3": phi3,
     "qwen2": qwen2,
     "qwen3": qwen3,
+    "qwen3_5_moe_text": qwen3_5_moe,
+    "qwen3_5_text": qwen3_5,
     "qwen3_moe": qwen3_moe,
     "smollm3": smollm3,
 }
 """By the config's `model_type`."""
 
+# Multimodal models, by `model_type`: transformers' class, and the families that their `text_config`
+# may name, of which the first is the default. Only that text model is run.
+MULTIMODAL: Mapping[str, tuple[str, tuple[str, ...]]] = {
+    "gemma3": ("Gemma3ForConditionalGeneration", ("gemma3_text",)),
+    "gemma4": ("Gemma4ForConditionalGeneration", ("gemma4_text",)),
+    "gemma4_unified": ("Gemma4UnifiedForConditionalGeneration", ("gemma4_unified_text",)),
+    "mistral3": ("Mistral3ForConditionalGeneration", ("mistral", "ministral3")),
+    "qwen3_5": ("Qwen3_5ForConditionalGeneration", ("qwen3_5_text",)),
+    "qwen3_5_moe": ("Qwen3_5MoeForConditionalGeneration", ("qwen3_5_moe_text",)),
+}
+
 # Keys that change the arithmetic, with the values that the blocks compute. Any other value would
-# give fluent nonsense, so it is refused.
+# give fluent nonsense, so it is refused. A family that follows one has it among its DEFAULTS.
 _SUPPORTED: Mapping[str, tuple[object, ...]] = {
     "hidden_act": ("silu", "swish"),
     "is_causal": (True,),
@@ -57,8 +84,6 @@ _SUPPORTED: Mapping[str, tuple[object, ...]] = {
     "mlp_bias": (False,),
     "rope_interleaved": (False,),
     "per_layer_config": ({},),
-    "quantization_config": (None,),
-    "quantization": (None,),  # as MLX writes it
 }
 
 
@@ -72,8 +97,37 @@ def read_description(path: Path, model: str) -> ModelDescription:
 
 
 def describe(values: Mapping[str, Any]) -> ModelDescription:
-    family = FAMILIES[Config(values).one_of("model_type", tuple(FAMILIES))]
-    config = Config({**family.DEFAULTS, **values})
+    config = Config(values)
+    _check_quantization(config)
+    model_type = config.one_of("model_type", tuple(sorted({*FAMILIES, *MULTIMODAL})))
+    if model_type in MULTIMODAL:
+        model_type, config = _text_model(config, *MULTIMODAL[model_type])
+    family = FAMILIES[model_type]
+    config = config.with_defaults(family.DEFAULTS)
     architectures = tuple([name] for name in family.ARCHITECTURES)
-    config.refuse_other_than({"architectures": architectures, **_SUPPORTED})
+    supported = {key: value for key, value in _SUPPORTED.items() if key not in family.DEFAULTS}
+    config.refuse_other_than({"architectures": architectures, **supported})
     return family.describe(config)
+
+
+def _text_model(config: Config, architecture: str, families: tuple[str, ...]) -> tuple[str, Config]:
+    config.refuse_other_than({"architectures": ([architecture],)})
+    text = config.section("text_config")
+    if text.is_empty():
+        raise config.error("text_config", "is missing")
+    _check_quantization(text)
+    text = text.replaced(architectures=None)
+    if config.flag("tie_word_embeddings"):  # published files have it in either place
+        text = text.replaced(tie_word_embeddings=True)
+    return text.one_of("model_type", families, default=families[0]), text
+
+
+def _check_quantization(config: Config) -> None:
+    """A tensor in any type that compressed-tensors has besides FP8 is refused when it is met."""
+    config.refuse_other_than({"quantization": (None,)})  # as MLX writes it
+    if "quantization_config" in config:
+        quantization = config.section("quantization_config")
+        quantization.one_of("quant_method", ("fp8", "mxfp4", "compressed-tensors"))
+        quantization.refuse_other_than(
+            {"format": ("float-quantized", "naive-quantized"), "transform_config": ({},)}
+        )

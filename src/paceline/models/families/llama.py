@@ -6,8 +6,9 @@ import numpy as np
 
 from paceline.models.config import Config
 from paceline.models.description import (
-    Experts,
+    FeedForward,
     Layer,
+    Mixer,
     Mlp,
     ModelDescription,
     Norm,
@@ -22,6 +23,7 @@ DEFAULTS = {"max_position_embeddings": 2048}
 
 MAX_LAYERS = 512
 MAX_EXPERTS = 1024
+MAX_TAPS = 8
 
 
 def describe(config: Config) -> ModelDescription:
@@ -30,31 +32,28 @@ def describe(config: Config) -> ModelDescription:
 
 def decoder(
     config: Config,
-    mixer: Callable[[Config, int], SelfAttention],
-    feed_forward: Callable[[Config, int], Mlp | Experts],
-    slides: bool = False,
+    mixer: Callable[[Config, int], Mixer],
+    feed_forward: Callable[[Config, int], FeedForward],
+    norm_offset: float = 0.0,
 ) -> ModelDescription:
     """The whole model, from functions that give the two blocks of the layer with an index."""
     hidden, vocab_size = config.count("hidden_size"), config.count("vocab_size")
     layers = tuple(
         Layer(
-            norm(config, f"model.layers.{index}.input_layernorm", hidden),
+            norm(config, f"model.layers.{index}.input_layernorm", hidden, norm_offset),
             mixer(config, index),
-            norm(config, f"model.layers.{index}.post_attention_layernorm", hidden),
+            norm(config, f"model.layers.{index}.post_attention_layernorm", hidden, norm_offset),
             feed_forward(config, index),
         )
         for index in range(config.count("num_hidden_layers", most=MAX_LAYERS))
     )
-    context = context_tokens(config)
-    if slides:  # up to its length a window hides nothing, so the runners need not know of it
-        context = min(context, config.count("sliding_window", default=context))
     return ModelDescription(
         hidden_size=hidden,
         vocab_size=vocab_size,
-        context_tokens=context,
+        context_tokens=context_tokens(config),
         embedding=Weight("model.embed_tokens.weight", (vocab_size, hidden)),
         layers=layers,
-        final_norm=norm(config, "model.norm", hidden),
+        final_norm=norm(config, "model.norm", hidden, norm_offset),
         output=Weight("lm_head.weight", (vocab_size, hidden)),
         tied_output=config.flag("tie_word_embeddings"),
     )
@@ -100,5 +99,32 @@ def mlp_named(prefix: str, hidden: int, inner: int) -> Mlp:
     )
 
 
-def norm(config: Config, name: str, size: int) -> Norm:
-    return Norm(Weight(f"{name}.weight", (size,)), config.positive("rms_norm_eps", default=1e-6))
+def norm(config: Config, name: str, size: int, offset: float = 0.0) -> Norm:
+    eps = config.positive("rms_norm_eps", default=1e-6)
+    return Norm(Weight(f"{name}.weight", (size,)), eps, offset)
+
+
+def bias_of(matrix: Weight) -> Weight:
+    return Weight(matrix.name.removesuffix("weight") + "bias", matrix.shape[:1])
+
+
+def window(config: Config) -> int | None:
+    """A sliding layer's. One that is as long as the context hides nothing, so it is none."""
+    context = context_tokens(config)
+    tokens = config.count("sliding_window", default=context)
+    return tokens if tokens < context else None
+
+
+def slides(config: Config, index: int, default: bool) -> bool:
+    """Whether `layer_types` makes this a sliding layer."""
+    if "layer_types" not in config:
+        return default
+    kind = config.for_layer("layer_types", index, ("full_attention", "sliding_attention"))
+    return bool(kind == "sliding_attention")
+
+
+def convolution(config: Config, name: str, channels: int, taps_key: str) -> Weight:
+    taps = config.count(taps_key, most=MAX_TAPS)
+    if taps < 2:
+        raise config.error(taps_key, "must be at least 2")
+    return Weight(f"{name}.weight", (channels, 1, taps))

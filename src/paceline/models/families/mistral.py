@@ -1,7 +1,9 @@
 """Mistral: Llama with a sliding window, in some versions."""
 
+from dataclasses import replace
+
 from paceline.models.config import Config
-from paceline.models.description import ModelDescription
+from paceline.models.description import ModelDescription, SelfAttention
 from paceline.models.families import llama
 
 ARCHITECTURES = ("MistralForCausalLM",)
@@ -9,4 +11,10 @@ DEFAULTS = {"max_position_embeddings": 131_072, "num_key_value_heads": 8, "slidi
 
 
 def describe(config: Config) -> ModelDescription:
-    return llama.decoder(config, llama.attention, llama.mlp, slides=True)
+    # With `layer_types`, transformers loads another class, in which only some layers slide.
+    return llama.decoder(config, attention, llama.mlp)
+
+
+def attention(config: Config, index: int) -> SelfAttention:
+    window = llama.window(config) if llama.slides(config, index, default=True) else None
+    return replace(llama.attention(config, index), window=window)

@@ -5,7 +5,7 @@ from dataclasses import replace
 from paceline.models.config import Config
 from paceline.models.description import Mlp, ModelDescription, Rope, SelfAttention, Weight
 from paceline.models.families import llama
-from paceline.models.rope import rope_of_type, rope_section, rope_type
+from paceline.models.rope import read_partial_rope, rope_type
 
 ARCHITECTURES = ("Phi3ForCausalLM",)
 DEFAULTS = {
@@ -16,14 +16,14 @@ DEFAULTS = {
 
 
 def describe(config: Config) -> ModelDescription:
-    return llama.decoder(config, attention, mlp, slides=True)
+    return llama.decoder(config, attention, mlp)
 
 
 def attention(config: Config, index: int) -> SelfAttention:
     plain = llama.attention(config, index, rope)
     name = f"model.layers.{index}.self_attn.qkv_proj.weight"
-    query, key, value = _fused(name, plain.query, plain.key, plain.value)
-    return replace(plain, query=query, key=key, value=value)
+    query, key, value = _fused(name, *plain.projections)
+    return replace(plain, query=query, key=key, value=value, window=llama.window(config))
 
 
 def mlp(config: Config, index: int) -> Mlp:
@@ -33,15 +33,9 @@ def mlp(config: Config, index: int) -> Mlp:
 
 
 def rope(config: Config, head_dim: int) -> Rope:
-    key = "partial_rotary_factor"
-    turned = int(head_dim * rope_section(config).positive(key, config.positive(key, default=1)))
-    if turned % 2 or not 0 < turned <= head_dim:
-        raise config.error(
-            key, f"must give an even part of a head's {head_dim} values, not {turned}"
-        )
     # Its first versions called LongRoPE "su" and "yarn".
     kind = rope_type(config, ("default", "longrope", "su", "yarn"))
-    return rope_of_type("default" if kind == "default" else "longrope", config, turned)
+    return read_partial_rope(config, head_dim, "default" if kind == "default" else "longrope")
 
 
 def _fused(name: str, *parts: Weight) -> list[Weight]:

@@ -15,8 +15,9 @@ DEFAULTS = qwen2.DEFAULTS | {
 
 
 def describe(config: Config) -> ModelDescription:
-    slides = config.flag("use_sliding_window")
-    return llama.decoder(config, qwen3.attention, feed_forward, slides)
+    # If it has a window, every layer slides.
+    config = config.replaced(max_window_layers=0, layer_types=None)
+    return llama.decoder(config, qwen3.attention, feed_forward)
 
 
 def feed_forward(config: Config, index: int) -> Mlp | Experts:
@@ -24,6 +25,10 @@ def feed_forward(config: Config, index: int) -> Mlp | Experts:
         "decoder_sparse_step"
     ):
         return llama.mlp(config, index)
+    return experts(config, index)
+
+
+def experts(config: Config, index: int) -> Experts:
     # The published files use the second name, and transformers saves the first.
     key = "num_local_experts" if "num_local_experts" in config else "num_experts"
     count, prefix = config.count(key, most=llama.MAX_EXPERTS), f"model.layers.{index}.mlp"

@@ -17,7 +17,7 @@ DEFAULTS = {
 
 
 def describe(config: Config) -> ModelDescription:
-    return llama.decoder(config, attention, llama.mlp, _slides(config))
+    return llama.decoder(config, attention, llama.mlp)
 
 
 def attention(config: Config, index: int) -> SelfAttention:
@@ -26,13 +26,6 @@ def attention(config: Config, index: int) -> SelfAttention:
     else:
         has_rope = (index + 1) % config.count("no_rope_layer_interval") != 0
     plain = llama.attention(config, index)
-    return plain if has_rope else replace(plain, rope=None)
-
-
-def _slides(config: Config) -> bool:
-    if "layer_types" not in config:
-        return config.flag("use_sliding_window")
-    layers, supported = config.count("num_hidden_layers"), ("full_attention", "sliding_attention")
-    return "sliding_attention" in {
-        config.for_layer("layer_types", index, supported) for index in range(layers)
-    }
+    slides = llama.slides(config, index, config.flag("use_sliding_window") and not has_rope)
+    window = llama.window(config) if slides else None
+    return replace(plain, rope=plain.rope if has_rope else None, window=window)

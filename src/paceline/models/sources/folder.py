@@ -41,8 +41,7 @@ class FolderSource:
         """Every place counts: chat models often name the end of a turn in only one of them."""
         tokens = set()
         for name in (files.CONFIG, files.GENERATION_CONFIG):
-            given = self._optional(name).get("eos_token_id")
-            for token in given if isinstance(given, list) else [given]:
+            for token in _end_tokens_in(self._optional(name)):
                 if type(token) is int:
                     tokens.add(token)
                 elif token is not None:
@@ -100,3 +99,10 @@ def _load_backend(path: Path) -> tokenizers.Tokenizer:
     backend.no_truncation()
     backend.no_padding()
     return backend
+
+
+def _end_tokens_in(config: Mapping[str, Any]) -> list[object]:
+    """A multimodal config may name them for its text model alone."""
+    given, text = config.get("eos_token_id"), config.get("text_config")
+    own = given if isinstance(given, list) else [given]
+    return own + (_end_tokens_in(text) if isinstance(text, dict) else [])

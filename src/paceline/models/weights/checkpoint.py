@@ -7,6 +7,7 @@ from typing import Any
 from paceline.errors import PacelineError
 from paceline.models.description import ModelDescription, Weight, weights_in
 from paceline.models.weights.layouts import as_ordinary, transposed
+from paceline.models.weights.names import as_described, text_model
 from paceline.models.weights.safetensors import read_tensors
 from paceline.models.weights.tensors import FLOAT_TYPES, Tensor
 
@@ -20,7 +21,7 @@ def open_checkpoint(
     """Read the headers of the weights' files, and none of their values."""
     stored = {name: tensor for p in paths for name, tensor in read_tensors(p).items()}
     try:
-        stored = as_ordinary(stored, config)
+        stored = as_described(as_ordinary(text_model(stored), config), description)
         if description.tied_output:
             _share(stored, description.embedding.name, description.output.name)
         checkpoint = {weight: _find(weight, stored) for weight in weights_in(description)}

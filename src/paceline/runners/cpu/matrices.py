@@ -101,7 +101,7 @@ class Packer:
 
 
 def _vector(tensor: Tensor) -> Vector:
-    values = tensor.read()
+    values = tensor.read().T.ravel()  # a convolution's weights become [tap][channel]
     if not np.isfinite(values).all():
         raise tensor.not_numbers()
     return np.pad(values, (0, -len(values) % PANEL_OUTPUTS))

@@ -8,7 +8,7 @@ import numpy as np
 
 from paceline.config import Quantization
 from paceline.models import Model, ModelDescription
-from paceline.runners.cpu.blocks import PackedLayer, PackedNorm
+from paceline.runners.cpu.blocks import PackedLayer, PackedNorm, PackedPerLayerEmbedding
 from paceline.runners.cpu.matrices import Embedding, Matrix, Packer
 from paceline.runners.cpu.memory import Bytes, reserve
 from paceline.runners.cpu.weight_cache import Packed, cached
@@ -24,6 +24,7 @@ class PackedWeights:
     layers: list[PackedLayer]
     final_norm: PackedNorm
     output: Matrix
+    per_layer_embedding: PackedPerLayerEmbedding | None
 
 
 def packed_weights(model: Model, quantization: Quantization, threads: int) -> PackedWeights:
@@ -32,9 +33,14 @@ def packed_weights(model: Model, quantization: Quantization, threads: int) -> Pa
     with model.identity.unchanged():
         layers = [PackedLayer(layer, packer) for layer in description.layers]
         final_norm = PackedNorm(description.final_norm, packer)
+        per_layer = None
+        if block := description.per_layer_embedding:
+            per_layer = PackedPerLayerEmbedding(block, model.checkpoint, packer)
     output = packer.matrix(description.output)
     embedding = Embedding(model.checkpoint[description.embedding])
     parts: list[Matrix | Embedding] = [*packer.matrices, embedding]
+    if per_layer:
+        parts.append(per_layer.table)
     ends = np.cumsum([part.size for part in parts]).tolist()
     threads = min(threads, _MAX_THREADS)
 
@@ -51,4 +57,4 @@ def packed_weights(model: Model, quantization: Quantization, threads: int) -> Pa
     packed = cached(model.identity.cache_folder(), quantization, ends[-1], pack, threads)
     for part, place in divide(packed.bytes):
         part.place(place)
-    return PackedWeights(description, packed, embedding, layers, final_norm, output)
+    return PackedWeights(description, packed, embedding, layers, final_norm, output, per_layer)

@@ -7,14 +7,28 @@ from paceline import _native
 from paceline.config import Quantization
 from paceline.errors import PacelineError
 from paceline.models import Model, ModelDescription
-from paceline.records import BLOCK_TOKENS, Logprobs, Step, StepResult
+from paceline.records import BLOCK_TOKENS, CacheLayout, Logprobs, Step, StepResult
 from paceline.runners.cpu.memory import reserve
 from paceline.runners.cpu.packing import packed_weights
 
 
 def cache_bytes_per_token(description: ModelDescription, quantization: Quantization) -> int:
+    """A sixteenth of a block, of whichever kind."""
+    return _native_layout(description, quantization).block_bytes // BLOCK_TOKENS
+
+
+def cache_layout(description: ModelDescription, quantization: Quantization) -> CacheLayout:
+    layout = _native_layout(description, quantization)
+    return CacheLayout(
+        layout.full_attention, layout.window_tokens, layout.window_blocks, layout.state_blocks
+    )
+
+
+def _native_layout(
+    description: ModelDescription, quantization: Quantization
+) -> _native.CacheLayout:
     """Keys and values are float16 beside int8 weights, and float32 otherwise."""
-    return _native.cache_block_bytes(description.mixers, quantization == "int8") // BLOCK_TOKENS
+    return _native.CacheLayout(description.mixers, half=quantization == "int8")
 
 
 def _instruction_set() -> str:

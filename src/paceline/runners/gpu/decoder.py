@@ -18,11 +18,11 @@ from paceline.runners.gpu.weights import load_weights
 class Decoder:
     def __init__(self, model: Model, device: Device, dtype: torch.dtype) -> None:
         self._model = model.description
-        self._shape = self._model.mixers[0]  # every layer's heads have these sizes
+        self._shape = self._model.attentions[0]  # every layer's heads have these sizes
         self.attention = Attention(self._shape, device)
         self.weights = load_weights(model, device, dtype)
-        ropes = list(dict.fromkeys(mixer.rope for mixer in self._model.mixers))
-        self._rope_of_layer = [ropes.index(mixer.rope) for mixer in self._model.mixers]
+        ropes = list(dict.fromkeys(mixer.rope for mixer in self._model.attentions))
+        self._rope_of_layer = [ropes.index(mixer.rope) for mixer in self._model.attentions]
         still = Rope((0.0,) * (self._shape.head_dim // 2))  # what a layer without rope turns by
         self._ropes = [
             (device.upload(array("f", rope.frequencies).tobytes(), torch.float32), rope.scale)
@@ -45,16 +45,23 @@ class Decoder:
             cos_sin.append((_scaled(angles.cos(), scale), _scaled(angles.sin(), scale)))
         hidden = _scaled(embedding(inputs.tokens, self.weights.embedding), model.embedding_scale)
         attended = hidden.new_zeros(len(hidden), shape.heads * shape.head_dim)  # padding stays 0
-        layers = zip(model.layers, self.weights.layers, self._rope_of_layer, cache, strict=True)
-        for layer, weights, rope, layer_cache in layers:
+        layers = zip(
+            model.layers,
+            model.attentions,
+            self.weights.layers,
+            self._rope_of_layer,
+            cache,
+            strict=True,
+        )
+        for layer, block, weights, rope, layer_cache in layers:
             normed = rms_norm(hidden, weights.mixer_norm, layer.mixer_norm.eps)
             projected = linear(normed, weights.query_key_value, weights.query_key_value_bias)
             queries = rope_and_store_kv(
-                layer.mixer, projected, weights.query_key_norm, *cos_sin[rope], inputs.slots,
+                block, projected, weights.query_key_norm, *cos_sin[rope], inputs.slots,
                 layer_cache,
             )  # fmt: skip
             self.attention.attend(
-                queries, layer.mixer.scale, layer_cache, inputs.tables, inputs.tasks, inputs.merges,
+                queries, block.scale, layer_cache, inputs.tables, inputs.tasks, inputs.merges,
                 inputs.has_prefill, attended,
             )  # fmt: skip
             # The product adds the residual too.

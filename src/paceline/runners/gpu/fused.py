@@ -92,7 +92,7 @@ def rope_and_store_kv(
     """
     tokens = len(query_key_value)
     queries = query_key_value.new_empty(tokens, block.heads * block.head_dim)
-    eps = block.head_norms.eps if block.head_norms else 0.0
+    eps = block.key_norm.eps if block.key_norm else 0.0
     columns = triton.next_power_of_2(block.head_dim // 2)
     rows = triton.cdiv(_TILE_VALUES, columns)
     _rope_and_store_kv[(triton.cdiv(tokens * (block.heads + 2 * block.kv_heads), rows),)](

@@ -18,7 +18,7 @@ from paceline.runners.gpu.graphs import Graphs
 from paceline.runners.gpu.inputs import InputBuilder, are_below, require
 from paceline.runners.gpu.readouts import Readouts
 from paceline.runners.gpu.selfcheck import check_kernels
-from paceline.runners.gpu.support import missing_block
+from paceline.runners.gpu.support import gpu_context_tokens, missing_block
 
 
 def check_weights_fit(
@@ -49,7 +49,7 @@ class GpuRunner:
             raise PacelineError(f"{missing}; give --device cpu")
         self._model, self._dtype = model.description, dtype
         self._seats = config.max_num_seqs
-        self._context = config.max_model_len or self._model.context_tokens
+        self._context = config.max_model_len or gpu_context_tokens(self._model)
         self._step_tokens = min(config.max_num_batched_tokens, self._seats * self._context)
         self._gpu = gpu = gpu or Device()
         self.instruction_set = gpu.name

@@ -43,6 +43,7 @@ class Comparisons:
     def __init__(self, model: ModelDescription, device: Device, dtype: torch.dtype) -> None:
         self._model, self._device, self._dtype = model, device, dtype
         self._layer = model.layers[0]  # the others take the same kernels, with rope or without
+        self._attention_block = model.attentions[0]
         self._random = torch.Generator().manual_seed(0)
 
     def all(self) -> Iterator[Comparison]:
@@ -67,7 +68,7 @@ class Comparisons:
         yield "SiLU", self._download(gated), functional.silu(gate) * up
 
     def _rope(self) -> Iterator[Comparison]:
-        block, norms = self._layer.mixer, self._layer.mixer.head_norms
+        block, norms = self._attention_block, self._attention_block.key_norm
         slots = torch.tensor([BLOCK_TOKENS + 2, 5, -1])  # the last is padding
         projected = self._normal(3, block.heads + 2 * block.kv_heads, block.head_dim)
         gains, angles = self._normal(2, block.head_dim), self._normal(3, block.head_dim // 2)
@@ -91,7 +92,7 @@ class Comparisons:
         yield "the KV cache", self._download(written), cache
 
     def _attention(self, name: str, spans: list[tuple[int, int]]) -> Comparison:
-        block, blocks = self._layer.mixer, 20
+        block, blocks = self._attention_block, 20
         cache = self._normal(blocks, 2 * block.kv_heads, BLOCK_TOKENS, block.head_dim)
         rows, queries, expected = [], [], []
         query_size = 2 / (block.scale * block.head_dim**0.5)  # so that scores spread alike

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 
 from paceline.models import Model, Tensor
-from paceline.models.description import Layer, Mlp, Weight
+from paceline.models.description import Layer, Mlp, SelfAttention, Weight
 from paceline.runners.gpu.device import Device
 
 _STORED_AS = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
@@ -46,13 +46,15 @@ def load_weights(model: Model, device: Device, dtype: torch.dtype) -> Weights:
         return whole
 
     def load_layer(layer: Layer) -> LayerWeights:
-        attention, norms, mlp = layer.mixer, layer.mixer.head_norms, layer.feed_forward
-        assert isinstance(mlp, Mlp)  # support.py refuses the rest
+        attention, mlp = layer.mixer, layer.feed_forward
+        assert isinstance(attention, SelfAttention)  # support.py refuses the rest
+        assert isinstance(mlp, Mlp)
+        norms = [norm.weight for norm in (attention.query_norm, attention.key_norm) if norm]
         return LayerWeights(
             mixer_norm=stacked(layer.mixer_norm.weight),
-            query_key_value=stacked(attention.query, attention.key, attention.value),
+            query_key_value=stacked(*attention.projections),
             query_key_value_bias=stacked(*attention.biases) if attention.biases else None,
-            query_key_norm=stacked(norms.query, norms.key) if norms else None,
+            query_key_norm=stacked(*norms) if norms else None,
             attention_output=stacked(attention.output),
             feed_forward_norm=stacked(layer.feed_forward_norm.weight),
             gate_up=stacked(mlp.gate, mlp.up),

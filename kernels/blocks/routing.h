@@ -1,7 +1,7 @@
 // Picks each token's experts, and groups a step's rows by expert.
 #pragma once
 
-#include "model.h"
+#include "../model.h"
 
 namespace paceline {
 
@@ -29,8 +29,8 @@ class Routing {
   int rows(int expert) const { return rows_[expert]; }
 
  private:
+  const Experts* block_ = nullptr;
   int experts_ = 0, per_token_ = 0;
-  bool renormalize_ = false;
   std::vector<Choice> choices_;         // [token][rank]
   std::vector<int> first_rows_, rows_;  // [expert]
 };

@@ -8,7 +8,7 @@ namespace paceline {
 void Routing::begin(const Experts& block, int tokens) {
   experts_ = block.experts.size();
   per_token_ = block.experts_per_token;
-  renormalize_ = block.renormalize;
+  block_ = &block;
   choices_.resize(tokens * per_token_);
 }
 
@@ -22,10 +22,14 @@ void Routing::choose(int token, float* logits) {
     total += choices[rank].weight;
     *best = -INFINITY;
   }
-  if (!renormalize_) {  // the softmax is then over the experts that were passed over too
+  if (!block_->renormalize) {  // the softmax is then over the experts that were passed over too
     for (int expert = 0; expert < experts_; ++expert) total += std::exp(logits[expert] - highest);
   }
-  for (int rank = 0; rank < per_token_; ++rank) choices[rank].weight /= total;
+  const std::vector<float>& scales = block_->expert_scales;
+  for (int rank = 0; rank < per_token_; ++rank) {
+    choices[rank].weight /= total;
+    if (!scales.empty()) choices[rank].weight *= scales[choices[rank].expert];
+  }
 }
 
 // A counting sort.
