@@ -14,6 +14,13 @@ PROMPTS = ("Why, exactly?", "Tell a story")
         ("p.csv", "My prompts\n\nid;Prompt\n1;Why, exactly?\n2;Tell a story\n"),
         ("p.json", '["Why, exactly?", "Tell a story"]'),
         (
+            "p.json",
+            '[{"conversations": [{"from": "system", "value": "Be kind"}, '
+            '{"from": "human", "value": "Why, exactly?"}, {"from": "gpt", "value": "Because"}]}, '
+            '{"conversations": []}, '
+            '{"conversation": [{"role": "user", "content": "Tell a story"}]}]',
+        ),
+        (
             "p.jsonl",
             '{"prompt": "Why, exactly?"}\n'
             '{"body": {"messages": [{"content": [{"text": "Tell a story"}]}]}}\n',

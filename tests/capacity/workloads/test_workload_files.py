@@ -150,3 +150,20 @@ def test_a_mooncake_trace_keeps_its_shared_prefixes_when_scaled(read):
     first, second, third = (call.prefix for call in scaled.calls)
     assert [tokens for _, tokens in first] == [64, 64]
     assert (second, third) == (first, first[:1])
+
+
+def test_a_qwen_trace_is_in_seconds_and_blocks_of_sixteen(read):
+    rows = [
+        {"timestamp": at, "input_length": 48, "output_length": 5, "hash_ids": [7, n, n + 1]}
+        for n, at in ((10, 0.0), (20, 12.5))
+    ]
+    workload = read("\n".join(json.dumps({"chat_id": n, **row}) for n, row in enumerate(rows)))
+    assert lengths(workload) == [(0, 48, 5), (12.5, 48, 5)]
+    assert [tokens for _, tokens in workload.calls[1].prefix] == [16]
+    with pytest.raises(PacelineError, match=r"line 1, column hash_ids: 3 ids are too many"):
+        read("\n".join(map(json.dumps, rows)))
+
+
+def test_a_vidur_trace_is_read(read):
+    trace = "arrived_at,num_prefill_tokens,num_decode_tokens\n1.0,70,9\n3.5,20,4\n"
+    assert lengths(read(trace)) == [(0, 70, 9), (2.5, 20, 4)]

@@ -10,6 +10,7 @@ from paceline.errors import PacelineError
 from paceline.textfiles import column_key
 
 _KEYS = ("prompt", "messages", "turns", "text", "question", "instruction", "content", "body")
+_SHAREGPT_KEYS = ("conversations", "conversation")
 
 
 def read_prompts(path: Path) -> tuple[str, ...]:
@@ -59,4 +60,17 @@ def _of_json(source: str, place: str, value: Any) -> str:
         cells = {column_key(name): cell for name, cell in value.items() if cell is not None}
         if key := next((key for key in _KEYS if key in cells), None):
             return _of_json(source, place, cells[key])
+        for turns in map(cells.get, _SHAREGPT_KEYS):
+            if isinstance(turns, list):
+                return _of_json(source, place, _first_question(turns))
     raise PacelineError(f"{source}, {place}: expected a prompt, found {value!r:.60}")
+
+
+def _first_question(turns: list[Any]) -> Any:
+    """Of a ShareGPT conversation, as load tools take it. Some are empty, or have only answers."""
+    for turn in turns:
+        if not isinstance(turn, dict):
+            return turn
+        if turn.get("from", turn.get("role")) in ("human", "user", None):
+            return turn.get("value", turn.get("human", turn))
+    return ""

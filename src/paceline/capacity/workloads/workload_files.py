@@ -1,4 +1,4 @@
-"""Reads workloads: our own format, the Azure, BurstGPT and Mooncake traces, and run files."""
+"""Reads workloads: our own format, public traces, and run files."""
 
 import math
 from collections import Counter
@@ -21,6 +21,8 @@ BYTES_PER_TOKEN = 4
 """Stands in for a tokenizer. English prose comes close to it."""
 
 _MOONCAKE_HASH_TOKENS = 512
+_QWEN_HASH_TOKENS = 16
+_TWO_TRACES = "a Qwen trace is told from a Mooncake trace by its column chat_id"
 _UNIX_TIME_SECONDS = 1e9  # no workload starts with thirty years of silence
 _TIERS: Mapping[str, ServiceTier] = {
     "flex": "flex",
@@ -140,14 +142,29 @@ def _burstgpt_call(row: TableRow, _: _Prefixes) -> Call:
     return _traced(row, row.number("Timestamp"), "Request tokens", "Response tokens")
 
 
+def _vidur_call(row: TableRow, _: _Prefixes) -> Call:
+    return _traced(row, row.number("arrived_at"), "num_prefill_tokens", "num_decode_tokens")
+
+
 def _mooncake_call(row: TableRow, prefixes: _Prefixes) -> Call:
-    call = _traced(row, row.number("timestamp") / 1000, "input_length", "output_length")
+    return _hashed_call(row, prefixes, row.number("timestamp") / 1000, _MOONCAKE_HASH_TOKENS)
+
+
+def _qwen_call(row: TableRow, prefixes: _Prefixes) -> Call:
+    return _hashed_call(row, prefixes, row.number("timestamp"), _QWEN_HASH_TOKENS)
+
+
+def _hashed_call(row: TableRow, prefixes: _Prefixes, arrival: float, hash_tokens: int) -> Call:
+    call = _traced(row, arrival, "input_length", "output_length")
     hashes = row.get("hash_ids") or []
     if isinstance(hashes, str):  # as a data frame writes a list into a CSV
         hashes = hashes.strip("[] ").replace(",", " ").split()
     if not isinstance(hashes, list) or not all(isinstance(h, int | float | str) for h in hashes):
         raise row.error("hash_ids", f"expected a list of ids, found {hashes!r:.60}")
-    parts = ((key, _MOONCAKE_HASH_TOKENS) for key in hashes)
+    if len(hashes) > call.prompt_tokens // hash_tokens + 2 and call.prompt_tokens:
+        problem = f"{len(hashes)} ids are too many for {call.prompt_tokens} tokens"
+        raise row.error("hash_ids", f"{problem}, at {hash_tokens} tokens an id; {_TWO_TRACES}")
+    parts = ((key, hash_tokens) for key in hashes)
     return replace(call, prefix=prefixes.number(parts, call.prompt_tokens))
 
 
@@ -176,6 +193,15 @@ _FORMATS = (
         ("Timestamp", "Request tokens", "Response tokens"),
         ("Model", "Total tokens", "Log Type", "Session ID", "Elapsed time"),
         _burstgpt_call,
+    ),
+    _Format(
+        "Vidur trace", ("arrived_at", "num_prefill_tokens", "num_decode_tokens"), (), _vidur_call
+    ),
+    _Format(  # before Mooncake's, whose columns it has too, in other units
+        "Qwen trace",
+        ("chat_id", "timestamp", "input_length", "output_length"),
+        ("hash_ids", "parent_chat_id", "type", "turn"),
+        _qwen_call,
     ),
     _Format(
         "Mooncake trace",
