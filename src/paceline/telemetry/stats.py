@@ -71,6 +71,10 @@ class EngineStats:
         self.decode_seconds = Histogram(_SECONDS)
         self.inference_seconds = Histogram(_SECONDS)
         self.paused_seconds = Histogram(_SECONDS)
+        # By the clock, so with pauses: first step to first token, from there to the end, and both.
+        self.prefill_span_seconds = Histogram(_SECONDS)
+        self.decode_span_seconds = Histogram(_SECONDS)
+        self.inference_span_seconds = Histogram(_SECONDS)
         self.total_seconds = Histogram(_SECONDS)
         self.request_prompt_tokens = Histogram(_COUNTS)
         self.request_output_tokens = Histogram(_COUNTS)
@@ -114,6 +118,11 @@ class EngineStats:
         self.decode_seconds.add(timing.decode_ms / 1000)
         self.inference_seconds.add(inference_seconds)
         self.paused_seconds.add(timing.paused_ms / 1000)
+        account = request.account
+        if account.started_at is not None and account.first_token_at is not None:
+            self.prefill_span_seconds.add(account.first_token_at - account.started_at)
+            self.decode_span_seconds.add(now - account.first_token_at)
+            self.inference_span_seconds.add(now - account.started_at)
         self.total_seconds.add(timing.total_ms / 1000)
         self.request_prompt_tokens.add(request.prompt_tokens)
         self.request_output_tokens.add(sum(answers))

@@ -1,3 +1,4 @@
+import json
 import re
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -5,7 +6,7 @@ from pathlib import Path
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from tests.serving import wait_until
+from tests.serving import read_reply, wait_until
 
 
 @pytest.fixture
@@ -104,8 +105,13 @@ def test_tgis_and_vllms_names_show_the_same_events(two_requests):
         vllm("request_max_num_generation_tokens_sum"): 10,
         vllm("inter_token_latency_seconds_bucket", ',le="+Inf"'): 8,
         vllm("time_to_first_token_seconds_sum"): seconds("ttft_ms"),
-        vllm("request_prefill_time_seconds_sum"): seconds("prefill_ms"),
-        vllm("request_decode_time_seconds_sum"): seconds("decode_ms"),
+        vllm("request_decode_time_seconds_sum"): (
+            metrics["request_seconds_sum"] - seconds("ttft_ms")
+        ),
+        vllm("request_inference_time_seconds_sum"): (
+            metrics[vllm("request_prefill_time_seconds_sum")]
+            + metrics[vllm("request_decode_time_seconds_sum")]
+        ),
         vllm("request_time_per_output_token_seconds_sum"): (
             (metrics["request_seconds_sum"] - seconds("ttft_ms")) / 4
         ),
@@ -126,3 +132,18 @@ def test_the_docs_list_exactly_the_series_that_exist(server):
     tables = (Path(__file__).parents[3] / "docs/metrics.md").read_text().split("## Queries")[0]
     assert set(re.findall(r"`((?:paceline_|tgi_|vllm:)\w+)", tables)) == set(names)
     assert len(names) == len(set(names))
+
+
+def test_vllms_and_tgis_times_include_the_steps_that_a_request_sat_out(serve, tiny_model):
+    server = serve(tiny_model(), threads=1, served_model_name="m", kv_cache_tokens=128)
+    server.gate.hold()
+    waiting = [server.send(letter * 40, max_tokens=60, ignore_eos=True) for letter in "ab"]
+    server.wait_for("requests_open", 2)
+    server.gate.allow()
+    timings = [json.loads(read_reply(connection)[1])["timing"] for connection in waiting]
+    assert any(timing["preemptions"] and timing["paused_ms"] for timing in timings)
+    metrics = server.metrics()
+    least = metrics["inference_seconds_sum"] + metrics["paused_seconds_sum"]
+    inference = metrics['vllm:request_inference_time_seconds_sum{engine="0",model_name="m"}']
+    assert least <= inference == metrics["tgi_request_inference_duration_sum"]
+    assert inference <= metrics["request_seconds_sum"] - metrics["queue_seconds_sum"]

@@ -113,6 +113,8 @@ class Metrics:
         yield Series("counter", "tgi_request_count", received, "Requests received.")
         yield Series("counter", "tgi_request_success", ended["completed"], "Requests completed.")
         yield Series("counter", "tgi_request_failure", failures, "Requests not completed.", "err")
+        name = "tgi_request_inference_duration"
+        yield Series("histogram", name, stats.inference_span_seconds, "First step to the end.")
         name = "tgi_request_mean_time_per_token_duration"
         yield Series("histogram", name, stats.seconds_per_token, "Time in steps, for each token.")
 
@@ -136,6 +138,12 @@ class Metrics:
         }
         name = "vllm:request_success_total"
         yield Series("counter", name, endings, "Answers that have ended.", "finished_reason")
+        for phase, span, meaning in (
+            ("prefill", stats.prefill_span_seconds, "First step to first token."),
+            ("decode", stats.decode_span_seconds, "First token to the end."),
+            ("inference", stats.inference_span_seconds, "First step to the end."),
+        ):
+            yield Series("histogram", f"vllm:request_{phase}_time_seconds", span, meaning)
         name = "vllm:request_time_per_output_token_seconds"
         yield Series("histogram", name, stats.mean_gap_seconds, "A request's mean gap.")
         name = "vllm:request_max_num_generation_tokens"
@@ -153,7 +161,6 @@ _TGI_NAMES = {
     "tgi_request_duration": "request_seconds",
     "tgi_request_validation_duration": "intake_seconds",
     "tgi_request_queue_duration": "queue_seconds",
-    "tgi_request_inference_duration": "inference_seconds",
     "tgi_request_input_length": "request_prompt_tokens",
     "tgi_request_generated_tokens": "request_output_tokens",
     "tgi_request_max_new_tokens": "request_max_tokens",
@@ -169,9 +176,6 @@ _VLLM_NAMES = {
     "vllm:inter_token_latency_seconds": "gap_seconds",
     "vllm:e2e_request_latency_seconds": "request_seconds",
     "vllm:request_queue_time_seconds": "queue_seconds",
-    "vllm:request_prefill_time_seconds": "prefill_seconds",
-    "vllm:request_decode_time_seconds": "decode_seconds",
-    "vllm:request_inference_time_seconds": "inference_seconds",
     "vllm:request_prompt_tokens": "request_prompt_tokens",
     "vllm:request_generation_tokens": "request_output_tokens",
     "vllm:request_params_max_tokens": "request_max_tokens",
