@@ -272,7 +272,9 @@ Readout read_draw(nb::handle row) {
   const int prompt_tokens = field<int>(row, "prompt_tokens");
   if (draw.repetition_penalty != 1) append_tokens(row, 0, prompt_tokens, draw.prompt);
   if (draw.repetition_penalty != 1 || draw.presence_penalty != 0 || draw.frequency_penalty != 0) {
-    append_tokens(row, prompt_tokens, end, draw.answer);
+    const bool as_share = field<bool>(from, "frequency_as_share");
+    append_tokens(row, as_share ? 0 : prompt_tokens, end, draw.answer);
+    if (as_share) draw.frequency_penalty /= end;
   }
   if (!row.attr("allowed").is_none()) {
     const auto mask = field<nb::bytes>(row, "allowed");

@@ -27,6 +27,9 @@ class Draw:
     choice: int = 0
     presence_penalty: float = 0.0
     frequency_penalty: float = 0.0
+    # TGI's meaning: a token's frequency is its share of prompt and answer, and not its count in
+    # the answer. It is never used with a presence penalty.
+    frequency_as_share: bool = False
     repetition_penalty: float = 1.0
     logit_bias: Mapping[int, float] = field(default_factory=dict)
     logprobs: int | None = None  # how many alternatives to report; None reports nothing

@@ -7,6 +7,7 @@ import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import Future, InvalidStateError
+from dataclasses import replace
 from functools import partial
 from queue import SimpleQueue
 
@@ -151,6 +152,8 @@ class Engine:
         # Each prompt of a list draws as it would alone.
         prompts = () if submission.labels else submission.branches or [submission.prompt]
         own_draws = [draw for _ in prompts for draw in draws(params, self.model.sampling_defaults)]
+        if submission.frequency_as_share:
+            own_draws = [replace(draw, frequency_as_share=True) for draw in own_draws]
         request = Request(
             submission.id,
             submission.prompt,

@@ -63,6 +63,9 @@ def test_a_cold_draw_is_greedy(temperature):
         (Draw(logit_bias={0: -9}, presence_penalty=0.4), 1),
         (Draw(logit_bias={0: -9}, presence_penalty=1.1), 3),
         (Draw(logit_bias={0: -9}, frequency_penalty=0.6), 2),  # 1 came twice, 2 once
+        (Draw(logit_bias={0: -9}, frequency_penalty=0.3, frequency_as_share=True), 1),  # 2 of 4
+        (Draw(logit_bias={0: -9}, frequency_penalty=0.5, frequency_as_share=True), 2),
+        (Draw(logit_bias={3: 1.8}, frequency_penalty=1.0, frequency_as_share=True), 3),
         (Draw(presence_penalty=2.0), 0),  # the prompt does not count
     ],
 )

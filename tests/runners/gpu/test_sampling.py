@@ -81,6 +81,7 @@ def test_penalties_bias_and_masks(gpu):
         row(Draw(presence_penalty=2.0), **history),  # the prompt does not count
         row(Draw(presence_penalty=-2.0), **history),
         row(Draw(frequency_penalty=2.0, logit_bias={first: -9, third: 2}), **history),
+        row(Draw(frequency_penalty=2.0, frequency_as_share=True), **history),
         row(Draw(repetition_penalty=1.5), tokens=BEST[:1500], prompt_tokens=1400),
         row(Draw(repetition_penalty=3.0), tokens=BEST[-2:-1], allowed=mask(*BEST[-2:])),
         row(Draw(logit_bias={VOCAB - 1: 100.0})),

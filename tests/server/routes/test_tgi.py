@@ -251,3 +251,13 @@ def test_the_client_raises_the_exception_for_each_error(serve, tiny_model, strea
         with pytest.raises(OverloadedError):
             ask()
         assert generate(server).headers["retry-after"] == "1"
+
+
+def test_frequency_penalty_goes_by_a_tokens_share_of_the_text(server):
+    """By its count, the comma would lose 2 for each use, and the counting would soon stop."""
+    plain, penalised = (
+        generate(server, max_new_tokens=10, frequency_penalty=penalty).json()["generated_text"]
+        for penalty in (0, 2)
+    )
+    by_count = server.complete(COUNTING, max_tokens=10, frequency_penalty=2).json()
+    assert plain == penalised != by_count["choices"][0]["text"]

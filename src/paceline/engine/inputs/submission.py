@@ -25,6 +25,7 @@ class Submission:
     background: bool = False
     scope: CacheScope = field(default_factory=CacheScope)
     prompt_field: str = "prompt"  # what an error should call the prompt
+    frequency_as_share: bool = False  # see `Draw`
     # If there are any, each is put after the prompt, which may be empty, and gets `n` choices.
     branches: Sequence[list[int]] = ()
     # A decision has these: for each branch, the tokens whose odds of coming next are wanted. They

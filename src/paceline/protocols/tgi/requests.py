@@ -68,12 +68,14 @@ class Parameters(StrictModel):
     top_k: int | None = Field(None, gt=0)
     top_p: float | None = Field(None, gt=0, lt=1)
     repetition_penalty: float = 1.0
-    frequency_penalty: float = 0.0
+    frequency_penalty: float = Field(0.0, description="Times a token's share of the whole text.")
     seed: int | None = Field(None, ge=0, le=UINT64_MAX)
     stop: Annotated[list[str], at_most(MAX_STOPS)] = Field(
         [], description="The one that ends the answer stays in it."
     )
-    truncate: int | None = Field(None, ge=1, description="Keep the prompt's last tokens only.")
+    truncate: int | None = Field(
+        None, ge=1, description="Keep only the start token and the last ones."
+    )
     return_full_text: bool | None = Field(None, description="True by default on `POST /` only.")
     details: bool = False
     decoder_input_details: bool = Field(False, description="Add the prompt's logprobs.")
@@ -155,6 +157,7 @@ class GenerateRequest(StrictModel):
             received=received,
             stream=stream,
             prompt_field="inputs",
+            frequency_as_share=True,
             grammar=grammar.grammar() if grammar else None,
         )
 
@@ -167,5 +170,8 @@ class GenerateRequest(StrictModel):
         while True:
             tokens = engine.model.tokenizer.encode(self.inputs[-characters:])
             if len(tokens) >= kept + _SPARE_TOKENS or characters >= len(self.inputs):
-                return tokens[-kept:]
+                break
             characters *= 2
+        # A model needs its start token, so that counts as one of those kept.
+        start = [token for token in engine.model.tokenizer.encode("") if [token] == tokens[:1]][:1]
+        return start + tokens[max(len(tokens) - kept, 0) + len(start) :]

@@ -14,12 +14,13 @@ from paceline.records import Row
 from paceline.runners.gpu.inputs import are_below, require
 from paceline.runners.gpu.memo import Memo
 
-# The header's words. The first three change from step to step.
+# The header's words. The first three and the last change from step to step.
 POSITION, SEEN_PAIRS, HAS_MASK = map(tl.constexpr, range(3))
 BIAS_PAIRS, TOP_K, KEY_LOW, KEY_HIGH = map(tl.constexpr, range(3, 7))
 TEMPERATURE, TOP_P, MIN_P, REPETITION, PRESENCE, FREQUENCY, HEADER = map(tl.constexpr, range(7, 14))
 _CHANGING = struct.Struct("<3i")
-_LASTING = struct.Struct("<2iQ6f")
+_LASTING = struct.Struct("<2iQ5f")
+_FREQUENCY = struct.Struct("<f")
 _BIAS = struct.Struct("<if")
 
 _OUTSIDE = "a readout names a token outside the vocabulary"
@@ -52,8 +53,9 @@ class _Record:
         self._lasting = _LASTING.pack(
             len(draw.logit_bias), min(draw.top_k, vocab_size), mix(mix(draw.seed) ^ draw.choice),
             draw.temperature, draw.top_p, draw.min_p,
-            draw.repetition_penalty, draw.presence_penalty, draw.frequency_penalty,
-        ) + b"".join(_BIAS.pack(*pair) for pair in draw.logit_bias.items())  # fmt: skip
+            draw.repetition_penalty, draw.presence_penalty,
+        )  # fmt: skip
+        self._biases = b"".join(_BIAS.pack(*pair) for pair in draw.logit_bias.items())
 
         repeats = draw.repetition_penalty != 1  # the only penalty for which the prompt counts
         self._penalised = bool(repeats or draw.presence_penalty or draw.frequency_penalty)
@@ -62,7 +64,7 @@ class _Record:
         self._seen = array("i", bytes(8 * len(prompt)))
         self._seen[::2] = array("i", prompt)
         self._times_at = dict(zip(prompt, range(1, len(self._seen), 2), strict=True))
-        self._counted = row.prompt_tokens
+        self._counted = 0 if draw.frequency_as_share else row.prompt_tokens
 
     def continues_in(self, row: Row) -> bool:
         """Whether the counts so far hold for `row`. They do if it has the same, growing list."""
@@ -74,7 +76,9 @@ class _Record:
         if self._penalised:
             self._count_up_to(end)
         header = _CHANGING.pack(end, len(self._times_at), row.allowed is not None)
-        record = header + self._lasting + self._seen.tobytes()
+        penalty = self._draw.frequency_penalty / (end if self._draw.frequency_as_share else 1)
+        record = header + self._lasting + _FREQUENCY.pack(penalty) + self._biases
+        record += self._seen.tobytes()
         if row.allowed is None:
             return record
         require(8 * len(row.allowed) >= self._vocab_size, "a mask must have a bit for every token")
