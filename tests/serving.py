@@ -35,7 +35,7 @@ def wait_until(condition):
 
 def events(text):
     """The JSON events of a stream that ended properly."""
-    *frames, done, rest = text.split("\n\n")
+    *frames, done, rest = text.replace(": keep-alive\n\n", "").split("\n\n")
     assert (done, rest) == ("data: [DONE]", "")
     assert all(frame.startswith("data: ") for frame in frames)
     return [json.loads(frame.removeprefix("data: ")) for frame in frames]

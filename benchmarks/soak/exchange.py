@@ -105,7 +105,8 @@ def _judge(told: Told, response: Response) -> None:
 
 
 def _events(body: bytes) -> list[dict[str, Any]]:
-    *frames, rest = (frame.removeprefix(b"data: ") for frame in body.split(b"\n\n"))
+    said = (frame for frame in body.split(b"\n\n") if not frame.startswith(b":"))  # no keep-alives
+    *frames, rest = (frame.removeprefix(b"data: ") for frame in said)
     _require(not rest, "the stream stops inside an event")
     if b'"choices"' in frames[0]:
         _require(frames.pop() == b"[DONE]", "the stream has no [DONE]")

@@ -13,6 +13,17 @@ class InvalidRequest(PacelineError, ValueError):
         self.field = field
 
 
+class ContextExceeded(InvalidRequest):
+    """A prompt of at least `tokens` leaves no room for an answer in a context of `limit`."""
+
+    def __init__(
+        self, message: str, field: str | None = None, tokens: int = 0, limit: int = 0
+    ) -> None:
+        super().__init__(message, field)
+        self.tokens = tokens
+        self.limit = limit
+
+
 class Overloaded(PacelineError):
     """The queue is full. The same request may succeed later."""
 

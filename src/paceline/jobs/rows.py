@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from paceline.errors import InvalidRequest
+from paceline.protocols.openai.batches import versioned
 from paceline.protocols.openai.requests import CHAT, COMPLETIONS
 from paceline.protocols.wire import without_nulls
 from paceline.textfiles import UNICODE, JsonRecord, json_records, open_text
@@ -99,7 +100,7 @@ def _url(given: object, body: dict[str, Any]) -> str:
         raise InvalidRequest(
             f"a request needs messages, prompt or questions; found {reprlib.repr(list(body))}"
         )
-    url = "/v1/" + str(given).strip().strip("/").removeprefix("v1/")
+    url = versioned(str(given))
     if url not in URLS:
         raise InvalidRequest(f"url must be one of {', '.join(URLS)}; got {reprlib.repr(given)}")
     return url

@@ -44,15 +44,15 @@ class ChatTemplate:
     """Any thread may render, and waits for its turn; so an event loop must not."""
 
     def __init__(self, sources: Mapping[str, str], named_tokens: Mapping[str, str]) -> None:
-        self._sources = sources  # by name
-        self._named_tokens = named_tokens
+        self.sources = sources  # by name
+        self.named_tokens = named_tokens
         self._worker: _Worker | None = None  # until it is needed
         self._lock = threading.Lock()
 
     def start(self) -> None:
         """Have the process get ready meanwhile, which would cost the first render 0.1 s."""
         with self._lock:
-            if self._sources and not self._worker:
+            if self.sources and not self._worker:
                 self._worker = _Worker()
 
     def render(
@@ -63,7 +63,7 @@ class ChatTemplate:
         budget: RenderBudget | None = None,
     ) -> str:
         """The conversation as a prompt, which ends where the assistant's answer begins."""
-        source = (tools and self._sources.get("tool_use")) or self._sources.get("default")
+        source = (tools and self.sources.get("tool_use")) or self.sources.get("default")
         if not source:
             raise InvalidRequest(
                 "this model has no chat template; send a plain prompt instead of messages, "
@@ -73,7 +73,7 @@ class ChatTemplate:
         given = {
             "add_generation_prompt": True,
             "documents": None,
-            **self._named_tokens,
+            **self.named_tokens,
             **variables,
             "messages": messages,
             "tools": tools or None,

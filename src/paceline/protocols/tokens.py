@@ -1,4 +1,4 @@
-"""`/tokenize` in TGI's and vLLM's shapes, and vLLM's `/detokenize`."""
+"""`/tokenize` in TGI's and vLLM's shapes, and vLLM's `/detokenize` and `/tokenizer_info`."""
 
 from collections.abc import Iterator
 from itertools import accumulate
@@ -58,6 +58,26 @@ class TokenCount(TypedDict):
 
 class Detokenized(TypedDict):
     prompt: str
+
+
+class TokenizerInfo(TypedDict):
+    """With the rest of the named tokens, as in a `tokenizer_config.json`."""
+
+    tokenizer_class: str
+    model_max_length: int
+    chat_template: str | None
+    bos_token: NotRequired[str]
+    eos_token: NotRequired[str]
+
+
+def tokenizer_info(engine: Engine) -> dict[str, object]:
+    template = engine.model.tokenizer.template
+    info = TokenizerInfo(
+        tokenizer_class="PreTrainedTokenizerFast",
+        model_max_length=engine.max_model_len,
+        chat_template=template.sources.get("default"),
+    )
+    return {**template.named_tokens, **info}
 
 
 def token_spans(given: dict[str, Any], engine: Engine) -> Iterator[TokenSpan]:

@@ -12,7 +12,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from paceline.config import SchedulerConfig
-from paceline.errors import InvalidRequest
+from paceline.errors import ContextExceeded, InvalidRequest
 from paceline.records import BLOCK_TOKENS, FULL_ATTENTION, CacheLayout, Limit, Row, StepResult
 from paceline.scheduling.cost import StepCost
 from paceline.scheduling.memory import CacheManager
@@ -88,10 +88,12 @@ class Scheduler:
         if request.max_tokens < 1:
             raise InvalidRequest("max_tokens must be at least 1", "max_tokens")
         if self.max_length is not None and prompt_tokens >= self.max_length:
-            raise InvalidRequest(
+            raise ContextExceeded(
                 f"the prompt has {prompt_tokens} tokens, and a prompt and its answer must fit in "
                 f"{self.max_length} ({self.max_length_flag})",
                 "prompt",
+                prompt_tokens,
+                self.max_length,
             )
 
     def add(self, request: Request) -> None:

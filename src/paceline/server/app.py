@@ -5,6 +5,7 @@ from functools import partial
 
 from fastapi import APIRouter, FastAPI, Request, Response
 from fastapi.responses import PlainTextResponse
+from fastapi.routing import APIRoute
 from fastapi_offline import FastAPIOffline
 from starlette.exceptions import HTTPException
 
@@ -42,16 +43,29 @@ def create_app(engine: Engine, relay: Relay, keeps_jobs: bool = True) -> FastAPI
         health_routes(engine),
     ):
         app.include_router(router)
+        app.include_router(_heads_of(router))
     guard(app, engine.settings)
     measures = Metrics(engine)
     handle_errors(app, measures.count_refusal)
 
+    @app.head("/metrics", include_in_schema=False)
     @app.get("/metrics", response_class=PlainTextResponse)
     async def metrics() -> Response:
         """Counters, gauges and histograms in Prometheus's text format."""
         return Response(measures.text(), media_type=Metrics.MEDIA_TYPE)
 
     return app
+
+
+def _heads_of(router: APIRouter) -> APIRouter:
+    """HTTP has HEAD wherever it has GET, and FastAPI does not. Uvicorn leaves out the body."""
+    heads = APIRouter(include_in_schema=False)
+    for route in router.routes:
+        if isinstance(route, APIRoute) and "GET" in (route.methods or ()):
+            heads.add_api_route(
+                route.path, route.endpoint, methods=["HEAD"], dependencies=route.dependencies
+            )
+    return heads
 
 
 def handle_errors(app: FastAPI, count_refusal: Callable[[int], None]) -> None:

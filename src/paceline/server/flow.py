@@ -56,6 +56,7 @@ class Exchange:
     whole: Callable[[Completion], Response]
     event: Callable[[Event], str] | None = None  # for a stream
     stream_headers: Mapping[str, str] = field(default_factory=dict)
+    keep_alive: Callable[[], str] = lambda: ": keep-alive\n\n"  # a comment, which clients skip
 
 
 class Flow:
@@ -90,7 +91,9 @@ class Flow:
         if submission.stream:
             assert exchange.event
             render = partial(self._render, exchange.event)
-            return EventStream(self._relay, inbox, render, exchange.stream_headers)
+            return EventStream(
+                self._relay, inbox, render, exchange.keep_alive, exchange.stream_headers
+            )
         ending = await wait_for_ending(self._relay, inbox, request)
         if not isinstance(ending, Completion):
             response = error_response(request.scope, ending)

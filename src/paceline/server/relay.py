@@ -27,6 +27,10 @@ class Inbox:
         self.unread.append(event)
         self._filled.set()
 
+    def wake(self) -> None:
+        """Have `take` return, even with nothing."""
+        self._filled.set()
+
     async def take(self) -> list[Event]:
         """All that is unread, so that a reader who fell behind catches up in one write."""
         await self._filled.wait()

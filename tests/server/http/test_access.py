@@ -201,7 +201,7 @@ def test_no_route_leaves_text_or_the_key_in_logs_metrics_or_run_files(
     chat = {"messages": [{"role": "user", "content": secret}], "max_tokens": 40, "user": secret}
     tool = {"type": "function", "function": {"name": secret}}
     echoed = {"response_format": {"type": "json_object", "schema": {"const": secret}}}
-    unenforceable = {"response_format": {"type": "json_object", "schema": {"format": secret}}}
+    unenforceable = {"response_format": {"type": "json_object", "schema": {"type": secret}}}
     replies = [
         post("/v1/chat/completions", json=chat | more)
         for more in (echoed, unenforceable, {"tools": [tool], "tool_choice": "required"})
@@ -251,7 +251,7 @@ def test_no_id_names_a_file_outside_the_store(serve, tiny_model, tmp_path):
     upload = {"data": {"purpose": "batch"}, "files": {"file": ("../../outside", b"{}")}}
     real = server.http.post("/v1/files", **upload).json()["id"]
     routes = [each for each in route_table(server) if re.match("/(v1/[fb]|docs).*/x", each[1])]
-    assert len(routes) == 6
+    assert len(routes) == 9
     for given in ("../../outside", str(outside), f"{real}/../../../outside", "..\\..\\outside"):
         creation = {"input_file_id": given, "endpoint": "/v1/completions"}
         assert server.http.post("/v1/batches", json=creation).status_code == 404

@@ -263,3 +263,10 @@ def test_a_store_of_each_version_opens_and_resumes(start, data, smol, sample, ke
         assert texts == [" four, five", " four, five"]
     assert server.engine.stats.output_tokens == 3  # one of its two rows was done
     assert not orphan.exists()
+
+
+def test_azures_spelling_of_a_route_is_served(start):
+    body = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 2}
+    server, row = start(), {"custom_id": "a", "url": "/chat/completions", "body": body}
+    batch = ended(server, create(server, [row], endpoint="/chat/completions"))
+    assert (batch.endpoint, batch.request_counts.completed) == ("/v1/chat/completions", 1)

@@ -42,6 +42,10 @@ def test_the_start_token_can_be_left_out(serve, tiny_model, tmp_path):
     assert http.post("/tokenize", json={"prompt": "ab"}).json()["tokens"] == [1, *bare["tokens"]]
     spans = http.post("/tokenize", json={"inputs": "a<|im_start|>b"}).json()
     assert [span["text"] for span in spans] == ["", "a", "<|im_start|>", "b"]
+    cut = {"truncate": 3, "max_new_tokens": 1, "decoder_input_details": True}
+    for text in ("ab", "long ago, ab"):
+        details = http.post("/generate", json={"inputs": text, "parameters": cut}).json()["details"]
+        assert [token["id"] for token in details["prefill"]] == [1, *bare["tokens"]]
     assert http.post("/detokenize", json={"tokens": [319]}).json() == {"prompt": ""}  # an unused id
 
 
@@ -66,3 +70,9 @@ def test_errors_take_the_shape_of_the_request(server):
     ):
         reply = server.http.post(path, json=body)
         assert (reply.status_code, reply.json()["error"]["param"]) == (400, field)
+
+
+def test_tokenizer_info_has_the_named_tokens_and_the_template(server):
+    info = server.http.get("/tokenizer_info").json()
+    assert (info["eos_token"], info["model_max_length"]) == ("<|im_end|>", 8192)
+    assert "<|im_start|>" in info["chat_template"]

@@ -21,7 +21,7 @@ REPLICA_HEADER = "x-replica"
 Dispatch = Callable[["ProxiedRequest"], Coroutine[Any, Any, None]]
 
 # The front has dealt with the rest: what marks a browser, the body's encoding, the connection.
-_REQUEST_HEADERS = ("authorization", "content-type", "host", "range", "if-range")
+_REQUEST_HEADERS = ("authorization", "x-api-key", "content-type", "host", "range", "if-range")
 _HOP_BY_HOP_HEADERS = (b"connection", b"transfer-encoding", b"date", b"server")
 _EVENT_END = b"\n\n"
 

@@ -7,7 +7,7 @@ from numbers import Integral
 from typing import Any
 
 from paceline.engine.inputs.messages import CALL_OPEN, Message, Tool, plain, spell_out_tools
-from paceline.errors import InvalidRequest
+from paceline.errors import ContextExceeded, InvalidRequest
 from paceline.models import Model
 
 __all__ = ["Message", "Prompts"]
@@ -109,8 +109,10 @@ class Prompts:
                 raise self._far_too_long(tokens, field)
 
     def _far_too_long(self, tokens: int, field: str) -> InvalidRequest:
-        return InvalidRequest(
+        return ContextExceeded(
             f"the prompt has {tokens} tokens or more, but prompt and answer together must fit "
             f"in {self._max_model_len}",
             field,
+            tokens,
+            self._max_model_len,
         )

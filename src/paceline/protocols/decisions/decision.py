@@ -8,7 +8,7 @@ from paceline.engine.engine import Engine
 from paceline.engine.inputs.params import SamplingParams
 from paceline.engine.inputs.submission import Submission
 from paceline.engine.outputs import Completion
-from paceline.errors import InvalidRequest
+from paceline.errors import ContextExceeded, InvalidRequest
 from paceline.protocols.decisions.answers import answer
 from paceline.protocols.decisions.labels import Fork, find_forks, probabilities
 from paceline.protocols.decisions.prompt import Encoder, word
@@ -98,10 +98,12 @@ class Decision:
     def _check_length(self, name: str, own_tokens: int) -> None:
         tokens, most = len(self._shared) + own_tokens, self._engine.max_model_len - 1
         if tokens > most:
-            raise InvalidRequest(
+            raise ContextExceeded(
                 f"the state and question {reprlib.repr(name)} make a prompt of {tokens} tokens, "
                 f"and the context has room for {most} ({self._engine.max_model_len_flag})",
                 "state",
+                tokens,
+                most + 1,
             )
 
 

@@ -102,6 +102,11 @@ _Metadata = Annotated[
 ]
 
 
+def versioned(url: str) -> str:
+    """A route as we name it. Azure's batches leave out the `/v1`."""
+    return "/v1/" + url.strip().strip("/").removeprefix("v1/")
+
+
 class BatchRequest(StrictModel):
     """An uploaded file of requests to run."""
 
@@ -117,4 +122,6 @@ class BatchRequest(StrictModel):
         """Read a request's JSON, or raise `InvalidRequest`."""
         given = read_object(body)
         refuse_unsupported(given, {"output_expires_after": ()})
+        if isinstance(given.get("endpoint"), str):
+            given["endpoint"] = versioned(given["endpoint"])
         return cls.validated(given)

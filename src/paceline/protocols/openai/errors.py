@@ -1,6 +1,13 @@
 """Errors in OpenAI's shape."""
 
-from paceline.errors import Aborted, InvalidRequest, Overloaded, PacelineError, Unavailable
+from paceline.errors import (
+    Aborted,
+    ContextExceeded,
+    InvalidRequest,
+    Overloaded,
+    PacelineError,
+    Unavailable,
+)
 from paceline.protocols.openai.shapes import ErrorReply
 
 
@@ -11,6 +18,7 @@ class UnknownModel(InvalidRequest):
 # The first match counts.
 _KINDS: tuple[tuple[type[PacelineError], int, str | None], ...] = (
     (UnknownModel, 404, "model_not_found"),
+    (ContextExceeded, 400, "context_length_exceeded"),
     (InvalidRequest, 400, None),
     (Overloaded, 429, "queue_full"),
     (Aborted, 499, "aborted"),
@@ -23,7 +31,10 @@ def describe(error: PacelineError) -> tuple[int, ErrorReply]:
     """The status and the body that tell a client of `error`."""
     status, code = next((status, code) for kind, status, code in _KINDS if isinstance(error, kind))
     field = error.field if isinstance(error, InvalidRequest) else None
-    return status, error_reply(status, str(error), field, code)
+    message = str(error)
+    if isinstance(error, ContextExceeded):  # some clients go by OpenAI's words, and not its code
+        message = f"This model's maximum context length is {error.limit} tokens: {message}"
+    return status, error_reply(status, message, field, code)
 
 
 def error_reply(

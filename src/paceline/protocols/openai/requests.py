@@ -315,7 +315,8 @@ class CompletionRequest(GenerationRequest):
             try:
                 branches.append(prompts.from_text(one))
             except InvalidRequest as error:
-                raise InvalidRequest(f"item {at} of the list: {error}", "prompt") from None
+                error.args = (f"item {at} of the list: {error}",)
+                raise
             total_tokens += len(branches[-1])
             if total_tokens > MAX_TOKENS_OF_A_LIST:
                 rule = f"the prompts of a list may have {MAX_TOKENS_OF_A_LIST} tokens in all"

@@ -1,6 +1,6 @@
 """Errors in TGI's shape. Its clients choose the exception to raise by `error_type`."""
 
-from paceline.errors import PacelineError
+from paceline.errors import ContextExceeded, PacelineError
 from paceline.protocols.openai import errors as openai_errors
 from paceline.protocols.tgi.shapes import TgiError
 
@@ -26,7 +26,11 @@ def describe(error: PacelineError) -> tuple[int, TgiError]:
     """The status and the body that tell a client of `error`."""
     usual, _ = openai_errors.describe(error)
     status = _STATUSES.get(usual, usual)
-    return status, error_reply(status, str(error))
+    message = str(error)
+    if isinstance(error, ContextExceeded):  # TGI has no code for this, so clients go by its words
+        rule = f"`inputs` must have less than {error.limit} tokens. Given: {error.tokens}"
+        message = f"{rule}; {message}"
+    return status, error_reply(status, message)
 
 
 def error_reply(status: int, message: str) -> TgiError:

@@ -15,6 +15,7 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from paceline.server.http.failures import refusal
+from paceline.server.http.paths import CanonicalPaths
 from paceline.settings import Settings
 
 OPEN_PATHS = frozenset({"/health", "/metrics"})
@@ -27,7 +28,7 @@ def guard(app: Starlette, settings: Settings) -> None:
         app.add_middleware(RequireKey, key=settings.api_key)
     elif "*" not in origins:
         app.add_middleware(RefuseForeignPages, origins=origins, host=settings.host)
-    if origins:  # added last, so it comes first: a browser sends no key with its preflight
+    if origins:  # added later, so it comes sooner: a browser sends no key with its preflight
         app.add_middleware(
             CORSMiddleware,
             allow_origins=origins,
@@ -36,6 +37,7 @@ def guard(app: Starlette, settings: Settings) -> None:
             expose_headers=["*"],
             allow_private_network=True,
         )
+    app.add_middleware(CanonicalPaths)
 
 
 def exposure_warning(url: str, settings: Settings) -> str | None:
@@ -50,6 +52,14 @@ def exposure_warning(url: str, settings: Settings) -> str | None:
     return None
 
 
+def given_keys(scope: Scope) -> list[str]:
+    """In the header of OpenAI's clients, and in that of Anthropic's, which may send both."""
+    headers = Headers(scope=scope)
+    scheme, _, bearer = headers.get("authorization", "").partition(" ")
+    keys = (bearer if scheme.lower() == "bearer" else "", headers.get("x-api-key", ""))
+    return [key for each in keys if (key := each.strip(" \t"))]
+
+
 class RequireKey:
     def __init__(self, app: ASGIApp, key: str) -> None:
         self._app = app
@@ -57,16 +67,15 @@ class RequireKey:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         answer = self._app
-        is_page = scope["method"] == "GET" and scope["path"] in _PAGE_PATHS
+        is_page = scope["method"] in ("GET", "HEAD") and scope["path"] in _PAGE_PATHS
         if not (is_page or scope["path"] in OPEN_PATHS or self._has_key(scope)):
-            message = "this server needs its API key, in the header Authorization: Bearer KEY"
+            message = "this server needs its API key, as Authorization: Bearer KEY or in X-Api-Key"
             answer = refusal(scope, 401, message, {"WWW-Authenticate": "Bearer"})
         await answer(scope, receive, send)
 
     def _has_key(self, scope: Scope) -> bool:
-        scheme, _, given = Headers(scope=scope).get("authorization", "").partition(" ")
-        matches = hmac.compare_digest(given.encode("latin-1").strip(), self._key)
-        return matches and scheme.lower() == "bearer"
+        keys = given_keys(scope)
+        return any(hmac.compare_digest(key.encode("latin-1"), self._key) for key in keys)
 
 
 class RefuseForeignPages:

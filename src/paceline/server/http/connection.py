@@ -12,6 +12,7 @@ from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol
 from paceline.machine import allow_open_files
 from paceline.server.http.body import MAX_BODY_BYTES
 from paceline.server.http.failures import refusal
+from paceline.server.http.request_log import date_header
 from paceline.timers import Timer
 
 IDLE_SECONDS = 75  # longer than clients and proxies keep a connection, so that they close first
@@ -82,6 +83,9 @@ class Connection(HttpToolsProtocol):
             return
         self._head_bytes += len(data)
         super().data_received(data)
+
+    def send_400_response(self, msg: str) -> None:
+        self._close_with(400, "the request is not valid HTTP")
 
     # The parser's callbacks.
 
@@ -176,7 +180,9 @@ class Connection(HttpToolsProtocol):
         if status and not (self._replying() or self.transport.is_closing()):
             scope: Any = self.scope if self._in_body else {}
             reply = refusal(scope, status, message, {"Connection": "close"})
-            head = b"".join(b"%s: %s\r\n" % header for header in reply.raw_headers)
+            head = b"".join(
+                b"%s: %s\r\n" % header for header in [*reply.raw_headers, date_header()]
+            )
             self.transport.write(STATUS_LINE[status] + head + b"\r\n" + reply.body)
         if self.cycle:
             self.cycle.disconnected = True

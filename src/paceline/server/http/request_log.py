@@ -7,6 +7,7 @@ Bodies, headers and error messages can all quote a prompt or a key, so none of t
 import logging
 import secrets
 import time
+from email.utils import formatdate
 
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
@@ -28,7 +29,7 @@ def note_ending(scope: Scope, ending: Ending) -> None:
 
 
 class RequestLog:
-    """Plain ASGI middleware. It also gives an `X-Request-Id` to each reply that has none."""
+    """Plain ASGI middleware. It also dates each reply, and gives an id to one that has none."""
 
     def __init__(self, app: ASGIApp, wanted: bool) -> None:
         self._app = app
@@ -40,11 +41,12 @@ class RequestLog:
         async def watched_send(message: Message) -> None:
             nonlocal status, request_id
             if message["type"] == "http.response.start":
-                status, headers = message["status"], message.get("headers", [])
+                status, headers = message["status"], [*message.get("headers", []), date_header()]
                 request_id = dict(headers).get(b"x-request-id")
                 if request_id is None:
                     request_id = _new_id()
-                    message["headers"] = [*headers, (b"x-request-id", request_id)]
+                    headers.append((b"x-request-id", request_id))
+                message["headers"] = headers
             await send(message)
 
         try:
@@ -61,6 +63,11 @@ class RequestLog:
                     **_engine_fields(scope.pop(_ENDINGS, [])),
                 }
                 _log.info("request", extra={"fields": fields})
+
+
+def date_header() -> tuple[bytes, bytes]:
+    """Uvicorn renews its own on a tick, which we leave out so that an idle process can sleep."""
+    return b"date", formatdate(usegmt=True).encode()
 
 
 def _new_id() -> bytes:

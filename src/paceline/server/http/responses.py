@@ -1,6 +1,7 @@
 """Sends a request's events to its client, whole or as a stream, and notices if the client goes."""
 
 import asyncio
+import time
 from collections.abc import Awaitable, Callable, Iterator, Mapping
 from concurrent.futures import Future
 from contextlib import contextmanager
@@ -23,6 +24,7 @@ _STREAM_HEADERS = {
     "Cache-Control": "no-cache",
     "X-Accel-Buffering": "no",  # or nginx holds tokens back
 }
+KEEP_ALIVE_SECONDS = 5.0
 _LOGPROB_DEPTH = 5  # how deep one token's entry lies: choices[0].logprobs.content[0]
 _GONE = "the client closed the connection"
 
@@ -73,15 +75,20 @@ async def wait_for_ending(relay: Relay, inbox: Inbox, request: Request) -> Endin
 
 
 class EventStream(Response):
-    """Server-sent events, written by `render` as they come."""
+    """Server-sent events, written by `render` as they come.
+
+    Clients and proxies give up on a silent stream, so while a request waits it gets `keep_alive`.
+    """
 
     def __init__(
         self,
         relay: Relay,
         inbox: Inbox,
         render: Callable[[list[Event]], Awaitable[str]],
+        keep_alive: Callable[[], str],
         headers: Mapping[str, str],
     ) -> None:
+        self._keep_alive = keep_alive
         self._relay = relay
         self._inbox = inbox
         self._render = render
@@ -92,14 +99,32 @@ class EventStream(Response):
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         with _while_connected(self._relay, self._inbox, receive):
             await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
-            more = True
-            while more:
-                events = await self._inbox.take()
-                if not isinstance(events[-1], Delta):
-                    more = False
-                    note_ending(scope, events[-1])
-                body = (await self._render(events)).encode()
-                await send({"type": "http.response.body", "body": body, "more_body": more})
+            ticker = asyncio.create_task(self._tick())
+            try:
+                await self._send_events(scope, send)
+            finally:
+                ticker.cancel()
+
+    async def _send_events(self, scope: Scope, send: Send) -> None:
+        more, sent_at = True, time.monotonic()
+        while more:
+            events = await self._inbox.take()
+            if events and not isinstance(events[-1], Delta):
+                more = False
+                note_ending(scope, events[-1])
+            text = await self._render(events)
+            if more and not text:
+                if time.monotonic() - sent_at < KEEP_ALIVE_SECONDS / 2:
+                    continue
+                text = self._keep_alive()
+            await send({"type": "http.response.body", "body": text.encode(), "more_body": more})
+            sent_at = time.monotonic()
+
+    async def _tick(self) -> None:
+        """One timer for the stream, which is cheaper than a timeout for each token."""
+        while True:
+            await asyncio.sleep(KEEP_ALIVE_SECONDS)
+            self._inbox.wake()
 
 
 @contextmanager

@@ -37,7 +37,6 @@ def health_routes(engine: Engine) -> APIRouter:
         engine=Runtime(runtime="paceline", version=version("paceline"), device=engine.device),
     )
 
-    @router.head("/health", include_in_schema=False)
     @router.get("/health", **documented(Health))
     async def health(request: Request) -> Response:
         """200 if requests are being served, however busy the server is; otherwise 503."""

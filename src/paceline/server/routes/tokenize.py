@@ -12,6 +12,7 @@ from paceline.protocols.wire import read_object, to_json, to_json_in_slices
 from paceline.server.flow import SHORT_BODY_BYTES, text_work
 from paceline.server.http.body import read_body
 from paceline.server.http.failures import use_shape
+from paceline.server.http.responses import json_response
 from paceline.server.routes.reference import documented
 
 
@@ -35,6 +36,11 @@ def token_routes(engine: Engine) -> APIRouter:
     async def detokenize(request: Request) -> Response:
         """The text of some token ids, with control tokens spelled out."""
         return await _serve(request, lambda given: to_json(tokens.detokenize(given, engine)))
+
+    @router.get("/tokenizer_info", **documented(tokens.TokenizerInfo))
+    async def tokenizer_info() -> Response:
+        """The chat template and the named tokens."""
+        return json_response(tokens.tokenizer_info(engine))
 
     return router
 
