@@ -1,7 +1,9 @@
 #include "embedding.h"
 
-#include <cmath>
+#include <algorithm>
 #include <cstring>
+
+#include "weights/superblock.h"
 
 namespace paceline {
 namespace {
@@ -13,17 +15,19 @@ float from_bfloat(uint16_t bits) {
   return value;
 }
 
-float from_half(uint16_t bits) {
-  const int exponent = bits >> 10 & 0x1f, fraction = bits & 0x3ff;
-  if (exponent == 0x1f) return NAN;
-  const float size =
-      exponent == 0 ? fraction * 0x1p-24f : (fraction + 0x400) * 0x1p-25f * float(1 << exponent);
-  return bits >> 15 ? -size : size;
+void read_row(const Matrix& matrix, int row, int size, float* out) {
+  const std::byte* panel = matrix.data + row / kWidth * panel_bytes(matrix.format, matrix.inputs);
+  float weights[kSuperblock];
+  for (int first = 0; first < size; first += kSuperblock) {
+    read_superblock(matrix.format, matrix.inputs, first, row % kWidth, panel, weights);
+    std::copy_n(weights, std::min(kSuperblock, size - first), out + first);
+  }
 }
 
 }  // namespace
 
 void read_embedding(const Embedding& table, int token, int size, float* out) {
+  if (table.type == Embedding::Type::kMatrix) return read_row(table.matrix, token, size, out);
   const std::byte* row = table.data + table.value_bytes() * size * token;
   if (table.type == Embedding::Type::kFloat32) {
     std::memcpy(out, row, size * sizeof(float));
@@ -32,7 +36,7 @@ void read_embedding(const Embedding& table, int token, int size, float* out) {
   for (int i = 0; i < size; ++i) {
     uint16_t bits;
     std::memcpy(&bits, row + i * sizeof bits, sizeof bits);
-    out[i] = table.type == Embedding::Type::kBfloat16 ? from_bfloat(bits) : from_half(bits);
+    out[i] = table.type == Embedding::Type::kBfloat16 ? from_bfloat(bits) : to_float(Half{bits});
   }
 }
 

@@ -52,7 +52,7 @@ void check_linear(const Linear& linear, int inputs, int panels) {
 }
 
 void check_embedding(const Embedding& table, int rows, int size) {
-  require(table.bytes == table.value_bytes() * rows * size,
+  require(table.has_shape(rows, size),
           "the embedding does not have the shape that the model implies");
 }
 

@@ -18,14 +18,22 @@ inline void require(bool holds, const char* what) {
   if (!holds) throw std::invalid_argument(what);
 }
 
-// A row for each token, in the checkpoint's own type, so that no quantization touches it.
+// A row for each token, in the checkpoint's own type, so that no further rounding touches it.
+// Quantized rows are a matrix in a block format, which a tied output layer then shares.
 struct Embedding {
-  enum class Type { kBfloat16, kFloat16, kFloat32 };
+  enum class Type { kBfloat16, kFloat16, kFloat32, kMatrix };
   Type type;
   const std::byte* data;
   size_t bytes;
+  Matrix matrix = {};
 
   size_t value_bytes() const { return type == Type::kFloat32 ? 4 : 2; }
+
+  bool has_shape(int tokens, int size) const {
+    if (type != Type::kMatrix) return bytes == value_bytes() * tokens * size;
+    return has_blocks(matrix.format) && !matrix.places && matrix.inputs == round_up(size, kGroup) &&
+           matrix.panels == divide_up(tokens, kWidth);
+  }
 };
 
 // The building blocks of models/description.py. Vectors are padded with zeros to whole `Floats`.

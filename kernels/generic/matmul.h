@@ -152,16 +152,5 @@ void multiply_floats(const Product& product) {
   }
 }
 
-void multiply(const Product& product) {
-  switch (product.matrix.format) {
-    case Format::kInt8:
-      return product.rows == 1 ? multiply_row(product) : multiply_rows(product);
-    case Format::kBfloat16:
-      return multiply_floats<Bfloat>(product);
-    case Format::kFloat32:
-      return multiply_floats<float>(product);
-  }
-}
-
 }  // namespace
 }  // namespace paceline

@@ -84,7 +84,34 @@ PACELINE_INLINE void quantize_activations(const float* values, QuantizedGroup& o
   out.scale = scale / kGroup;
 }
 
+PACELINE_INLINE void quantize_block(Floats first, Floats second, QuantizedBlock& out) {
+  const float peak = reduce_max(greater(magnitude(first), magnitude(second)));
+  const float scale = greater(1e-18f, peak * (1.0f / 127));
+  const Floats inverse = broadcast(1 / scale);
+  float rounded[kBlock];
+  const auto round_and_sum = [&](Floats values, int half) PACELINE_LAMBDA {
+    values = values * inverse + broadcast(kRounder);
+    store(rounded + half * kWidth, values);
+    return reduce_sum(values - broadcast(kRounder));
+  };
+  const float first_sum = round_and_sum(first, 0), second_sum = round_and_sum(second, 1);
+  for (int i = 0; i < kBlock; ++i) out.values[i] = static_cast<int8_t>(read<uint32_t>(rounded + i));
+  const float sum = first_sum + second_sum;
+  out.scale = scale;
+  out.sum = sum * scale;
+  out.half_sums[0] = first_sum * scale;
+  out.half_sums[1] = second_sum * scale;
+  out.offset = __builtin_convertvector(sum * -kWeightBias - Vector{}, IntVector)[0];
+}
+
 void prepare_operand(Format format, const float* row, int inputs, std::byte* operand) {
+  if (has_blocks(format)) {
+    auto* blocks = reinterpret_cast<QuantizedBlock*>(operand);
+    for (int i = 0; i < inputs; i += kBlock) {
+      quantize_block(load(row + i), load(row + i + kWidth), blocks[i / kBlock]);
+    }
+    return;
+  }
   if (format != Format::kInt8) {
     __builtin_memcpy(operand, row, inputs * sizeof(float));
     return;

@@ -5,10 +5,14 @@
 //   widen, narrow                between a Vector and Half or Bfloat
 //   Int8::kRows                  rows in an int8 tile
 //   Int8::load                   a quad of weights for each of a Vector's outputs
+//   Int8::from_codes             the same from unsigned codes of fewer than 8 bits
 //   Int8::begin, add, end        the sums of a run of kQuadsPerRun quads
+//   FullRangeInt8                as Int8, for weights and activations whose norms have no bound
+//   look_up                      each byte of a BitVector in a table of 16
 #pragma once
 
 #include "attention.h"
+#include "block_matmul.h"
 #include "ceilings.h"
 #include "matmul.h"
 #include "quantize.h"
@@ -17,6 +21,19 @@
 
 namespace paceline {
 namespace {
+
+void multiply(const Product& product) {
+  switch (product.matrix.format) {
+    case Format::kInt8:
+      return product.rows == 1 ? multiply_row(product) : multiply_rows(product);
+    case Format::kBfloat16:
+      return multiply_floats<Bfloat>(product);
+    case Format::kFloat32:
+      return multiply_floats<float>(product);
+    default:
+      return multiply_blocks(product);
+  }
+}
 
 constexpr Kernels make_kernels(const char* name) {
   return {name,         pack,           prepare_operand, multiply,     rms_norm,

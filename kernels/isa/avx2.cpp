@@ -13,6 +13,7 @@ struct Int8 {
   using Sums = __m256i;
 
   static PACELINE_INLINE Weights load(const std::byte* from) { return read<Weights>(from); }
+  static PACELINE_INLINE Weights from_codes(BitVector codes) { return Weights(codes); }
 
   static PACELINE_INLINE Sums begin(const QuantizedGroup& group, int run) {
     return Sums(broadcast_word(group.chain_offsets[run]));
@@ -25,6 +26,30 @@ struct Int8 {
   static PACELINE_INLINE IntVector end(Sums sums) {
     return IntVector(_mm256_madd_epi16(sums, _mm256_set1_epi16(1)));
   }
+};
+
+// Without a bound on the norms, even one pair of products can overflow if the weights are biased.
+// So they give their signs to the activations, and each pair is widened at once.
+struct FullRangeInt8 {
+  static constexpr int kQuadsPerRun = kGroup / kQuad;
+  struct Weights {
+    __m256i values, magnitudes;
+  };
+  using Sums = IntVector;
+
+  static PACELINE_INLINE Weights load(const std::byte* from) {
+    const __m256i values = read<__m256i>(from) ^ _mm256_set1_epi8(-kWeightBias);
+    return {values, _mm256_abs_epi8(values)};
+  }
+
+  static PACELINE_INLINE Sums begin(const QuantizedBlock&, int) { return Sums{}; }
+
+  static PACELINE_INLINE Sums add(Sums sums, Weights weights, IntVector quad) {
+    const __m256i with_signs = _mm256_sign_epi8(__m256i(quad), weights.values);
+    return opaque(sums + Int8::end(_mm256_maddubs_epi16(weights.magnitudes, with_signs)));
+  }
+
+  static PACELINE_INLINE IntVector end(Sums sums) { return sums; }
 };
 
 }  // namespace

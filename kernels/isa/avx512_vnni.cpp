@@ -30,14 +30,21 @@ PACELINE_INLINE void narrow(Half* to, Vector values) {
   write(to, _mm512_maskz_cvtps_ph(kAll, values, _MM_FROUND_TO_NEAREST_INT));
 }
 
+PACELINE_INLINE BitVector look_up(const uint8_t* table, BitVector indices) {
+  const __m512i all = _mm512_maskz_broadcast_i32x4(kAll, read<__m128i>(table));
+  return BitVector(_mm512_shuffle_epi8(all, __m512i(indices)));
+}
+
 struct Int8 {
   static constexpr int kRows = 8, kQuadsPerRun = kGroup / kQuad;
   using Weights = __m512i;
   using Sums = __m512i;
 
   static PACELINE_INLINE Weights load(const std::byte* from) { return read<Weights>(from); }
+  static PACELINE_INLINE Weights from_codes(BitVector codes) { return Weights(codes); }
 
-  static PACELINE_INLINE Sums begin(const QuantizedGroup& group, int) {
+  template <class Group>
+  static PACELINE_INLINE Sums begin(const Group& group, int) {
     return Sums(broadcast_word(&group.offset));
   }
 
@@ -47,6 +54,8 @@ struct Int8 {
 
   static PACELINE_INLINE IntVector end(Sums sums) { return IntVector(sums); }
 };
+
+using FullRangeInt8 = Int8;
 
 }  // namespace
 }  // namespace paceline

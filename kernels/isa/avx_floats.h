@@ -25,5 +25,10 @@ PACELINE_INLINE void narrow(Half* to, Vector values) {
   write(to, _mm256_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT));
 }
 
+PACELINE_INLINE BitVector look_up(const uint8_t* table, BitVector indices) {
+  const __m256i both = _mm256_broadcastsi128_si256(read<__m128i>(table));
+  return BitVector(_mm256_shuffle_epi8(both, __m256i(indices)));
+}
+
 }  // namespace
 }  // namespace paceline

@@ -11,8 +11,10 @@ struct Int8 {
   using Sums = __m256i;
 
   static PACELINE_INLINE Weights load(const std::byte* from) { return read<Weights>(from); }
+  static PACELINE_INLINE Weights from_codes(BitVector codes) { return Weights(codes); }
 
-  static PACELINE_INLINE Sums begin(const QuantizedGroup& group, int) {
+  template <class Group>
+  static PACELINE_INLINE Sums begin(const Group& group, int) {
     return Sums(broadcast_word(&group.offset));
   }
 
@@ -22,6 +24,8 @@ struct Int8 {
 
   static PACELINE_INLINE IntVector end(Sums sums) { return IntVector(sums); }
 };
+
+using FullRangeInt8 = Int8;
 
 }  // namespace
 }  // namespace paceline

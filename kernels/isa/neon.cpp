@@ -14,7 +14,10 @@ struct Int8 {
   };
 
   static PACELINE_INLINE Weights load(const std::byte* from) { return load_signed(from); }
-  static PACELINE_INLINE Sums begin(const QuantizedGroup&, int) {
+  static PACELINE_INLINE Weights from_codes(BitVector codes) { return Weights(codes); }
+
+  template <class Group>
+  static PACELINE_INLINE Sums begin(const Group&, int) {
     return {int16x8_t{}, int16x8_t{}};
   }
 
@@ -27,6 +30,8 @@ struct Int8 {
     return vpaddq_s32(vpaddlq_s16(sums.low), vpaddlq_s16(sums.high));
   }
 };
+
+using FullRangeInt8 = Int8;
 
 }  // namespace
 }  // namespace paceline

@@ -11,7 +11,12 @@ struct Int8 {
   using Sums = int32x4_t;
 
   static PACELINE_INLINE Weights load(const std::byte* from) { return load_signed(from); }
-  static PACELINE_INLINE Sums begin(const QuantizedGroup&, int) { return Sums{}; }
+  static PACELINE_INLINE Weights from_codes(BitVector codes) { return Weights(codes); }
+
+  template <class Group>
+  static PACELINE_INLINE Sums begin(const Group&, int) {
+    return Sums{};
+  }
 
   static PACELINE_INLINE Sums add(Sums sums, Weights weights, IntVector quad) {
     return opaque(vdotq_s32(sums, weights, int8x16_t(quad)));
@@ -19,6 +24,8 @@ struct Int8 {
 
   static PACELINE_INLINE IntVector end(Sums sums) { return sums; }
 };
+
+using FullRangeInt8 = Int8;
 
 }  // namespace
 }  // namespace paceline

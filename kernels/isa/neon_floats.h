@@ -21,6 +21,10 @@ PACELINE_INLINE Vector widen(const Bfloat* from) {
 
 PACELINE_INLINE void narrow(Half* to, Vector values) { write(to, vcvt_f16_f32(values)); }
 
+PACELINE_INLINE BitVector look_up(const uint8_t* table, BitVector indices) {
+  return BitVector(vqtbl1q_u8(read<uint8x16_t>(table), uint8x16_t(indices)));
+}
+
 // Arm multiplies signed by signed, so it takes the bias off the weights and needs no offsets.
 PACELINE_INLINE int8x16_t load_signed(const std::byte* from) {
   return int8x16_t(veorq_u8(read<uint8x16_t>(from), vdupq_n_u8(kWeightBias)));

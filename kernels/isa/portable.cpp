@@ -37,6 +37,13 @@ PACELINE_INLINE void narrow(Half* to, Vector values) {
   write(to, __builtin_convertvector(halves, Narrow));
 }
 
+PACELINE_INLINE BitVector look_up(const uint8_t* table, BitVector indices) {
+  uint8_t bytes[sizeof indices];
+  write(bytes, indices);
+  for (uint8_t& byte : bytes) byte = table[byte];
+  return read<BitVector>(bytes);
+}
+
 // Each 16-bit lane sums one chain (formats.h).
 struct Int8 {
   static constexpr int kRows = 2, kQuadsPerRun = kChainQuads;
@@ -51,7 +58,14 @@ struct Int8 {
     return {Sums(pairs & 0xff) - kWeightBias, Sums(pairs >> 8) - kWeightBias};
   }
 
-  static PACELINE_INLINE Sums begin(const QuantizedGroup&, int) { return Sums{}; }
+  static PACELINE_INLINE Weights from_codes(BitVector codes) {
+    return {Sums(Pairs(codes) & 0xff), Sums(Pairs(codes) >> 8)};
+  }
+
+  template <class Group>
+  static PACELINE_INLINE Sums begin(const Group&, int) {
+    return Sums{};
+  }
 
   static PACELINE_INLINE Sums add(Sums sums, Weights weights, IntVector quad) {
     const Sums even = Sums(Pairs(quad) << 8) >> 8, odd = Sums(quad) >> 8;
@@ -62,6 +76,8 @@ struct Int8 {
     return (IntVector(BitVector(sums) << 16) >> 16) + (IntVector(sums) >> 16);
   }
 };
+
+using FullRangeInt8 = Int8;
 
 }  // namespace
 }  // namespace paceline

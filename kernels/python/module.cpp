@@ -8,10 +8,11 @@
 #include <nanobind/stl/vector.h>
 
 #include <algorithm>
-#include <cmath>
 
 #include "../decoder.h"
+#include "fields.h"
 #include "mapped_file.h"
+#include "matrices.h"
 #include "records.h"
 
 namespace nb = nanobind;
@@ -20,23 +21,11 @@ using namespace nb::literals;
 namespace paceline {
 namespace {
 
-template <class Value, int kDimensions>
-using Array = nb::ndarray<Value, nb::ndim<kDimensions>, nb::c_contig, nb::device::cpu>;
-
 std::vector<std::string> instruction_sets() {
   std::vector<std::string> names;
   for (auto* kernels = supported_kernels(); *kernels; ++kernels) names.push_back((*kernels)->name);
   return names;
 }
-
-const Kernels& kernels_named(const std::string& name) {
-  for (auto* kernels = supported_kernels(); *kernels; ++kernels) {
-    if ((*kernels)->name == name) return **kernels;
-  }
-  throw std::invalid_argument("this CPU has no instruction set called " + name);
-}
-
-const Kernels& fastest() { return **supported_kernels(); }
 
 // Keeps alive the Python objects whose memory the decoder borrows.
 class BoundDecoder {
@@ -76,49 +65,6 @@ class BoundDecoder {
   std::mutex running_;
 };
 
-// Returns false if a weight is not a number, or so large that its square is not.
-bool pack(Array<const float, 2> rows, Format format, Array<uint8_t, 2> panels) {
-  const size_t outputs = rows.shape(0), inputs = rows.shape(1), padded = round_up(inputs, kGroup);
-  require(panels.shape(0) == size_t(divide_up(outputs, kWidth)) &&
-              panels.shape(1) == panel_bytes(format, padded),
-          "the panels do not fit these rows");
-  nb::gil_scoped_release released;
-  int unusable = 0;
-  for (size_t i = 0, size = rows.size(); i < size; ++i) {
-    unusable |= !(std::fabs(rows.data()[i]) < 1e15f);
-  }
-  if (unusable) return false;
-  std::vector<float> staged(kWidth * padded);
-  for (size_t panel = 0; panel < panels.shape(0); ++panel) {
-    for (size_t r = 0, row = panel * kWidth; r < kWidth; ++r, ++row) {
-      if (row < outputs) {
-        std::copy_n(rows.data() + row * inputs, inputs, &staged[r * padded]);
-      } else {
-        std::fill_n(&staged[r * padded], inputs, 0.0f);
-      }
-    }
-    fastest().pack(format, staged.data(), padded,
-                   reinterpret_cast<std::byte*>(panels.data()) + panel * panels.shape(1));
-  }
-  return true;
-}
-
-void multiply(nb::handle packed, Array<const float, 2> rows, Array<float, 2> outputs,
-              const std::string& instruction_set) {
-  const Kernels& kernels = kernels_named(instruction_set);
-  const Matrix matrix = read_matrix(packed);
-  require(rows.shape(1) == size_t(matrix.inputs) && outputs.shape(0) == rows.shape(0) &&
-              outputs.shape(1) == size_t(matrix.panels) * kWidth,
-          "the rows and outputs do not fit this matrix");
-  Rows<std::byte> operands;
-  operands.reserve(rows.shape(0), operand_bytes(matrix.format, matrix.inputs));
-  for (size_t row = 0; row < rows.shape(0); ++row) {
-    kernels.prepare_operand(matrix.format, &rows(row, 0), matrix.inputs, operands[row]);
-  }
-  kernels.multiply({matrix, 0, matrix.panels, operands[0], int(rows.shape(0)), Epilogue::kStore, 1,
-                    outputs.data(), outputs.shape(1)});
-}
-
 std::optional<Reading> sample(Array<const float, 1> logits, nb::handle row) {
   require(logits.size() > 0, "there are no logits");
   const Readout readout = read_draw(row);
@@ -136,10 +82,7 @@ NB_MODULE(_native, module) {
   module.attr("GROUP_INPUTS") = kGroup;
   module.attr("FORMAT_VERSION") = kFormatVersion;
 
-  nb::enum_<Format>(module, "Format")
-      .value("INT8", Format::kInt8)
-      .value("BFLOAT16", Format::kBfloat16)
-      .value("FLOAT32", Format::kFloat32);
+  bind_matrices(module);
 
   nb::class_<Reading>(module, "Reading")
       .def_ro("token", &Reading::token)
@@ -169,10 +112,6 @@ NB_MODULE(_native, module) {
       .def("seconds", &BoundDecoder::seconds);
 
   module.def("instruction_sets", instruction_sets);
-  module.def("panel_bytes", panel_bytes);
-  module.def("pack", pack, "rows"_a, "format"_a, "panels"_a.noconvert());
-  module.def("multiply", multiply, "matrix"_a, "rows"_a, "outputs"_a.noconvert(),
-             "instruction_set"_a);
   module.def("sample", sample);
   module.def("take_lease", take_lease);
   module.def("holds_lease", holds_lease);

@@ -8,24 +8,13 @@
 
 #include <algorithm>
 
+#include "fields.h"
+#include "matrices.h"
+
 namespace nb = nanobind;
 
 namespace paceline {
 namespace {
-
-template <class Value>
-Value as(nb::handle value, const char* name) {
-  Value result{};
-  if (!nb::try_cast(value, result)) {
-    throw std::invalid_argument(std::string(name) + " has the wrong type or is out of range");
-  }
-  return result;
-}
-
-template <class Value>
-Value field(nb::handle record, const char* name) {
-  return as<Value>(record.attr(name), name);
-}
 
 void append_tokens(nb::handle row, int64_t first, int64_t end, std::vector<int>& out) {
   const auto tokens = field<nb::list>(row, "tokens");
@@ -38,18 +27,6 @@ std::vector<float> read_vector(nb::handle record, const char* name) {
   if (record.attr(name).is_none()) return {};
   const auto array = field<nb::ndarray<const float, nb::ndim<1>, nb::c_contig>>(record, name);
   return {array.data(), array.data() + array.size()};
-}
-
-Embedding read_embedding_table(nb::handle from) {
-  const auto type = field<std::string>(from, "dtype");
-  require(type == "BF16" || type == "F16" || type == "F32", "the embedding's type is unknown");
-  nb::ndarray<const uint8_t, nb::ndim<1>, nb::c_contig> stored;
-  require(nb::try_cast(from.attr("stored"), stored, /*convert=*/false),
-          "the embedding must be contiguous bytes");
-  return {type == "BF16"  ? Embedding::Type::kBfloat16
-          : type == "F16" ? Embedding::Type::kFloat16
-                          : Embedding::Type::kFloat32,
-          reinterpret_cast<const std::byte*>(stored.data()), stored.size()};
 }
 
 // A packed block has its weights, and keeps the rest in its `description`.
@@ -216,19 +193,6 @@ MixerShape read_mixer_shape(nb::handle from) {
   return AttentionShape{size("heads"), size("kv_heads"), size("head_dim"),
                         field<std::optional<int>>(from, "window").value_or(kNoWindow),
                         field<std::optional<int>>(from, "kv_layer")};
-}
-
-Matrix read_matrix(nb::handle from) {
-  const auto format = field<Format>(from, "format");
-  const int inputs = field<int>(from, "inputs");
-  nb::ndarray<const uint8_t, nb::ndim<2>, nb::c_contig> panels;
-  require(nb::try_cast(from.attr("panels"), panels, /*convert=*/false),
-          "a matrix's panels must be contiguous bytes");
-  require(inputs > 0 && inputs % kGroup == 0 && panels.shape(1) == panel_bytes(format, inputs),
-          "a matrix's panels do not fit its format and inputs");
-  require(reinterpret_cast<uintptr_t>(panels.data()) % alignof(float) == 0,
-          "a matrix is not aligned");
-  return {format, inputs, int(panels.shape(0)), reinterpret_cast<const std::byte*>(panels.data())};
 }
 
 Model read_model(nb::handle from) {

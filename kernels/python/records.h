@@ -8,7 +8,6 @@
 namespace paceline {
 
 MixerShape read_mixer_shape(nanobind::handle mixer);
-Matrix read_matrix(nanobind::handle matrix);
 Model read_model(nanobind::handle packed);
 
 // Each row's readouts come in order: its scored prompt tokens, and then its draw.

@@ -16,6 +16,17 @@ class Format(enum.Enum):
     INT8 = 0
     BFLOAT16 = 1
     FLOAT32 = 2
+    Q4_0 = 3
+    Q5_0 = 4
+    Q8_0 = 5
+    Q4_K = 6
+    Q5_K = 7
+    Q6_K = 8
+    IQ4_NL = 9
+    IQ4_XS = 10
+    MXFP4 = 11
+    INT4 = 12
+    INT5 = 13
 
 class Reading:
     token: int
@@ -46,6 +57,9 @@ class Decoder:
 def instruction_sets() -> list[str]: ...
 def panel_bytes(format: Format, inputs: int, /) -> int: ...
 def pack(rows: NDArray[np.float32], format: Format, panels: NDArray[np.uint8]) -> bool: ...
+def pack_ggml(
+    rows: NDArray[np.uint8], columns: int, format: Format, panels: NDArray[np.uint8]
+) -> bool: ...
 
 # For runners/cpu/mapped_file.py.
 def take_lease(descriptor: int, thread_id: int, /) -> bool: ...

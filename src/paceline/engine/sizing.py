@@ -15,12 +15,12 @@ from paceline.runners import (
     choose_device,
     open_cpu_runner,
     open_gpu_runner,
+    packed_bytes,
 )
 from paceline.settings import Settings
 
 _PROGRAM_BYTES = 200 * 2**20  # Python, the tokenizer and a step's working space
 _LEAST_CACHE_TOKENS = 256  # a default below this would start, and then refuse ordinary prompts
-_BYTES_PER_WEIGHT = {"int8": 1.07, "none": 4.0}  # int8 has its scales beside it
 _GPU_SPARE_BYTES = 256 * 2**20  # for what cuBLAS and the driver load only when a step needs it
 _GPU_CACHE_SHARE = 0.9  # of the rest, since steps of other sizes leave gaps in PyTorch's memory
 
@@ -104,7 +104,7 @@ def _cpu_cache_tokens(
         none = _least_bytes(model, "none", least_tokens)
         advice = ", --quantization int8" if int8 <= granted else ""
         raise PacelineError(
-            f"this model needs about {size_text(int8)} of memory in int8 and up to "
+            f"this model needs about {size_text(int8)} of memory in int8 and "
             f"{size_text(none)} unquantized, and {size_text(granted)} is granted; "
             f"use a smaller model{advice} or more memory"
         )
@@ -114,14 +114,7 @@ def _cpu_cache_tokens(
 
 def _least_bytes(model: ModelDescription, quantization: Quantization, cache_tokens: int) -> int:
     cache_bytes = cache_tokens * cache_bytes_per_token(model, quantization)
-    return _PROGRAM_BYTES + _weight_bytes(model, quantization) + cache_bytes
-
-
-def _weight_bytes(model: ModelDescription, quantization: Quantization) -> int:
-    """The embedding is kept beside the matrices as it is stored, which is in 16 bits as a rule."""
-    embedding = model.vocab_size * model.hidden_size
-    in_matrices = model.parameters - (0 if model.tied_output else embedding)
-    return int(in_matrices * _BYTES_PER_WEIGHT[quantization]) + 2 * embedding
+    return _PROGRAM_BYTES + packed_bytes(model, quantization) + cache_bytes
 
 
 def _gpu_cache_tokens(

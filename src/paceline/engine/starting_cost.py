@@ -13,7 +13,7 @@ from paceline.config import EngineConfig
 from paceline.models import Model, ModelDescription
 from paceline.models.description import Experts, Layer, MlpAndExperts, SelfAttention, weights_in
 from paceline.records import BLOCK_TOKENS, Draw, Row, Step
-from paceline.runners import Runner, cache_bytes_per_token
+from paceline.runners import Runner, bytes_per_weight, cache_bytes_per_token
 from paceline.scheduling import StepCost
 from paceline.telemetry.profile import read_saved, saved_path
 
@@ -93,7 +93,7 @@ def _estimate(model: Model, config: EngineConfig, runner: Runner) -> StepCost:
     else:
         token_seconds = chunk_seconds / tokens
     seconds_per_weight = token_seconds / layer_weights
-    read_bytes = (layer_weights + output_weights) * (1 if config.quantization == "int8" else 2)
+    read_bytes = (layer_weights + output_weights) * bytes_per_weight(shape, config.quantization)
     token_bytes = cache_bytes_per_token(shape, config.quantization, runner.device)
     slowdown = _ATTENTION_SLOWDOWN[config.quantization]
     pair_weights = sum(2 * mixer.heads * mixer.head_dim for mixer in shape.attentions) * slowdown

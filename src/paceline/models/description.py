@@ -4,8 +4,8 @@ A family makes this from a config alone, so it is known before any weights are d
 """
 
 import math
-from collections.abc import Iterator
-from dataclasses import dataclass, fields, is_dataclass, replace
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, fields, is_dataclass, replace
 from itertools import accumulate
 from typing import Literal
 
@@ -268,6 +268,8 @@ class ModelDescription:
     logits_cap: float | None = None  # logits become cap * tanh(logits / cap)
     per_layer_embedding: PerLayerEmbedding | None = None
     unused: frozenset[str] = frozenset()  # tensors that a checkpoint may hold to no effect
+    # Each weight's `Tensor.dtype`, on which its size in memory depends. Empty until it is known.
+    stored_types: Mapping[Weight, str] = field(default_factory=dict, compare=False, repr=False)
 
     @property
     def parameters(self) -> int:
@@ -309,8 +311,8 @@ def weights_in(part: object) -> Iterator[Weight]:
         for item in part:
             yield from weights_in(item)
     elif is_dataclass(part) and not isinstance(part, Rope):
-        for field in fields(part):
-            yield from weights_in(getattr(part, field.name))
+        for each in fields(part):
+            yield from weights_in(getattr(part, each.name))
 
 
 def _count(part: object) -> int:

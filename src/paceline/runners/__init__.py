@@ -8,12 +8,23 @@ from paceline.models import Model, ModelDescription
 from paceline.models.rope import for_context
 from paceline.records import Step, StepResult
 from paceline.runners.cpu import runner as cpu_runner
+from paceline.runners.cpu.formats import EXACT_TYPES
+from paceline.runners.cpu.packing import bytes_per_weight, packed_bytes
 from paceline.runners.gpu.choice import choose_device
 
 if TYPE_CHECKING:
     from paceline.runners.gpu.runner import GpuRunner
 
-__all__ = ["Runner", "cache_bytes_per_token", "choose_device", "open_cpu_runner", "open_gpu_runner"]
+__all__ = [
+    "EXACT_TYPES",
+    "Runner",
+    "bytes_per_weight",
+    "cache_bytes_per_token",
+    "choose_device",
+    "open_cpu_runner",
+    "open_gpu_runner",
+    "packed_bytes",
+]
 
 
 class Runner(Protocol):

@@ -41,7 +41,7 @@ def test_only_the_experts_that_a_token_takes_are_read(model):
         weights = packed_weights(model, "int8", 1)
         for expert in spoiled_experts:
             matrix = weights.layers[0].feed_forward.experts[expert].down
-            matrix.panels = np.full_like(matrix.panels, 0xFF)  # NaN, which a weight of 0 would keep
+            matrix.stored = np.full_like(matrix.stored, 0xFF)  # NaN, which a weight of 0 would keep
         cache = np.zeros(16 * cache_bytes_per_token(model.description, "int8"), np.uint8)
         decoder = _native.Decoder(weights, cache, True, "portable", 1)
         return decoder.run(Step([Row(0, [7], 1, 0, 1, [0], DRAW)]))[0].top

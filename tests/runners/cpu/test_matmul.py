@@ -18,7 +18,9 @@ def product(weights, rows, format, instruction_set):
     panels = np.empty((outputs // 16, _native.panel_bytes(format, inputs)), np.uint8)
     assert _native.pack(weights.astype(np.float32), format, panels)
     result = np.empty((len(rows), outputs), np.float32)
-    matrix = SimpleNamespace(format=format, inputs=inputs, panels=panels)
+    matrix = SimpleNamespace(
+        format=format, inputs=inputs, panels=len(panels), stored=panels.reshape(-1), places=None
+    )
     _native.multiply(matrix, rows.astype(np.float32), result, instruction_set)
     return result
 

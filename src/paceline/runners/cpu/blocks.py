@@ -6,7 +6,6 @@ The bias of a matrix NAME is NAME_bias.
 import numpy as np
 
 from paceline._native import PANEL_OUTPUTS
-from paceline.models import Checkpoint
 from paceline.models.description import (
     Experts,
     FeedForward,
@@ -22,7 +21,7 @@ from paceline.models.description import (
     ShortConvolution,
     Weight,
 )
-from paceline.runners.cpu.matrices import Embedding, Packer, Vector
+from paceline.runners.cpu.matrices import Packer, Vector
 
 
 class PackedNorm:
@@ -104,9 +103,9 @@ class PackedMlpAndExperts:
 
 
 class PackedPerLayerEmbedding:
-    def __init__(self, block: PerLayerEmbedding, checkpoint: Checkpoint, packer: Packer) -> None:
+    def __init__(self, block: PerLayerEmbedding, packer: Packer) -> None:
         self.description = block
-        self.table = Embedding(checkpoint[block.table])
+        self.table = packer.embedding(block.table)
         self.norm = PackedNorm(block.norm, packer)
 
 

@@ -1,5 +1,6 @@
 """Lays weights out as the kernels read them. See kernels/formats.h."""
 
+import math
 from collections.abc import Callable, Iterator
 from functools import partial
 
@@ -11,64 +12,80 @@ from paceline._native import GROUP_INPUTS, PANEL_OUTPUTS, Format
 from paceline.config import Quantization
 from paceline.models import Checkpoint, Tensor
 from paceline.models.description import Weight
+from paceline.models.weights.tensors import FLOAT_TYPES
+from paceline.runners.cpu.formats import matrix_formats, table_format
 from paceline.runners.cpu.memory import Bytes
 
 Vector = NDArray[np.float32]
 
 _PIECE_WEIGHTS = 1 << 19  # read at a time, so that loading needs little beyond the packed size
+_ALIGNMENT_BYTES = 64  # a cache line
 
 
 class Matrix:
     """Tensors that take the same input, fused so that one product serves them all."""
 
-    panels: Bytes  # [panel][byte], once the matrix has its place in memory
+    stored: Bytes  # once the matrix has its place in memory
 
-    def __init__(self, quantization: Quantization, *parts: Tensor, alternate: bool = False) -> None:
-        self._parts = parts
-        self._alternate = alternate  # whether the parts take turns, panel by panel
-        if quantization == "int8":
-            self.format = Format.INT8
-        elif all(part.dtype == "BF16" for part in parts):
-            self.format = Format.BFLOAT16
-        else:
-            self.format = Format.FLOAT32
+    def __init__(self, parts: list[Tensor], formats: list[Format], alternate: bool = False) -> None:
+        """With `alternate`, the parts take turns, panel by panel."""
+        self._parts, self._formats = parts, formats
+        self.format = formats[0]
         self.inputs = _count(parts[0].shape[1], GROUP_INPUTS) * GROUP_INPUTS
-        self._panel_bytes = _native.panel_bytes(self.format, self.inputs)
-        self._panel_counts = [_count(part.shape[0], PANEL_OUTPUTS) for part in parts]
-        self.size = sum(self._panel_counts) * self._panel_bytes
+        counts = [_count(part.shape[0], PANEL_OUTPUTS) for part in parts]
+        self.panels = sum(counts)
+        indices = np.arange(len(parts))
+        self._owners = np.tile(indices, counts[0]) if alternate else np.repeat(indices, counts)
+        self._panel_bytes = [_native.panel_bytes(format, self.inputs) for format in formats]
+        used = sum(count * size for count, size in zip(counts, self._panel_bytes, strict=True))
+        self.size = _count(used, _ALIGNMENT_BYTES) * _ALIGNMENT_BYTES
+        self.places: NDArray[np.int64] | None = None  # each panel's offset and format, if they vary
+        if len(set(formats)) > 1:
+            numbers = np.array([format.value for format in formats])
+            self.places = np.stack([self._offsets(), numbers[self._owners]], axis=1)
 
     def place(self, memory: Bytes) -> None:
-        self.panels = memory.reshape(-1, self._panel_bytes)
+        self.stored = memory
 
     def fillers(self, memory: Bytes) -> Iterator[Callable[[], None]]:
         """Calls that each pack a piece of the matrix into `memory`, on any thread."""
-        whole = memory.reshape(-1, self._panel_bytes)
-        step = max(1, _PIECE_WEIGHTS // (PANEL_OUTPUTS * self.inputs))
-        for index, (part, count) in enumerate(zip(self._parts, self._panel_counts, strict=True)):
-            if self._alternate:
-                panels = whole[index :: len(self._parts)]
-            else:
-                panels = whole[sum(self._panel_counts[:index]) :][:count]
-            for first in range(0, count, step):
+        step, all_offsets = max(1, _PIECE_WEIGHTS // (PANEL_OUTPUTS * self.inputs)), self._offsets()
+        for index in range(len(self._parts)):
+            offsets = all_offsets[self._owners == index]
+            for first in range(0, len(offsets), step):
                 rows = slice(first * PANEL_OUTPUTS, (first + step) * PANEL_OUTPUTS)
-                yield partial(self._pack, part, rows, panels[first : first + step])
+                yield partial(self._pack, index, rows, offsets[first : first + step], memory)
 
-    def _pack(self, tensor: Tensor, rows: slice, panels: Bytes) -> None:
-        packed = np.empty(panels.shape, np.uint8)
-        if not _native.pack(tensor.read(rows), self.format, packed):
+    def _offsets(self) -> NDArray[np.int64]:
+        sizes = np.array(self._panel_bytes, np.int64)[self._owners]
+        return np.cumsum(sizes) - sizes
+
+    def _pack(self, index: int, rows: slice, offsets: NDArray[np.int64], memory: Bytes) -> None:
+        tensor, format = self._parts[index], self._formats[index]
+        panels = np.empty((len(offsets), self._panel_bytes[index]), np.uint8)
+        if tensor.dtype == format.name:
+            usable = _native.pack_ggml(tensor.stored_rows(rows), tensor.shape[1], format, panels)
+        elif format == Format.Q8_0:
+            usable = _native.pack_ggml(
+                _as_q8_0(tensor.read(rows), self.inputs), self.inputs, format, panels
+            )
+        else:
+            usable = _native.pack(tensor.read(rows), format, panels)
+        if not usable:
             raise tensor.not_numbers()
-        panels[:] = packed
+        for offset, panel in zip(offsets, panels, strict=True):
+            memory[offset : offset + panel.size] = panel
 
 
-class Embedding:
-    """The table as the checkpoint stores it, so that a token's vector is exact."""
+class FloatTable:
+    """Rows of floats as the checkpoint stores them, or else in float32."""
 
     stored: Bytes  # once the table has its place in memory
 
     def __init__(self, tensor: Tensor) -> None:
         self._tensor = tensor
-        self.dtype = tensor.dtype
-        self.size = tensor.size_bytes
+        self.dtype = tensor.dtype if tensor.dtype in FLOAT_TYPES else "F32"
+        self.size = math.prod(tensor.shape) * FLOAT_TYPES[self.dtype].itemsize
 
     def place(self, memory: Bytes) -> None:
         self.stored = memory
@@ -80,21 +97,44 @@ class Embedding:
             yield partial(self._copy, slice(at, at + step), table)
 
     def _copy(self, rows: slice, table: Bytes) -> None:
-        table[rows] = self._tensor.stored_rows(rows)
+        if self._tensor.dtype == self.dtype:
+            table[rows] = self._tensor.stored_rows(rows)
+        else:
+            table[rows] = self._tensor.read(rows).view(np.uint8)
+
+
+Embedding = Matrix | FloatTable
 
 
 class Packer:
-    """Makes the matrices and vectors of blocks, and lists the matrices as they are made."""
+    """Makes the matrices, tables and vectors of blocks, and lists those that need a place."""
 
     def __init__(self, checkpoint: Checkpoint, quantization: Quantization) -> None:
         self._checkpoint, self._quantization = checkpoint, quantization
         self.matrices: list[Matrix] = []
+        self.tables: list[Embedding] = []
 
     def matrix(self, *parts: Weight, alternate: bool = False, exact: bool = False) -> Matrix:
-        tensors = (self._checkpoint[part] for part in parts)
-        quantization = "none" if exact else self._quantization
-        self.matrices.append(Matrix(quantization, *tensors, alternate=alternate))
+        tensors = [self._checkpoint[part] for part in parts]
+        formats = matrix_formats(
+            [t.dtype for t in tensors], "none" if exact else self._quantization
+        )
+        self.matrices.append(Matrix(tensors, formats, alternate))
         return self.matrices[-1]
+
+    def embedding(self, weight: Weight) -> Embedding:
+        tensor = self._checkpoint[weight]
+        format = table_format(tensor.dtype, self._quantization)
+        self.tables.append(FloatTable(tensor) if format is None else Matrix([tensor], [format]))
+        return self.tables[-1]
+
+    def embedding_and_output(self, embedding: Weight, output: Weight) -> tuple[Embedding, Matrix]:
+        """Quantized rows that are tied serve as both."""
+        table = self.embedding(embedding)
+        tied = self._checkpoint[embedding] is self._checkpoint[output]
+        if tied and isinstance(table, Matrix) and self._quantization != "none":
+            return table, table
+        return table, self.matrix(output)
 
     def vector(self, *parts: Weight) -> Vector:
         return np.concatenate([_vector(self._checkpoint[part]) for part in parts])
@@ -105,6 +145,15 @@ def _vector(tensor: Tensor) -> Vector:
     if not np.isfinite(values).all():
         raise tensor.not_numbers()
     return np.pad(values, (0, -len(values) % PANEL_OUTPUTS))
+
+
+def _as_q8_0(values: NDArray[np.float32], columns: int) -> Bytes:
+    """Rows in ggml's blocks: a float16 scale, and then 32 signed bytes."""
+    blocks = np.pad(values, ((0, 0), (0, columns - values.shape[1]))).reshape(len(values), -1, 32)
+    with np.errstate(all="ignore"):  # what is not a number shows in the scales
+        scales = (np.abs(blocks).max(axis=2, keepdims=True) / 127).astype(np.float16)
+        codes = np.nan_to_num(blocks / scales).round().clip(-127, 127).astype(np.int8)
+    return np.concatenate([scales.view(np.uint8), codes.view(np.uint8)], 2).reshape(len(values), -1)
 
 
 def _count(size: int, unit: int) -> int:

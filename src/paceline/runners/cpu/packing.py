@@ -2,59 +2,107 @@
 
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 
+from paceline._native import PANEL_OUTPUTS
 from paceline.config import Quantization
-from paceline.models import Model, ModelDescription
+from paceline.models import Checkpoint, Model, ModelDescription, Tensor
+from paceline.models.description import weights_in
+from paceline.models.weights.tensors import Floats, Indices, Storage
 from paceline.runners.cpu.blocks import PackedLayer, PackedNorm, PackedPerLayerEmbedding
 from paceline.runners.cpu.matrices import Embedding, Matrix, Packer
 from paceline.runners.cpu.memory import Bytes, reserve
 from paceline.runners.cpu.weight_cache import Packed, cached
 
 _MAX_THREADS = 8  # each holds a piece, and more would only wait for the disk
+_ALL_ROWS = slice(None)
 
 
-@dataclass(frozen=True, slots=True)
 class PackedWeights:
-    description: ModelDescription
-    memory: Packed
-    embedding: Embedding
-    layers: list[PackedLayer]
-    final_norm: PackedNorm
-    output: Matrix
-    per_layer_embedding: PackedPerLayerEmbedding | None
+    """The matrices lie one after another, in the order in which a step reads them."""
+
+    memory: Packed  # once it has been filled or found
+
+    def __init__(
+        self, description: ModelDescription, checkpoint: Checkpoint, quantization: Quantization
+    ) -> None:
+        packer = Packer(checkpoint, quantization)
+        self.description = description
+        self.layers = [PackedLayer(layer, packer) for layer in description.layers]
+        self.final_norm = PackedNorm(description.final_norm, packer)
+        per_layer = description.per_layer_embedding
+        self.per_layer_embedding = per_layer and PackedPerLayerEmbedding(per_layer, packer)
+        self.embedding, self.output = packer.embedding_and_output(
+            description.embedding, description.output
+        )
+        self.matrices = packer.matrices
+        self._parts = [*packer.matrices, *packer.tables]
+        self.size = sum(part.size for part in self._parts)
+
+    def divide(self, memory: Bytes) -> Iterator[tuple[Matrix | Embedding, Bytes]]:
+        ends = np.cumsum([part.size for part in self._parts])
+        return zip(self._parts, np.split(memory, ends[:-1]), strict=True)
 
 
 def packed_weights(model: Model, quantization: Quantization, threads: int) -> PackedWeights:
-    """The matrices lie one after another, in the order in which a step reads them."""
-    description, packer = model.description, Packer(model.checkpoint, quantization)
     with model.identity.unchanged():
-        layers = [PackedLayer(layer, packer) for layer in description.layers]
-        final_norm = PackedNorm(description.final_norm, packer)
-        per_layer = None
-        if block := description.per_layer_embedding:
-            per_layer = PackedPerLayerEmbedding(block, model.checkpoint, packer)
-    output = packer.matrix(description.output)
-    embedding = Embedding(model.checkpoint[description.embedding])
-    parts: list[Matrix | Embedding] = [*packer.matrices, embedding]
-    if per_layer:
-        parts.append(per_layer.table)
-    ends = np.cumsum([part.size for part in parts]).tolist()
+        weights = PackedWeights(model.description, model.checkpoint, quantization)
     threads = min(threads, _MAX_THREADS)
 
-    def divide(memory: Bytes) -> Iterator[tuple[Matrix | Embedding, Bytes]]:
-        return zip(parts, np.split(memory, ends[:-1]), strict=True)
-
     def pack() -> Bytes:
-        memory = reserve(ends[-1], "the weights")
-        fillers = [filler for part, place in divide(memory) for filler in part.fillers(place)]
+        memory = reserve(weights.size, "the weights")
+        fillers = [
+            filler for part, place in weights.divide(memory) for filler in part.fillers(place)
+        ]
         with model.identity.unchanged(), ThreadPoolExecutor(threads) as pool:
             list(pool.map(lambda fill: fill(), fillers))
         return memory
 
-    packed = cached(model.identity.cache_folder(), quantization, ends[-1], pack, threads)
-    for part, place in divide(packed.bytes):
+    weights.memory = cached(
+        model.identity.cache_folder(), quantization, weights.size, pack, threads
+    )
+    for part, place in weights.divide(weights.memory.bytes):
         part.place(place)
-    return PackedWeights(description, packed, embedding, layers, final_norm, output, per_layer)
+    return weights
+
+
+def packed_bytes(description: ModelDescription, quantization: Quantization) -> int:
+    """The memory that the weights will take."""
+    return _planned(description, quantization).size
+
+
+def bytes_per_weight(description: ModelDescription, quantization: Quantization) -> float:
+    """On average, in the matrices that steps multiply by."""
+    matrices = _planned(description, quantization).matrices
+    weights = sum(matrix.panels * PANEL_OUTPUTS * matrix.inputs for matrix in matrices)
+    return sum(matrix.size for matrix in matrices) / weights
+
+
+def _planned(description: ModelDescription, quantization: Quantization) -> PackedWeights:
+    """Needs none of the weights' files. Until their types are known, they count as bfloat16."""
+    checkpoint = {
+        weight: _Blank(_NoStorage(description.stored_types.get(weight, "BF16")), weight.shape)
+        for weight in weights_in(description)
+    }
+    if description.tied_output:
+        checkpoint[description.output] = checkpoint[description.embedding]
+    return PackedWeights(description, checkpoint, quantization)
+
+
+class _NoStorage(Storage):
+    path, row_bytes = Path(), 0
+
+    def __init__(self, dtype: str) -> None:
+        self.dtype = dtype
+
+    def fetch(self, rows: Indices) -> Bytes:
+        return np.empty((len(rows), 0), np.uint8)
+
+
+class _Blank(Tensor):
+    """It has a type and a shape, and all its values are zero."""
+
+    def read(self, rows: slice = _ALL_ROWS) -> Floats:
+        return np.zeros(self.shape, np.float32)[rows]
