@@ -21,6 +21,7 @@ from paceline.models import load_model
 from paceline.runners import choose_device, open_gpu_runner
 from paceline.runners.gpu import choice, readouts
 from paceline.runners.gpu.decoder import Decoder
+from paceline.runners.gpu.support import gpu_context_tokens
 from paceline.settings import Settings
 from tests.models.shapes import llama_shape
 from tests.models.tiny_families import FAMILIES, SIZES
@@ -93,6 +94,32 @@ def test_a_block_that_the_gpu_lacks_is_named(machine, model, block):
     assert choose_device(Settings(), model) == "cpu"
     with pytest.raises(PacelineError, match=f"this model has {block}.*give --device cpu"):
         choose_device(Settings(device="cuda"), model)
+
+
+@pytest.mark.parametrize(
+    ("family", "blocks"),
+    [
+        ("qwen3_5", ["the gated delta rule", "gated attention", "norms that add 1"]),
+        ("gemma3", ["an activation other than SiLU", "norms after a block", "norms that add 1"]),
+        ("gemma4_e", ["per-layer embeddings", "reuse keys and values", "capped logits"]),
+        ("gemma4_unified", ["keys that serve as values", "norms on values", "a scale on each"]),
+        ("gpt_oss", ["attention sinks", "a bias on attention's output", "experts"]),
+        ("lfm2", ["short convolutions"]),
+        ("ministral3", ["queries that grow with their position"]),
+    ],
+)
+def test_so_is_each_one_that_a_family_needs(machine, tiny_model, family, blocks):
+    model = load_model(tiny_model(**SIZES | FAMILIES[family])).description
+    assert choose_device(Settings(), model) == "cpu"
+    with pytest.raises(PacelineError) as caught:
+        choose_device(Settings(device="cuda"), model)
+    assert [block for block in blocks if block not in str(caught.value)] == []
+
+
+def test_a_sliding_model_runs_on_the_gpu_as_far_as_its_window(machine):
+    sliding = llama_shape(2, 1, 16, model_type="mistral", num_key_value_heads=1, sliding_window=99)
+    assert choose_device(Settings(), sliding) == "cuda"
+    assert (gpu_context_tokens(sliding), gpu_context_tokens(PLAIN)) == (99, PLAIN.context_tokens)
 
 
 def test_auto_runs_experts_on_the_cpu_and_says_so(machine, tiny_model, caplog):

@@ -56,12 +56,14 @@ def experts(config: Config, index: int) -> Experts:
     count = config.count("num_local_experts", most=llama.MAX_EXPERTS)
     hidden, inner = config.count("hidden_size"), config.count("intermediate_size")
     prefix = f"model.layers.{index}.mlp"
+    in_mxfp4 = "quantization_config" in config
+    config.section("quantization_config").refuse_other_than({"quant_method": ("mxfp4",)})
     activation = ClampedSwiglu(config.positive("swiglu_alpha"), config.positive("swiglu_limit"))
 
     def stacked(name: str, outputs: int, inputs: int) -> tuple[list[Weight], list[Weight]]:
         """Each expert's matrix and bias. Only MXFP4 has a row for each output, as is usual."""
         name = f"{prefix}.experts.{name}"
-        if "quantization_config" in config:
+        if in_mxfp4:
             matrices = Weight(name, (count, outputs, inputs))
         else:
             matrices = Weight(name, (count, inputs, outputs), transposed=True)
