@@ -13,12 +13,13 @@ import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
-from huggingface_hub import constants
+from huggingface_hub import constants, hf_hub_download
 
 from paceline import LLM
 from paceline.engine import sizing
 from paceline.errors import PacelineError
 from paceline.models import load_model
+from tests.models.gguf.writing import converted
 
 MODEL = "someone/tiny"
 COMMIT = "c0ffee" + "0" * 34
@@ -44,16 +45,19 @@ class Hub(ThreadingHTTPServer):
 
 class HubHandler(BaseHTTPRequestHandler):
     def do_GET(self):
-        self.server.requests.append((self.command, self.path))
+        self.server.requests.append(
+            ("PEEK" if "Range" in self.headers else self.command, self.path)
+        )
         name = self.path.split("/")[-1]
         if name in self.server.failures:
             status, code = self.server.failures[name]
             self.answer(status, b"{}", {"X-Error-Code": code})
-        elif self.path == f"/api/models/{MODEL}":
-            names = [{"rfilename": name} for name in os.listdir(self.server.folder)]
+        elif self.path in (f"/api/models/{MODEL}", f"/api/models/{MODEL}/revision/{COMMIT}"):
+            paths = (path for path in self.server.folder.rglob("*") if path.is_file())
+            names = [{"rfilename": str(path.relative_to(self.server.folder))} for path in paths]
             self.answer(200, json.dumps({"id": MODEL, "sha": COMMIT, "siblings": names}).encode())
         elif self.path.startswith(f"/{MODEL}/resolve/"):
-            data = (self.server.folder / name).read_bytes()
+            data = (self.server.folder / self.path.split("/", 5)[5]).read_bytes()
             self.answer(200, data, {"ETag": hashlib.sha1(data).hexdigest()})
         else:  # the hub does not tell a stranger whether a repository is private or absent
             self.answer(401, b"{}")
@@ -196,4 +200,104 @@ def test_names_that_are_no_hub_id_never_reach_the_hub(hub, refusal):
     for name in ("", "./missing", "/no/such/folder", "a/b/c", "llama3:8b"):
         assert "is neither a folder nor a Hugging Face id" in refusal(name)
     assert "is a file; give the folder" in refusal(hub.folder / "config.json")
+    assert "there is no file models/tiny.gguf" in refusal("models/tiny.gguf")
     assert hub.requests == []
+
+
+@pytest.fixture
+def filled_by_another_tool(hub, edit):
+    """The cache has what transformers needs to load the weights, and no more."""
+    edit(hub.folder / "tokenizer_config.json", chat_template=...)
+    (hub.folder / "chat_template.jinja").write_text("from its own file")
+    for name in {*os.listdir(hub.folder)} - {"chat_template.jinja", "generation_config.json"}:
+        hf_hub_download(MODEL, name)
+    hub.requests.clear()
+
+
+def test_a_missing_template_is_fetched_once(hub, filled_by_another_tool):
+    (hub.folder / "additional_chat_templates").mkdir()
+    (hub.folder / "additional_chat_templates/tool_use.jinja").write_text("with tools")
+    template = load_model(MODEL).tokenizer.template
+    assert template.render([], None, {}) == "from its own file"
+    assert template.render([], [{}], {}) == "with tools"
+    assert hub.downloads()[1:] == [
+        "generation_config.json",
+        "chat_template.jinja",
+        "tool_use.jinja",
+    ]
+    hub.requests.clear()
+    load_model(MODEL)
+    assert hub.requests == []
+
+
+def test_a_model_that_has_no_template_asks_once_too(hub, filled_by_another_tool):
+    (hub.folder / "chat_template.jinja").unlink()
+    load_model(MODEL)
+    hub.requests.clear()
+    load_model(MODEL)
+    assert hub.requests == []
+
+
+def test_without_a_network_it_runs_as_it_is(hub, filled_by_another_tool, caplog):
+    hub.shutdown()
+    hub.server_close()
+    assert load_model(MODEL).description.hidden_size == 64
+    assert "without any generation_config.json or chat_template.jinja" in caplog.text
+
+
+@pytest.fixture
+def ggufs(hub, tiny_model):
+    """The hub holds the tiny model in several quantizations, and its config."""
+    for path in hub.folder.glob("model*"):
+        path.unlink()
+    file = converted(tiny_model())
+    (hub.folder / "Q8_0").mkdir()
+    file.write(hub.folder / "Q8_0/tiny-Q8_0.gguf", lambda name: "Q8_0", tensors_per_part=12)
+    file.write(hub.folder / "tiny.q4_0.gguf", lambda name: "Q4_0")
+    file.write(hub.folder / "tiny.q4_0.gguf", lambda name: "Q4_0", tensors_per_part=12)
+    for name in ("tiny-UD-Q4_0", "tiny-BF16", "mmproj-Q8_0", "tiny-F16", "other-F16"):
+        (hub.folder / f"{name}.gguf").write_text("unwanted")
+    return file
+
+
+@pytest.mark.parametrize(
+    ("tag", "fetched"),
+    [
+        ("Q4_0", ["tiny.q4_0.gguf"]),
+        ("tiny.q4_0.gguf", ["tiny.q4_0.gguf"]),
+        ("q8_0", ["tiny-Q8_0-00001-of-00002.gguf", "tiny-Q8_0-00002-of-00002.gguf"]),
+    ],
+)
+def test_only_the_chosen_gguf_file_is_downloaded(hub, ggufs, tag, fetched):
+    model = load_model(f"{MODEL}:{tag}")
+    assert model.checkpoint[model.description.output].dtype.lower() in tag.lower()
+    assert hub.downloads() == ["tiny", *fetched]
+    hub.requests.clear()
+    assert load_model(f"{MODEL}:{tag}").identity.fingerprint == model.identity.fingerprint
+    assert hub.requests == []
+
+
+def test_an_interrupted_download_of_parts_goes_on(hub, ggufs):
+    (load_model(f"{MODEL}:Q8_0").folder / "tiny-Q8_0-00002-of-00002.gguf").resolve().unlink()
+    hub.requests.clear()
+    load_model(f"{MODEL}:Q8_0")
+    assert hub.downloads() == ["tiny", "tiny-Q8_0-00002-of-00002.gguf"]
+
+
+def test_a_quantization_that_is_not_there_gets_the_choices(hub, ggufs, refusal):
+    choices = "choose one of Q8_0, other-F16.gguf, BF16, tiny-F16.gguf, UD-Q4_0, Q4_0, as in"
+    assert f"holds GGUF files; {choices} {MODEL}:Q8_0" in refusal(MODEL)
+    assert f"has no file in Q4_K_M; {choices}" in refusal(f"{MODEL}:Q4_K_M")
+    assert "several files in F16; choose one of other-F16.gguf, tiny-F16" in refusal(f"{MODEL}:F16")
+    assert f"tiny-BF16.gguf in {MODEL} is not a GGUF file" in refusal(f"{MODEL}:BF16")
+    assert set(hub.downloads()) == {"tiny"}
+
+
+def test_a_gguf_file_that_cannot_run_is_refused_by_its_header(hub, ggufs, refusal, monkeypatch):
+    monkeypatch.setattr(sizing, "granted_memory_bytes", lambda: 2**20)
+    with pytest.raises(PacelineError, match="this model needs about"):
+        LLM(f"{MODEL}:Q8_0")
+    ggufs.metadata["general.architecture"] = "mamba"
+    ggufs.write(hub.folder / "tiny-F32.gguf")
+    assert 'general.architecture is "mamba"' in refusal(f"{MODEL}:F32")
+    assert set(hub.downloads()) == {"tiny"}

@@ -11,8 +11,9 @@ import pytest
 from paceline import LLM, SamplingParams
 from paceline.errors import PacelineError
 from paceline.jobs.runner import model_mark
-from paceline.models import load_model, model
+from paceline.models import load_model
 from paceline.models.sources import cache, identity
+from paceline.models.sources import folder as source
 from paceline.models.sources.identity import Identity
 
 CHANGED = "changed while it was being loaded"
@@ -80,10 +81,10 @@ def test_a_file_that_changes_during_the_load_is_refused(folder, refusal, monkeyp
     def write_and_go_on(*given):
         with (folder / name).open("a") as file:
             file.write("\n")
-        return tokenizer(*given)
+        return read(*given)
 
-    tokenizer = model.Tokenizer
-    monkeypatch.setattr(model, "Tokenizer", write_and_go_on)
+    read = source._read_vocabulary
+    monkeypatch.setattr(source, "_read_vocabulary", write_and_go_on)
     assert CHANGED in refusal(folder)
 
 

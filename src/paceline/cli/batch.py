@@ -14,7 +14,8 @@ from paceline.settings import Settings
 JOB_OPTIONS = ("device", "threads", "quantization", "replicas", "ray_address", *SCHEDULING_OPTIONS)
 
 ModelOption = Annotated[
-    str, typer.Option("--model", metavar="MODEL", help="A Hugging Face id, or a folder.")
+    str,
+    typer.Option("--model", metavar="MODEL", help="A Hugging Face id, a folder or a GGUF file."),
 ]
 
 

@@ -29,7 +29,7 @@ _MEANINGS = {
 @with_settings("device", "threads", "quantization", "kv_cache_tokens", "max_model_len")
 def calibrate(
     model: Annotated[
-        str, typer.Argument(metavar="[MODEL]", help="A Hugging Face id, or a folder.")
+        str, typer.Argument(metavar="[MODEL]", help="A Hugging Face id, a folder or a GGUF file.")
     ] = DEFAULT_MODEL,
     output: Annotated[
         Path | None, option("PROFILE", "Also write the profile here.", "--output", "-o")

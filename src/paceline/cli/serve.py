@@ -17,7 +17,7 @@ from paceline.server.http.logs import server_log
 from paceline.server.http.sockets import listen
 from paceline.settings import Settings
 
-_MODEL_HELP = f"A Hugging Face id, or a folder. Default {DEFAULT_MODEL}."
+_MODEL_HELP = f"A Hugging Face id, a folder or a GGUF file. Default {DEFAULT_MODEL}."
 
 _log = logging.getLogger(__name__)
 

@@ -14,7 +14,6 @@ from paceline.jobs.report import progress, summary
 from paceline.jobs.results import ResultFile
 from paceline.jobs.runner import own_window, run_job
 from paceline.jobs.source import Source
-from paceline.models import load_model
 from paceline.settings import Settings
 
 
@@ -49,8 +48,6 @@ def _job(
     with ray_session(settings) as share:
         from paceline.cluster.data.jobs import spread_job
 
-        if not settings.ray_address:
-            load_model(model)  # so that damaged files fail before any worker starts
         job = spread_job(source, results, model, share)
         next(job)  # so that loading counts in no rate, as on one process
         yield job

@@ -6,9 +6,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from paceline.models.description import ModelDescription
-from paceline.models.sources.folder import FolderSource
-from paceline.models.sources.hub import Check, find_folder
+from paceline.models.sources.folder import read_folder
+from paceline.models.sources.hub import Check
 from paceline.models.sources.identity import Identity
+from paceline.models.sources.location import locate
 from paceline.models.sources.source import Source
 from paceline.models.tokenizer import Tokenizer
 from paceline.models.weights.checkpoint import Checkpoint
@@ -16,7 +17,7 @@ from paceline.models.weights.checkpoint import Checkpoint
 
 @dataclass(frozen=True, slots=True)
 class Model:
-    name: str  # the id or folder, as it was given
+    name: str  # the id, folder or file, as it was given
     folder: Path
     identity: Identity
     description: ModelDescription
@@ -29,17 +30,23 @@ class Model:
 def load_model(id_or_folder: str | os.PathLike[str], before_download: Check | None = None) -> Model:
     """Find or download a model, and check it. The weights stay on disk until they are read."""
     name = os.fspath(id_or_folder)
-    source = open_source(name, before_download)
-    with source.identity.unchanged():
-        description = source.description()
-        checkpoint = source.checkpoint(description)
-        tokenizer = Tokenizer(source.vocabulary(), description.vocab_size)
-        ends = frozenset(t for t in (*source.end_tokens(), tokenizer.end_token) if t is not None)
-        defaults = source.sampling_defaults()
+    source = _read(name, locate(name, before_download))
+    tokenizer = Tokenizer(source.vocabulary, source.description.vocab_size)
     return Model(
-        name, source.folder, source.identity, description, checkpoint, tokenizer, ends, defaults
+        name,
+        source.folder,
+        source.identity,
+        source.description,
+        source.checkpoint,
+        tokenizer,
+        frozenset(t for t in (*source.end_tokens, tokenizer.end_token) if t is not None),
+        source.sampling_defaults,
     )
 
 
-def open_source(model: str, before_download: Check | None = None) -> Source:
-    return FolderSource(model, find_folder(model, before_download))
+def _read(name: str, path: Path) -> Source:
+    if path.is_dir():
+        return read_folder(name, path)
+    from paceline.models.gguf.source import read_gguf  # its library would slow other launches
+
+    return read_gguf(name, path)

@@ -19,7 +19,7 @@ import pytest
 from huggingface_hub import constants
 
 from paceline.machine import cache_dir
-from paceline.models.model import open_source
+from paceline.models import load_model
 from tests import serving
 from tests.conftest import SMOL
 from tests.serving import wait_until
@@ -50,7 +50,7 @@ def pytest_cmdline_main():
     for unshare in (["unshare", "-n"], ["unshare", "-rn"]):
         with contextlib.suppress(OSError, subprocess.CalledProcessError):
             subprocess.run([*unshare, *_LOOPBACK_UP, "true"], check=True, capture_output=True)
-            open_source(SMOL)  # while there is a network to fetch it from
+            load_model(SMOL)  # while there is a network to fetch it from
             inside = os.environ | {_OUTSIDE: _namespace(os.getpid()), "HF_HUB_OFFLINE": "1"}
             command = [*unshare, *_LOOPBACK_UP, sys.executable, *sys.orig_argv[1:]]
             os.execvpe("unshare", command, inside)

@@ -13,7 +13,7 @@ from paceline.engine.launch import launch
 from paceline.engine.sizing import fit, size_check
 from paceline.errors import PacelineError
 from paceline.machine import granted_cpus, granted_memory_bytes
-from paceline.models.model import open_source
+from paceline.models import load_model
 from paceline.records import BLOCK_TOKENS
 from paceline.runners import cache_bytes_per_token, choose_device
 from paceline.settings import Settings
@@ -50,7 +50,7 @@ class Share:
 
     def _cache_tokens(self, model: str) -> int:
         """Neighbours split one process's quarter of memory, but none loses context by that."""
-        description = open_source(model).description()
+        description = load_model(model).description
         alone = fit(self.settings, description)
         token_bytes = cache_bytes_per_token(description, alone.quantization)
         tokens = granted_memory_bytes() // 4 // self.per_machine // token_bytes
@@ -58,8 +58,8 @@ class Share:
 
 
 def prepare_locally(model: str, settings: Settings) -> Settings:
-    """Download the model once, in sight, and settle the device that can run it here."""
-    description = open_source(model, size_check(settings)).description()
+    """Download and check the model once, in sight, and settle the device that can run it here."""
+    description = load_model(model, size_check(settings)).description
     return replace(settings, device=choose_device(settings, description))
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 import tokenizers
 
@@ -32,20 +32,12 @@ class Vocabulary:
     templates: Mapping[str, str]  # by name; most models have only "default"
 
 
-class Source(Protocol):
-    """Making one only takes its identity. Read the rest within `identity.unchanged()`."""
-
-    folder: Path
+@dataclass(frozen=True, slots=True)
+class Source:
+    folder: Path  # that holds the files
     identity: Identity
-
-    def description(self) -> ModelDescription: ...
-
-    def checkpoint(self, description: ModelDescription) -> Checkpoint: ...
-
-    def vocabulary(self) -> Vocabulary: ...
-
-    def end_tokens(self) -> set[int]:
-        """Those besides the vocabulary's `eos_token`."""
-
-    def sampling_defaults(self) -> dict[str, float]:
-        """The values that the model's makers name, for requests that leave them out."""
+    description: ModelDescription
+    checkpoint: Checkpoint
+    vocabulary: Vocabulary
+    end_tokens: set[int]  # besides the vocabulary's `eos_token`
+    sampling_defaults: dict[str, float]

@@ -1,6 +1,7 @@
 """Finds each weight of a description in the model's files, and checks its shape."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -29,6 +30,10 @@ def open_checkpoint(
     except PacelineError as error:
         raise PacelineError(f"cannot run {model}: {error}; use the model as published") from None
     return checkpoint
+
+
+def with_stored_types(description: ModelDescription, checkpoint: Checkpoint) -> ModelDescription:
+    return replace(description, stored_types={w: tensor.dtype for w, tensor in checkpoint.items()})
 
 
 def _share(stored: dict[str, Tensor], *names: str) -> None:

@@ -6,7 +6,7 @@ Files are read with `pread` and never mapped, because mapped pages would count a
 import math
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -128,6 +128,22 @@ class Tensor:
         if isinstance(self.order, range):
             return self.order.start + self.order.step * as_indices(rows)
         return self.order[as_indices(rows)]
+
+
+def computed(make: Callable[..., Floats], shape: tuple[int, ...], *given: Tensor) -> Tensor:
+    """A small tensor that `make` gives from the values of others, whenever it is read."""
+    return Tensor(_Computed(make, shape[-1] if len(shape) > 1 else 1, given), shape)
+
+
+class _Computed(Storage):
+    def __init__(self, make: Callable[..., Floats], width: int, given: Sequence[Tensor]) -> None:
+        self._make, self._width, self._given = make, width, given
+        self.path, self.dtype, self.row_bytes = given[0].storage.path, "F32", 4 * width
+
+    def fetch(self, rows: Indices) -> Bytes:
+        with np.errstate(all="ignore"):  # runners look for NaN and infinity
+            values = self._make(*(tensor.read() for tensor in self._given))
+        return values.reshape(-1, self._width)[rows].view(np.uint8)
 
 
 def as_indices(rows: range | Indices) -> Indices:
