@@ -101,7 +101,6 @@ def test_mistakes_are_named_before_any_work(llm, tiny_model):
         (lambda: llm.generate(["a", "b"], [GREEDY]), "1 params were given for 2 prompts"),
         (lambda: llm.generate("a", {"max_tokens": 1}), "must be a SamplingParams"),
         (lambda: llm.generate("a", SamplingParams(top_p=7)), "top_p must be"),
-        (lambda: llm.generate("\ud800"), "surrogate"),
         (lambda: llm.generate(None), "prompt must be"),
         (lambda: llm.chat("hi"), "messages must be a list"),
         (lambda: llm.chat([{"role": "assistant", "tool_calls": [odd_call]}]), "not JSON"),
@@ -111,9 +110,6 @@ def test_mistakes_are_named_before_any_work(llm, tiny_model):
         with pytest.raises(InvalidRequest, match=words):
             call()
     assert llm._engine.stats.output_tokens == before
-    with pytest.raises(InvalidRequest, match="surrogate") as refusal:
-        llm.decide("\ud800", {"q": {"type": "noul"}})
-    assert refusal.value.field is None  # and not the place of the character
     with pytest.raises(PacelineError, match="did you mean max_num_seqs"):
         LLM(tiny_model(), max_seqs=2)
 

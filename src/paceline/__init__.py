@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from paceline.capacity.simulation.experiment import simulate
     from paceline.capacity.workloads.traffic import Traffic
     from paceline.engine.inputs.params import SamplingParams
-    from paceline.engine.outputs import Choice, Completion, Delta
+    from paceline.engine.outputs import Choice, Completion, Delta, ToolCall
     from paceline.errors import InvalidRequest, PacelineError
     from paceline.records import Logprobs, Timing
     from paceline.telemetry.run import Run
@@ -28,6 +28,7 @@ __all__ = [
     "Run",
     "SamplingParams",
     "Timing",
+    "ToolCall",
     "Traffic",
     "simulate",
 ]
@@ -36,7 +37,7 @@ _HOMES = {
     "api": ("LLM",),
     "capacity.simulation.experiment": ("simulate",),
     "capacity.workloads.traffic": ("Traffic",),
-    "engine.outputs": ("Choice", "Completion", "Delta"),
+    "engine.outputs": ("Choice", "Completion", "Delta", "ToolCall"),
     "engine.inputs.params": ("SamplingParams",),
     "errors": ("InvalidRequest", "PacelineError"),
     "records": ("Logprobs", "Timing"),

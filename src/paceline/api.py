@@ -5,25 +5,39 @@ import time
 import uuid
 import warnings
 import weakref
-from collections.abc import Callable, Generator, Mapping, Sequence
+from collections.abc import Generator, Mapping, Sequence
 from numbers import Integral
 from queue import Empty, SimpleQueue
-from typing import Any, Self, overload
+from typing import Any, Self, TypedDict, Unpack, overload
 
 from paceline.engine import DEFAULT_MODEL
 from paceline.engine.engine import Engine
+from paceline.engine.inputs.conversation import Effort, Message
 from paceline.engine.inputs.params import SamplingParams
-from paceline.engine.inputs.prompts import Message
 from paceline.engine.inputs.submission import Submission
 from paceline.engine.launch import launch
 from paceline.engine.outputs import Completion, Delta, Report
 from paceline.errors import Aborted, InvalidRequest, PacelineError, Unavailable
 from paceline.protocols.decisions import Decision, DecisionRequest
+from paceline.protocols.openai.forms import ChatOptions
+from paceline.protocols.wire import checked_object
 from paceline.settings import OPTIONS, Settings
 
 Params = SamplingParams | Sequence[SamplingParams] | None
 
 _WATCH_SECONDS = 0.5
+
+
+class ChatKeywords(TypedDict, total=False):
+    """Each means what it does in `POST /v1/chat/completions`."""
+
+    tools: Sequence[Mapping[str, Any]] | None
+    tool_choice: str | Mapping[str, Any] | None
+    parallel_tool_calls: bool
+    reasoning_effort: Effort | None
+    thinking_token_budget: int | None
+    continue_final_message: bool
+    chat_template_kwargs: Mapping[str, Any] | None
 
 
 class LLM:
@@ -50,27 +64,36 @@ class LLM:
 
     def generate(self, prompt: Any, params: Params = None) -> Completion | list[Completion]:
         """Continue a text or a list of token ids. A list of prompts gives a list, in its order."""
-        encode = self._engine.prompts.from_text
         if _is_list_without(Integral, prompt):
-            return self._complete_all(prompt, params, encode)
-        return self._complete([self._submission(encode(prompt), params)])[0]
+            return self._complete_all(prompt, params, None)
+        return self._complete([self._submission(prompt, params, None)])[0]
 
-    @overload
-    def chat(self, messages: Sequence[Message], params: Params = None) -> Completion: ...
     @overload
     def chat(
-        self, messages: Sequence[Sequence[Message]], params: Params = None
+        self, messages: Sequence[Message], params: Params = None, **options: Unpack[ChatKeywords]
+    ) -> Completion: ...
+    @overload
+    def chat(
+        self,
+        messages: Sequence[Sequence[Message]],
+        params: Params = None,
+        **options: Unpack[ChatKeywords],
     ) -> list[Completion]: ...
 
-    def chat(self, messages: Any, params: Params = None) -> Completion | list[Completion]:
+    def chat(
+        self, messages: Any, params: Params = None, **options: Unpack[ChatKeywords]
+    ) -> Completion | list[Completion]:
         """Answer a conversation. A list of conversations gives a list, in its order."""
-        encode = self._engine.prompts.from_chat
+        chat = _chat_options(options)
         if _is_list_without(Mapping | str, messages):
-            return self._complete_all(messages, params, encode)
-        return self._complete([self._submission(encode(messages), params)])[0]
+            return self._complete_all(messages, params, chat)
+        return self._complete([self._submission(messages, params, chat)])[0]
 
     def stream(
-        self, prompt: str | list[int] | Sequence[Message], params: SamplingParams | None = None
+        self,
+        prompt: str | list[int] | Sequence[Message],
+        params: SamplingParams | None = None,
+        **options: Unpack[ChatKeywords],
     ) -> Generator[Delta, None, None]:
         """The answer to one prompt or conversation, a token at a time.
 
@@ -78,10 +101,11 @@ class LLM:
         generator is closed or dropped.
         """
         given: Any = prompt
-        prompts = self._engine.prompts
         is_chat = isinstance(given, list | tuple) and given and isinstance(given[0], Mapping)
-        tokens = prompts.from_chat(given) if is_chat else prompts.from_text(given)
-        return self._deltas(self._submission(tokens, params, stream=True))
+        if options and not is_chat:
+            raise InvalidRequest(f"{min(options)} needs a conversation, not a prompt", min(options))
+        chat = _chat_options(options) if is_chat else None
+        return self._deltas(self._submission(given, params, chat, stream=True))
 
     def decide(self, state: Any, questions: Mapping[str, Mapping[str, Any]]) -> dict[str, Any]:
         """Answer named questions about a text or some JSON data, as `POST /v1/systemone` does."""
@@ -99,17 +123,24 @@ class LLM:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _submission(self, prompt: list[int], params: object, **how: Any) -> Submission:
+    def _submission(
+        self, prompt: Any, params: object, chat: ChatOptions | None, **how: Any
+    ) -> Submission:
+        """With `chat`, the prompt is a list of messages."""
         params = SamplingParams() if params is None else params
         if not isinstance(params, SamplingParams):
             rule = f"params must be a SamplingParams, not a {type(params).__name__}"
             raise InvalidRequest(rule, "params")
-        submission = Submission(uuid.uuid4().hex, prompt, params, time.monotonic(), **how)
-        self._engine.check(submission)
+        engine, name, now = self._engine, uuid.uuid4().hex, time.monotonic()
+        if chat:
+            submission = engine.chat.submission(chat.conversation(prompt), params, name, now, **how)
+        else:
+            submission = Submission(name, engine.prompts.from_text(prompt), params, now, **how)
+        engine.check(submission)
         return submission
 
     def _complete_all(
-        self, prompts: Sequence[Any], params: Params, encode: Callable[[Any], list[int]]
+        self, prompts: Sequence[Any], params: Params, chat: ChatOptions | None
     ) -> list[Completion]:
         """Every prompt is checked before any runs, so a bad one at the end wastes no work."""
         each = params if isinstance(params, list | tuple) else [params] * len(prompts)
@@ -120,7 +151,7 @@ class LLM:
         submissions = []
         for at, (prompt, own) in enumerate(zip(prompts, each, strict=True)):
             try:
-                submissions.append(self._submission(encode(prompt), own, background=True))
+                submissions.append(self._submission(prompt, own, chat, background=True))
             except InvalidRequest as error:
                 raise InvalidRequest(f"item {at} of the list: {error}", error.field) from None
         return self._complete(submissions)
@@ -173,6 +204,12 @@ class LLM:
     def _submit(self, submission: Submission, reports: SimpleQueue[Report]) -> None:
         submission.received = time.monotonic()  # its timing starts now, not when it was checked
         self._engine.submit(submission, reports.put)
+
+
+def _chat_options(given: Mapping[str, Any]) -> ChatOptions:
+    for name in given.keys() - ChatKeywords.__annotations__.keys():
+        raise TypeError(f"a chat has no option {name!r}; sampling options go in SamplingParams")
+    return ChatOptions.validated(checked_object(given))
 
 
 def _for_one_process(given: Mapping[str, Any]) -> Settings:

@@ -63,7 +63,7 @@ def test_a_bad_row_gets_an_error_with_its_line_and_the_rest_finish(batch):
         '{"prompt": "cut': "not valid JSON",
         "12 monkeys": "expected a JSON object",
         '{"a":' * 5000: "too large",
-        '{"prompt": "\\ud800"}': "lone surrogate",
+        '{"prompt": "Hi", "max_tokens": -2}': "max_tokens",
         '{"prompt": "Hi", "top_p": NaN}': "top_p",
         '{"text": "Hi"}': "needs messages, prompt or questions",
         '{"url": "/v1/embeddings", "body": {}}': "url must be one of",
@@ -74,7 +74,7 @@ def test_a_bad_row_gets_an_error_with_its_line_and_the_rest_finish(batch):
         '{"prompt": "%s"}' % ("long" * 600): "2400 tokens",
     }
     for _ in range(2):  # a rerun has nothing to do, but the job has still not succeeded
-        outcome = batch([good, "", *bad, {"prompt": "last"}])
+        outcome = batch([good, "", *bad, {"prompt": "last \ud83d"}])
         assert "12 of 14 rows failed; the first is on line 3: not valid JSON" in outcome.error
         first, *errors, last = rows = parsed(Path("out.jsonl").read_text())
         assert (first["error"], last["error"]) == (None, None)

@@ -10,6 +10,8 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 import pytest
 
+from paceline.engine.inputs.chat import Chat
+from paceline.engine.inputs.prompts import Prompts
 from paceline.errors import InvalidRequest
 from paceline.models import RenderBudget, load_model, template
 from paceline.protocols.decisions.prompt import Encoder
@@ -72,8 +74,10 @@ def test_a_request_that_drives_a_template_slow_costs_only_itself(with_template):
     assert tokenizer.decode(tokenizer.encode_chat(user(""), None, {"power": 2})) == "9"
 
 
-def test_the_questions_of_a_decision_share_one_budget(with_template):
-    encoder = Encoder(with_template(INNER_LOOP * 25 + "x"))
+def test_the_questions_of_a_decision_share_one_budget(with_template, folder):
+    with_template(INNER_LOOP * 25 + "x")
+    model = load_model(folder)
+    encoder = Encoder(Chat(model.tokenizer, Prompts(model, 2048)))
     encoder._budget.seconds = 0.2
     with pytest.raises(InvalidRequest, match="takes too long"):
         for _ in range(1024):

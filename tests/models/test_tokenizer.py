@@ -208,18 +208,14 @@ def test_tools_and_variables_cannot_make_control_tokens(helpful):
     assert decode(helpful.tokenizer, ids).count("<|im_end|>") == 2
 
 
-def test_what_a_template_would_pass_over_is_refused(smol, helpful):
-    assert (smol.tokenizer.takes_tools, helpful.tokenizer.takes_tools) == (False, True)
-    assert smol.tokenizer.encode_chat([user("Hi")], []) == smol.tokenizer.encode_chat([user("Hi")])
-    with pytest.raises(InvalidRequest, match="no place for tools"):
-        smol.tokenizer.encode_chat([user("Hi")], [tool("add")])
+def test_variables_cannot_replace_the_messages(helpful):
     with pytest.raises(InvalidRequest, match="chat_template_kwargs cannot set messages"):
         helpful.tokenizer.encode_chat([user("Hi")], None, {"messages": []})
 
 
-def test_a_lone_surrogate_is_named(smol):
-    with pytest.raises(InvalidRequest, match=r"U\+D83D"):
-        smol.tokenizer.encode_chat([user("a\ud83d")])
+def test_half_a_character_is_read_as_the_replacement_character(smol):
+    encode = smol.tokenizer.encode_chat
+    assert encode([user("a\ud83d b\ud83d\ude00")]) == encode([user("a\ufffd b😀")])
 
 
 def test_a_token_without_weights_never_reaches_the_model(tiny_model):

@@ -8,7 +8,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from paceline.engine.inputs.messages import spell_out_tools
+from paceline.engine.decoding.answer import Answer
 from paceline.engine.launch import launch
 from paceline.engine.outputs import Choice, Completion, Delta
 from paceline.protocols import tokens
@@ -81,8 +81,13 @@ def said(role, count):
     return [{"role": role, "content": "some words " * 10}] * count
 
 
-def calls(count):
-    return '<tool_call>{"name": "f0", "arguments": {"a": 1}}</tool_call>\n' * count
+def calls(engine, count):
+    """Writes that many calls, token by token, into a stream."""
+    reply = chat(engine, tools=tools(1))
+    answer = Answer(0, reply.submission, engine.model)
+    text = "<tool_call>[" + '{"name": "f0", "arguments": {"a": 1}}, ' * count
+    for token in engine.model.tokenizer.encode_plain(text):
+        reply.event(answer.push(token, None))
 
 
 SCORE = Logprobs(-1.0, ((70, -1.0), (71, -2.0)))
@@ -102,7 +107,7 @@ def stream(reply, answer):
 
 JOBS = {
     "messages": lambda e, n: chat(e, said("user", 10 * n)),
-    "tool results": lambda e, n: spell_out_tools(said("tool", 100 * n), []),
+    "tool results": lambda e, n: chat(e, said("tool", 10 * n)),
     "text parts": lambda e, n: chat(
         e, [{"role": "user", "content": [{"type": "text", "text": "a"}] * 50 * n}]
     ),
@@ -120,10 +125,9 @@ JOBS = {
     "an answer": lambda e, n: whole(chat(e, logprobs=True), "a" * 50 * n),
     "an echo": lambda e, n: whole(text(e, "a" * 50 * n, echo=True, logprobs=2), "a", 50 * n),
     "details": lambda e, n: whole(tgi(e, details=True), "a" * 50 * n),
-    "calls": lambda e, n: chat(e, tools=tools(1))._readers[0].push(calls(20 * n), last=True),
     "a stream": lambda e, n: stream(text(e, logprobs=2), "a" * 50 * n),
     "a TGI stream": lambda e, n: stream(tgi(e), "a" * 50 * n),
-    "streamed calls": lambda e, n: stream(chat(e, tools=tools(1)), calls(n)),
+    "streamed calls": lambda e, n: calls(e, 2 * n),
 }
 
 

@@ -152,9 +152,10 @@ BAD_VALUES = [
     ("min_tokens", 3), ("min_tokens", -1), ("stop_token_ids", [49152]), ("stop_token_ids", 5),
     ("tools", 5), ("tool_choice", "required"), ("tool_choice", "some"), ("echo", "yes"),
     ("response_format", {"type": "json_schema"}), ("chat_template_kwargs", {"messages": []}),
+    ("n_predict", "x"), ("repeat_penalty", 0),
     # Known, and not supported:
     ("best_of", 2), ("suffix", "end"), ("guided_json", {}), ("prompt_logprobs", 1),
-    ("regex", "a"), ("n_predict", 9), ("repeat_penalty", 1.1),
+    ("regex", "a"),
 ]  # fmt: skip
 
 
@@ -225,7 +226,6 @@ def test_a_body_that_is_no_json_object_is_refused(server, path):
     deep = b'{"user":' + b"[" * 10_000 + b"]" * 10_000 + b"}"
     wide = b'{"unknown":[' + b"[]," * 10**6 + b"0]}"
     huge_number = b'{"n":' + b"9" * 100_000 + b"}"
-    surrogate = rb'{"prompt": "\ud800", "messages": [{"role": "user", "content": "\ud800"}]}'
     for body in (
         b"",
         b'{"prompt": ',
@@ -234,15 +234,21 @@ def test_a_body_that_is_no_json_object_is_refused(server, path):
         deep,
         wide,
         huge_number,
-        surrogate,
     ):
         assert "JSON" in refusal(server.http.post(path, content=body))["message"]
 
 
-@pytest.mark.parametrize("escapes", [r"\ud800", r"\udc00", r"\ud800\u0041"])
-def test_a_lone_surrogate_is_called_one(server, escapes):
-    reply = server.http.post(TEXT, content=f'{{"prompt": "{escapes}"}}')
-    assert "a lone surrogate" in refusal(reply)["message"]
+@pytest.mark.parametrize(
+    ("escapes", "text"),
+    [
+        (r"Done \ud83d", "Done \ufffd"),
+        (r"\udc00\uD83D\uDE00", "\ufffd😀"),
+        (r"\ud800\u0041 \\ud800", "\ufffdA \\ud800"),
+    ],
+)
+def test_half_a_character_is_read_as_the_replacement_character(server, escapes, text):
+    body = f'{{"prompt": "{escapes}", "echo": true, "max_tokens": 0}}'
+    assert server.http.post(TEXT, content=body).json()["choices"][0]["text"] == text
 
 
 def test_a_huge_body_is_refused_with_little_memory(server):

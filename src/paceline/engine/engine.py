@@ -13,6 +13,7 @@ from queue import SimpleQueue
 
 from paceline.config import EngineConfig
 from paceline.engine.decoding.compiler import GrammarCompiler
+from paceline.engine.inputs.chat import Chat
 from paceline.engine.inputs.logprob_limit import max_answer_tokens
 from paceline.engine.inputs.params import draws
 from paceline.engine.inputs.prompts import Prompts
@@ -54,6 +55,7 @@ class Engine:
         self.max_model_len = config.max_model_len
         self.max_model_len_flag = scheduler.max_length_flag
         self.prompts = Prompts(model, self.max_model_len)
+        self.chat = Chat(model.tokenizer, self.prompts)
         self.compiler = GrammarCompiler(model)
         self.device, self.instruction_set = runner.device, runner.instruction_set
         self.open_requests = 0

@@ -1,37 +1,62 @@
 """What the engine reports. A request gets any number of deltas, then exactly one ending."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from typing import Literal
 
 from paceline.errors import PacelineError
 from paceline.records import Logprobs, Timing
 
-FinishReason = Literal["stop", "length"]
+FinishReason = Literal["stop", "length", "tool_calls"]  # "tool_calls" promises that all are whole
+
+
+@dataclass(frozen=True, slots=True)
+class ToolCall:
+    """A call that the model asks for."""
+
+    id: str
+    name: str
+    arguments: str  # a JSON object, which is cut short only if the answer ended with "length"
+
+
+@dataclass(slots=True)
+class ToolCallDelta:
+    """The next piece of a call. Only its first piece has an id and a name."""
+
+    index: int  # which of the answer's calls it extends
+    arguments: str
+    id: str | None = None
+    name: str | None = None
 
 
 @dataclass(slots=True)
 class Delta:
-    """One token of a streamed answer."""
+    """One token of a streamed answer, which is a thought, then text, then tool calls."""
 
     index: int  # which of the request's `n` choices it extends
     token: int
-    text: str  # empty while a character or a possible stop string is incomplete
+    text: str  # empty while a character, a marker or a possible stop string is incomplete
     logprobs: Logprobs | None
     finish_reason: FinishReason | None = None  # on each choice's last delta
     timing: Timing | None = None  # on the request's last delta
     prompt_logprobs: list[Logprobs] | None = None  # on each choice's first delta
+    reasoning: str = ""
+    tool_calls: Sequence[ToolCallDelta] = ()
 
 
 @dataclass(frozen=True, slots=True)
 class Choice:
-    """One whole answer. `tokens` includes the end token or stop string that `text` leaves out."""
+    """One whole answer. `tokens` includes all that `text` leaves out, such as the end token."""
 
     text: str
     tokens: list[int]
     logprobs: list[Logprobs] | None  # one for each token, if they were asked for
     finish_reason: FinishReason
     prompt_logprobs: list[Logprobs] | None = None  # for the prompt's tokens from the second on
+    reasoning: str | None = None  # what the model thought before it answered
+    tool_calls: list[ToolCall] = field(default_factory=list)
+    reasoning_tokens: int = 0  # how many of `tokens` are the thought, with its markers
+    stop_string: str | None = None  # the one that ended it
 
 
 @dataclass(frozen=True, slots=True)
@@ -52,6 +77,11 @@ class Completion:
     def output_tokens(self) -> int:
         """Tokens generated, over all the choices."""
         return sum(len(choice.tokens) for choice in self.choices)
+
+    @property
+    def reasoning_tokens(self) -> int:
+        """How many of those were thoughts."""
+        return sum(choice.reasoning_tokens for choice in self.choices)
 
 
 Ending = Completion | PacelineError

@@ -12,17 +12,33 @@ and knows the token only by a secret alias:
 
 import re
 import secrets
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import tokenizers
 
+# A model writes these within its own turn, and people put them in prompts to show it how.
+_WITHIN_A_TURN = frozenset({"<think>", "</think>", "<tool_call>", "</tool_call>"})
+_BRACKETED = re.compile(r"<.+>|\[.+]")
+
 
 class ControlTokens:
-    def __init__(self, backend: tokenizers.Tokenizer) -> None:
-        """Teach `backend` the aliases, and make it blind to the spellings."""
-        controls = {i: t for i, t in backend.get_added_tokens_decoder().items() if t.special}
-        secret = _secret()
+    def __init__(self, backend: tokenizers.Tokenizer, template: str) -> None:
+        """Teach `backend` the aliases, and make it blind to the spellings.
+
+        Some vocabularies do not call their turn markers special. The `template` gives those away.
+        """
+        added = backend.get_added_tokens_decoder()
+        unmarked = {
+            i: t
+            for i, t in added.items()
+            if not t.special and _BRACKETED.fullmatch(t.content) and t.content in template
+            if t.content not in _WITHIN_A_TURN
+        }
+        controls = {i: t for i, t in added.items() if t.special} | unmarked
+        self._unmarked = _any_of(token.content for token in unmarked.values())
+        backend.add_special_tokens([token.content for token in unmarked.values()])
+        self._secret = secret = _secret()
         self._aliases = {token.content: f"\0{secret}:{i}\0" for i, token in controls.items()}
         aliases = {
             i: tokenizers.AddedToken(
@@ -34,8 +50,7 @@ class ControlTokens:
         backend.encode_special_tokens = True
         self._real_ids = {backend.token_to_id(alias.content): i for i, alias in aliases.items()}
 
-        longest_first = sorted(self._aliases, key=len, reverse=True)
-        self._spelling = re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
+        self._spelling = _any_of(self._aliases)
         self._beginnings = {text[:n] for text in self._aliases for n in range(1, len(text))}
         self._longest = max(map(len, self._aliases), default=0)
         self._disguise = _secret()
@@ -53,6 +68,14 @@ class ControlTokens:
 
     def activate(self, text: str) -> str:
         return self._spelling.sub(lambda match: self._aliases[match[0]], text)
+
+    def activate_unmarked(self, text: str) -> str:
+        """Only the markers that are not special. In a reply those are tokens that have text."""
+        return self._unmarked.sub(lambda match: self._aliases[match[0]], text)
+
+    def for_error(self, text: str) -> str:
+        """A template's message may quote the user, and must not give an alias away."""
+        return self.reveal(text).replace(self._secret, "")
 
     def reveal(self, text: str) -> str:
         return self._disguised.sub(lambda match: chr(int(match[1])), text)
@@ -73,6 +96,11 @@ class ControlTokens:
     def _in_disguise(self, text: str) -> str:
         # Digits pass unchanged through a template's filters, such as `trim`, `upper` and `tojson`.
         return "".join(f"{self._disguise}{ord(character):07}" for character in text)
+
+
+def _any_of(spellings: Iterable[str]) -> re.Pattern[str]:
+    longest_first = sorted(spellings, key=len, reverse=True)
+    return re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
 
 
 def _secret() -> str:

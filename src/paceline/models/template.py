@@ -14,7 +14,6 @@ import weakref
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -45,6 +44,7 @@ class ChatTemplate:
 
     def __init__(self, sources: Mapping[str, str], named_tokens: Mapping[str, str]) -> None:
         self.sources = sources  # by name
+        self.text = "\n".join(sources.values())
         self.named_tokens = named_tokens
         self._worker: _Worker | None = None  # until it is needed
         self._lock = threading.Lock()
@@ -93,17 +93,6 @@ class ChatTemplate:
         if problem or budget.seconds < 0:
             raise InvalidRequest(f"the model's chat template {problem or _TOO_SLOW}", "messages")
         return text
-
-    @cached_property
-    def takes_tools(self) -> bool:
-        """Whether the model would get to see tools. Many templates pass over them in silence."""
-        parameters = {"type": "object", "properties": {}}
-        function = {"name": "a_probe", "description": "A tool.", "parameters": parameters}
-        tools = [{"type": "function", "function": function}]
-        try:
-            return "a_probe" in self.render([{"role": "user", "content": "Hi"}], tools, {})
-        except InvalidRequest:
-            return False
 
 
 class _Worker:

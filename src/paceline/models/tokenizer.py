@@ -23,6 +23,13 @@ _FALLBACK_BYTE = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 _SENTENCEPIECE_STEPS = {"Replace", "Metaspace", "ByteFallback", "Fuse", "Strip"}
 
 
+def whole_characters(text: str) -> str:
+    """`text` with U+FFFD for each lone surrogate, which JavaScript leaves of a cut emoji."""
+    if text.isascii():
+        return text
+    return text.encode("utf-16-le", "surrogatepass").decode("utf-16-le", "replace")
+
+
 class Detokenizer:
     """Turns one answer's tokens into text, holding back only a character that is incomplete.
 
@@ -55,26 +62,28 @@ class Tokenizer:
         self._known_ids = max(self._backend.get_vocab_size(False), max(self._added, default=0) + 1)
         self._vocab_size = vocab_size
         self._bytes: dict[int, bytes] = {}  # filled on demand, to keep the launch quick
-        self._controls = ControlTokens(self._backend)
         self.template = ChatTemplate(vocabulary.templates, named)
+        self.controls = ControlTokens(self._backend, self.template.text)
+        # The control tokens that add no text to an answer, by their spellings.
+        self.silent_tokens = {t.content: i for i, t in self._added.items() if t.special}
         self.end_token: int | None = self._backend.token_to_id(named.get("eos_token", ""))
 
     def encode(self, text: str, add_start: bool = True) -> list[int]:
         """A raw prompt. Its author may write control tokens; a start token is added if usual."""
-        return self._encode(self._controls.activate(text), "prompt", add_start=add_start)
+        return self._encode(self.controls.activate(text), "prompt", add_start=add_start)
 
     def spans(self, text: str) -> Iterator[tuple[int, int, int]]:
         """The tokens that `encode` gives, each with the characters where it starts and stops."""
-        (encoding,) = self._backend.encode_batch([self._controls.activate(text)])
+        (encoding,) = self._backend.encode_batch([self.controls.activate(text)])
         ids = encoding.ids
         shift = 0  # how much longer than their spellings the aliases so far have been
         for seen, token, (start, stop) in zip(
-            ids, self._controls.real_ids(ids), encoding.offsets, strict=True
+            ids, self.controls.real_ids(ids), encoding.offsets, strict=True
         ):
             start -= shift
             if seen != token:
                 spelling = self.token_text(token)
-                shift += len(self._controls.activate(spelling)) - len(spelling)
+                shift += len(self.controls.activate(spelling)) - len(spelling)
             yield token, max(start, 0), max(stop - shift, 0)
 
     def decode(self, tokens: Sequence[int]) -> str:
@@ -84,12 +93,23 @@ class Tokenizer:
 
     def encode_plain(self, text: str) -> list[int]:
         """A piece of a reply. It gets no start token, and a control token's spelling stays text."""
-        return self._encode(text, "text", add_start=False)
+        return self._encode(self.controls.activate_unmarked(text), "text", add_start=False)
 
-    @property
-    def takes_tools(self) -> bool:
-        """Whether the chat template describes tools to the model."""
-        return self.template.takes_tools
+    def encode_piece(self, text: str) -> list[int]:
+        """The usual tokens whose bytes are exactly `text`, or else one token for each byte."""
+        data = text.encode()
+        # SentencePiece puts a space before a text, so there the text must follow something.
+        for lead in ("", "\n"):
+            tokens = self.encode_plain(lead + text)
+            for skipped in range(3):
+                if b"".join(map(self.token_bytes, tokens[skipped:])) == data:
+                    return tokens[skipped:]
+        every = list(map(self.token_bytes, range(self._vocab_size)))
+        return [every.index(bytes([byte])) for byte in data]  # the tokenizer normalises the text
+
+    def has_marker(self, spelling: str) -> bool:
+        """Whether one token was added to the vocabulary for just this text."""
+        return any(token.content == spelling for token in self._added.values())
 
     def encode_chat(
         self,
@@ -103,29 +123,36 @@ class Tokenizer:
         `tools` are in OpenAI's form. `chat_template_kwargs` are further variables for the
         template, such as Qwen3's `enable_thinking`.
         """
-        variables = chat_template_kwargs or {}
+        rendered = self.render_chat(messages, tools, chat_template_kwargs or {}, budget)
+        return self.encode_rendered(rendered)
+
+    def render_chat(
+        self,
+        messages: Sequence[Mapping[str, Any]],
+        tools: Sequence[Mapping[str, Any]] | None,
+        variables: Mapping[str, Any],
+        budget: RenderBudget | None = None,
+    ) -> str:
+        """The first half of `encode_chat`: text that spells only the template's control tokens."""
         for name in variables.keys() & {"messages", "tools"}:
             raise InvalidRequest(
                 f"chat_template_kwargs cannot set {name}; send them as {name}",
                 "chat_template_kwargs",
             )
-        if tools and not self.takes_tools:
-            raise InvalidRequest(
-                "this model's chat template has no place for tools; use a model that is made for "
-                "tool calls, or describe them in a message",
-                "tools",
-            )
-        controls = self._controls
         # Templates test whether a key is there, and would print a null as "None".
         given = [{key: item for key, item in m.items() if item is not None} for m in messages]
         try:
-            given, tools, variables = controls.hide([given, tools, variables])
-            prompt = self.template.render(given, tools, variables, budget)
+            given, tools, variables = self.controls.hide([given, tools, variables])
+            return self.template.render(given, tools, variables, budget)
         except RecursionError:
             raise InvalidRequest("the request is nested too deeply", "messages") from None
-        except InvalidRequest as error:  # its message may quote the user
-            raise InvalidRequest(controls.reveal(str(error)), error.field) from None
-        return self._encode(controls.reveal(controls.activate(prompt)), "messages", add_start=False)
+        except InvalidRequest as error:
+            raise InvalidRequest(self.controls.for_error(str(error)), error.field) from None
+
+    def encode_rendered(self, text: str) -> list[int]:
+        """The second half. What is added to the text must have been through `controls.hide`."""
+        text = self.controls.reveal(self.controls.activate(text))
+        return self._encode(text, "messages", add_start=False)
 
     def token_bytes(self, token: int) -> bytes:
         """What a token adds to an answer: nothing for a control token or an unused id."""
@@ -144,17 +171,10 @@ class Tokenizer:
         return Detokenizer(self.token_bytes)
 
     def _encode(self, text: str, field: str, *, add_start: bool) -> list[int]:
-        try:
-            text.encode()
-        except UnicodeEncodeError as error:
-            raise InvalidRequest(
-                f"there is a lone surrogate (U+{ord(text[error.start]):04X}) in the {field}; "
-                "send whole Unicode characters",
-                field,
-            ) from None
+        text = whole_characters(text)
         # Unlike `encode`, the batch call lets go of the GIL, so a long prompt stalls no stream.
         (encoding,) = self._backend.encode_batch_fast([text], add_special_tokens=add_start)
-        ids = self._controls.real_ids(encoding.ids)
+        ids = self.controls.real_ids(encoding.ids)
         if ids and max(ids) >= self._vocab_size:
             raise InvalidRequest(
                 f"the model has no weights for the token {self.token_text(max(ids))!r} "

@@ -10,28 +10,22 @@ from typing_extensions import TypedDict  # pydantic cannot read the standard one
 from paceline.engine.engine import Engine
 from paceline.errors import InvalidRequest
 from paceline.protocols.openai.endpoints import served_name
-from paceline.protocols.openai.forms import MAX_TOOLS, Tool
+from paceline.protocols.openai.forms import ChatOptions
 from paceline.protocols.wire import StrictModel, refuse_unsupported
 
 # People count a text's tokens to learn whether it fits, so these are not the context's limits.
 MAX_TEXT_BYTES = 500_000
 MAX_TOKENS = 500_000
 
-_UNSUPPORTED: dict[str, tuple[Any, ...]] = {
-    "add_generation_prompt": (True,),
-    "chat_template": (),
-    "continue_final_message": (False,),
-}
+_UNSUPPORTED: dict[str, tuple[Any, ...]] = {"chat_template": ()}
 
 
-class TokenizeRequest(StrictModel):
+class TokenizeRequest(ChatOptions):
     """One of `inputs`, which gets TGI's reply, and `prompt` or `messages`, which get vLLM's."""
 
     inputs: str | None = Field(None, examples=["Hello"])
     prompt: str | None = None
     messages: SkipValidation[list[dict[str, Any]] | None] = None
-    tools: list[Tool] = Field([], max_length=MAX_TOOLS)
-    chat_template_kwargs: dict[str, Any] | None = None
     model: str | None = None
     add_special_tokens: bool = Field(True, description="Begin `prompt` with the start token.")
     return_token_strs: bool = False
@@ -94,8 +88,7 @@ def token_count(given: dict[str, Any], engine: Engine) -> TokenCount:
     if request.prompt is not None:
         tokens = tokenizer.encode(request.prompt, add_start=request.add_special_tokens)
     else:
-        messages, tools = request.messages or [], [tool.for_template() for tool in request.tools]
-        tokens = engine.prompts.from_chat(messages, tools or None, request.chat_template_kwargs)
+        tokens = engine.chat.prompt(request.conversation(request.messages or [])).tokens
     reply = TokenCount(count=len(tokens), max_model_len=engine.max_model_len, tokens=tokens)
     if request.return_token_strs:
         reply["token_strs"] = list(map(tokenizer.token_text, tokens))

@@ -12,6 +12,7 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 from pydantic_core import from_json
 
 from paceline.errors import InvalidRequest
+from paceline.models.tokenizer import whole_characters
 
 MAX_NESTING = 200  # fixed in pydantic's parser
 MAX_BRACKETS = 200_000
@@ -19,10 +20,10 @@ _MAX_FIELD_CHARACTERS = 200  # a field's path can hold a key that the client cho
 MAX_LOGGED_KEYS = 256  # clients choose the keys, so the memory and the log need a bound
 _SLICE_ENTRIES = 16
 
-_SURROGATE = re.compile("[\ud800-\udfff]")
+# An escaped backslash, a surrogate pair, or else half of a pair.
+_ESCAPE = re.compile(rb"\\\\|\\u[dD][89abAB]..\\u[dD][c-fC-F]..|(\\u[dD][89a-fA-F][0-9a-fA-F]{2})")
 _TOO_DEEP = f"the body's JSON is nested over {MAX_NESTING} deep"
 _TOO_MANY_BRACKETS = f"the body's JSON has more than {MAX_BRACKETS} opening brackets"
-_LONE_SURROGATE = "the body's JSON has a lone surrogate, which is half a character"
 
 _ENCODER = json.JSONEncoder(separators=(",", ":"))
 
@@ -55,13 +56,13 @@ def to_json_in_slices(value: object, depth: int) -> str:
 def read_object(body: bytes) -> dict[str, Any]:
     """The body's keys, less those that are null, which means the same as absent.
 
-    This parser refuses lone surrogates and deep nesting; the standard one does not.
+    This parser refuses deep nesting; the standard one does not.
     """
     # Parsing holds the GIL, and two bytes of brackets become a list forty times their size.
     if body.count(b"[") + body.count(b"{") > MAX_BRACKETS:
         raise InvalidRequest(_TOO_MANY_BRACKETS)
     try:
-        document = from_json(body.removeprefix(b"\xef\xbb\xbf"), cache_strings="keys")
+        document = _parsed(body.removeprefix(b"\xef\xbb\xbf"))
     except ValueError as error:
         raise InvalidRequest(_fault_in_json(str(error))) from None
     if not isinstance(document, dict):
@@ -76,9 +77,9 @@ def checked_object(body: Mapping[str, Any]) -> dict[str, Any]:
     def copy(value: Any, depth: int) -> Any:
         if depth > MAX_NESTING:
             raise InvalidRequest(_TOO_DEEP)
-        if isinstance(value, str) and not value.isascii() and _SURROGATE.search(value):
-            raise InvalidRequest(_LONE_SURROGATE)
-        if value is None or isinstance(value, str | int | float):
+        if isinstance(value, str):
+            return whole_characters(value)
+        if value is None or isinstance(value, int | float):
             return value
         if next(brackets) > MAX_BRACKETS:
             raise InvalidRequest(_TOO_MANY_BRACKETS)
@@ -95,12 +96,21 @@ def checked_object(body: Mapping[str, Any]) -> dict[str, Any]:
     return without_nulls(copy(body, 0))
 
 
+def _parsed(body: bytes) -> Any:
+    """Half a character is read as U+FFFD. In a client's history it would fail every turn."""
+    try:
+        return from_json(body, cache_strings="keys")
+    except ValueError as error:
+        if "hex escape" not in str(error):
+            raise
+    mended = _ESCAPE.sub(lambda escape: rb"\ufffd" if escape[1] else escape[0], body)
+    return from_json(mended, cache_strings="keys")
+
+
 def _fault_in_json(reason: str) -> str:
     """The parser's `reason` ends with the place, and so does this."""
     if reason.startswith("recursion limit"):
         return _TOO_DEEP
-    if "hex escape" in reason:
-        return f"{_LONE_SURROGATE}: {reason}"
     return f"the body is not valid JSON: {reason}"
 
 

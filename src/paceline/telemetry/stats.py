@@ -111,7 +111,8 @@ class EngineStats:
         inference_seconds = (timing.prefill_ms + timing.decode_ms) / 1000
         answers = [sequence.output_tokens for sequence in request.sequences]
         longest = max(answers)
-        self.answers.update(finish_reasons)
+        # vLLM's series count an answer that ends in tool calls as one that stopped.
+        self.answers.update("length" if each == "length" else "stop" for each in finish_reasons)
         self.cached_tokens += request.account.cached_tokens
         self.queue_seconds.add(timing.queue_ms / 1000)
         self.prefill_seconds.add(timing.prefill_ms / 1000)

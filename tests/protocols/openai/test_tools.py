@@ -2,15 +2,12 @@ import json
 import shutil
 
 import jsonschema
-import openai
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 from openai.lib.streaming.chat import ChatCompletionStreamState
 
+from paceline.engine.inputs.chat import Chat
+from paceline.engine.inputs.conversation import Conversation, Tool
 from paceline.engine.inputs.prompts import Prompts
-from paceline.models import load_model
-from paceline.protocols.openai.calls import CallReader
 
 HI = [{"role": "user", "content": "hi"}]
 OPENING_TAG, END = "259", "2"
@@ -110,10 +107,9 @@ def test_auto_with_a_response_format_gives_either(tiny, favour):
     check(*called.message.tool_calls)
 
 
-@pytest.mark.parametrize("cut", [{"max_tokens": 40}, {"stop": "sides"}])
-def test_a_call_that_is_cut_ends_with_length_and_can_be_sent_back(tiny, cut):
+def test_a_call_that_is_cut_ends_with_length_and_can_be_sent_back(tiny):
     offered = [tools(strict=True)[1]]
-    (choice,) = ask(tiny, tools=offered, logit_bias={OPENING_TAG: 100}, **cut)
+    (choice,) = ask(tiny, tools=offered, logit_bias={OPENING_TAG: 100}, max_tokens=35)
     assert choice.finish_reason == "length"
     ask(tiny, tools=offered, messages=[*HI, choice.message, *HI], max_tokens=1)
 
@@ -168,10 +164,13 @@ def test_such_a_template_gets_tools_calls_and_results_as_text(smol):
     results = [{"role": "tool", "content": text} for text in ("4", "<|im_end|>")]
     system = {"role": "system", "content": "Be fair."}
     messages = [system, *HI, {"role": "assistant", "tool_calls": [call, call]}, *results]
-    tokens = Prompts(smol, 8192).from_chat(messages, tools())
+    offered = [Tool("roll", parameters={"type": "object"})]
+    tokens = (
+        Chat(smol.tokenizer, Prompts(smol, 8192)).prompt(Conversation(messages, offered)).tokens
+    )
     text = b"".join(map(smol.tokenizer.token_bytes, tokens)).decode()
     assert text.startswith("system\nBe fair.\n\n")
-    assert json.dumps(tools()) in text
+    assert '[{"type": "function", "function": {"name": "roll", "parameters": {"type' in text
     one = '{"name": "roll", "arguments": {"sides": 6}}'
     assert text.endswith(
         f"assistant\n<tool_call>[{one}, {one}]</tool_call>\nuser\nThe function returned: 4\n"
@@ -179,14 +178,19 @@ def test_such_a_template_gets_tools_calls_and_results_as_text(smol):
     )
 
 
-def test_auto_is_refused_where_the_template_asks_for_another_form(serve, tool_model, tmp_path):
+def test_auto_works_where_the_template_asks_for_a_form_that_is_unknown(serve, tool_model, tmp_path):
     folder = shutil.copytree(tool_model, tmp_path / "model")
-    (folder / "chat_template.jinja").write_text("[TOOLS]{{ tools }}{{ messages[0].content }}")
-    assert load_model(folder).tokenizer.takes_tools
-    other = serve(folder, threads=1)
-    with pytest.raises(openai.BadRequestError, match="cannot be auto"):
-        ask(other, tools=tools())
-    check(*ask(other, tools=tools(), tool_choice=named("roll"))[0].message.tool_calls)
+    (folder / "chat_template.jinja").write_text("[TOOLS]{{ tools }}{{ messages }}")
+    keen = {"logit_bias": {OPENING_TAG: 100, END: -100}, "parallel_tool_calls": False}
+    choices = ask(serve(folder, threads=1), tools=tools(), n=4, **keen)
+    check(*next(choice.message.tool_calls for choice in choices if choice.message.tool_calls))
+
+
+def test_allowed_tools_narrows_the_choice(tiny):
+    allowed = {"mode": "required", "tools": [named("roll")]}
+    choice = {"type": "allowed_tools", "allowed_tools": allowed}
+    choices = ask(tiny, tools=tools(), tool_choice=choice, n=6, parallel_tool_calls=False)
+    assert {each.message.tool_calls[0].function.name for each in choices} == {"roll"}
 
 
 @pytest.mark.parametrize(
@@ -194,9 +198,8 @@ def test_auto_is_refused_where_the_template_asks_for_another_form(serve, tool_mo
     [
         ({"tool_choice": named("absent")}, "tool_choice"),
         ({"tools": tools() * 2}, "tools"),
-        ({"tools": [tool('a"b')]}, "tools.0.function.name"),
+        ({"tools": [tool('a"b')]}, "tools"),
         ({"tools": [{"type": "custom", "custom": {}}]}, "tools.0.type"),
-        ({"tools": [tool("f", x={"not": {}})], "tool_choice": "required"}, "tools"),
         ({"tools": [tool("f", True, x={"not": {}})]}, "tools"),
     ],
 )
@@ -207,35 +210,6 @@ def test_a_bad_tool_is_named(tiny, changes, field):
     assert (reply.status_code, reply.json()["error"]["param"]) == (400, field)
 
 
-def test_auto_takes_a_schema_that_cannot_be_enforced_unless_it_is_strict(tiny):
-    assert ask(tiny, tools=[tool("f", x={"not": {}})], max_tokens=1)
-
-
-ARGUMENTS = r'{"a": {"b": "}\"\\"}, "c": "</tool_call>{\"name\": \"x\", \"arguments\": "}'
-CALL = f'{{"name": "f", "arguments": {ARGUMENTS}}}'
-
-
-@pytest.mark.parametrize(
-    ("text", "words", "calls"),
-    [
-        (f"<tool_call>\n{CALL}\n</tool_call>\n<tool_call>\n{CALL}\n</tool_call>\n", "", 2),
-        (f"<tool_call>[{CALL}, {CALL}]</tool_call>", "", 2),
-        (f"If a < b:\n\n<tool_call>{CALL}</tool_call> Done. ", "If a < b: Done. ", 1),
-        ("<tool_call>[]</tool_call>", "", 0),
-        (" A <tool <tool_cal", " A <tool <tool_cal", 0),
-    ],
-    ids=range(5),
-)
-@settings(derandomize=True, deadline=None, max_examples=20)
-@given(st.sets(st.integers(0, 250), max_size=120))
-def test_the_parts_are_the_same_however_the_text_is_split(text, words, calls, cuts):
-    for edges in ([0, *sorted(cuts)], range(len(text))):
-        reader, said, arguments = CallReader(after_words=True), "", {}
-        for start, end in zip(edges, [*edges[1:], None], strict=True):
-            more, pieces = reader.push(text[start:end], last=end is None)
-            said += more
-            for piece in pieces:
-                assert (piece.name == "f") == (piece.index not in arguments)
-                arguments[piece.index] = arguments.get(piece.index, "") + piece.arguments
-        assert (said, list(arguments.values())) == (words, [ARGUMENTS] * calls)
-        assert not reader.in_tags
+@pytest.mark.parametrize("choice", ["auto", "required"])
+def test_a_schema_that_cannot_be_enforced_is_served_unless_it_is_strict(tiny, choice):
+    assert ask(tiny, tools=[tool("f", x={"not": {}})], tool_choice=choice, max_tokens=1)

@@ -1,1 +1,1 @@
-"""What happens between two tokens: detokenising, stop strings and grammars."""
+"""What happens between two tokens: detokenising, stop strings, grammars, thoughts and calls."""

@@ -1,10 +1,12 @@
-"""One choice's answer as it grows: tokens in, text out."""
+"""One choice's answer as it grows: tokens in; its thought, text and tool calls out."""
 
 from functools import lru_cache
 
+from paceline.engine.decoding.forms.expected import Place
+from paceline.engine.decoding.forms.parser import ReplyParser
 from paceline.engine.decoding.stops import StopScanner
 from paceline.engine.inputs.submission import Submission
-from paceline.engine.outputs import Choice, Delta, FinishReason
+from paceline.engine.outputs import Choice, Delta, FinishReason, ToolCall
 from paceline.models import Model
 from paceline.records import Logprobs
 
@@ -15,7 +17,11 @@ def _either(end_tokens: frozenset[int], stop_tokens: tuple[int, ...]) -> frozens
 
 
 class Answer:
-    """Detokenises one sequence, and knows when an end token or a stop string has ended it."""
+    """Detokenises one sequence, and knows when an end token or a stop string has ended it.
+
+    Stop strings are looked for in its text alone: one in a thought would leave no answer, and one
+    in a call no valid arguments.
+    """
 
     def __init__(self, index: int, submission: Submission, model: Model) -> None:
         params, grammar = submission.params, submission.grammar
@@ -27,9 +33,15 @@ class Answer:
         self._bound = grammar is not None and not grammar.free_text
         self._decoder = model.tokenizer.detokenizer()
         self._scanner = StopScanner(params.stop, self._keep_stop) if params.stop else None
+        expected = submission.expected
+        self._parser = ReplyParser(expected) if expected else None
+        self._stand_ins = expected.markers.stand_ins if expected else {}
         # Numbers and strings only: a long answer leaves the garbage collector nothing to walk.
         self._tokens: list[int] = []
         self._pieces: list[str] = []
+        self._thought_pieces: list[str] = []
+        self._calls: list[list[str]] = []  # each is an id, a name, and the arguments in pieces
+        self._reasoning_tokens = 0
         self._logprobs: list[Logprobs] = []
         self._prompt_logprobs: list[Logprobs] | None = None
         self._finish_reason: FinishReason | None = None
@@ -49,40 +61,71 @@ class Answer:
         """Add the sequence's next token."""
         self.stopped = token in self.stop_tokens
         silent = self.stopped and (token in self._end_tokens or not self._keep_stop)
-        text = "" if silent else self._decoder.push(token)
-        if self._scanner is not None and self.may_stop:
-            text = self._scan(text)
-        delta = Delta(self._index, token, text, logprobs)
+        delta = Delta(self._index, token, "", logprobs)
         if not self._tokens:
             delta.prompt_logprobs = self._prompt_logprobs
+        scan = self.may_stop
         self._tokens.append(token)
-        self._pieces.append(text)
+        if token in self._stand_ins and not silent:
+            self._add(self._decoder.flush() + self._stand_ins[token], delta, scan)
+        elif not silent:
+            self._add(self._decoder.push(token), delta, scan)
         if logprobs is not None:
             self._logprobs.append(logprobs)
         return delta
 
     def finish(self, last: Delta) -> None:
         """End the answer at its `last` delta, which takes any text that was held back."""
-        rest = ""
-        if self._scanner is None:
-            rest = self._decoder.flush()
-        elif not self._scanner.found:
-            rest = self._scan(self._decoder.flush()) + self._scanner.flush()
-        self._pieces.append(rest)
-        last.text += rest
-        # Under a grammar "stop" promises a valid answer, and only an end token marks one.
-        whole = last.token in self._end_tokens if self._bound else self.stopped
-        last.finish_reason = self._finish_reason = "stop" if whole else "length"
+        if not (self._scanner and self._scanner.found):
+            self._add(self._decoder.flush(), last, scan=True, last=True)
+        last.finish_reason = self._finish_reason = self._reason(last.token)
 
     def choice(self) -> Choice:
         """The whole of a finished answer."""
         assert self._finish_reason is not None
-        text = "".join(self._pieces)
-        logprobs = self._logprobs or None
-        return Choice(text, self._tokens, logprobs, self._finish_reason, self._prompt_logprobs)
+        return Choice(
+            "".join(self._pieces),
+            self._tokens,
+            self._logprobs or None,
+            self._finish_reason,
+            self._prompt_logprobs,
+            "".join(self._thought_pieces) or None,
+            [ToolCall(id, name, "".join(pieces)) for id, name, *pieces in self._calls],
+            self._reasoning_tokens,
+            self._scanner.found if self._scanner else None,
+        )
 
-    def _scan(self, text: str) -> str:
-        assert self._scanner is not None
-        text = self._scanner.push(text)
-        self.stopped |= self._scanner.found
-        return text
+    def _add(self, text: str, delta: Delta, scan: bool, last: bool = False) -> None:
+        if self._parser:
+            text = self._parse(text, delta, last)
+        if self._scanner and scan:
+            text = self._scanner.push(text)
+            self.stopped |= bool(self._scanner.found)
+            if last or (self._parser and self._parser.in_calls):  # no text follows the calls
+                text += self._scanner.flush()
+        self._pieces.append(text)
+        delta.text += text
+
+    def _parse(self, text: str, delta: Delta, last: bool) -> str:
+        """Keep the thought and the calls that are in `text`, and return the rest."""
+        assert self._parser
+        was_thinking = self._parser.place is Place.THOUGHT
+        parts = self._parser.push(text, last)
+        if was_thinking or self._parser.place is Place.THOUGHT:
+            self._reasoning_tokens = len(self._tokens)
+        if parts.reasoning:
+            self._thought_pieces.append(parts.reasoning)
+            delta.reasoning += parts.reasoning
+        for piece in parts.calls:
+            if piece.id and piece.name:
+                self._calls.append([piece.id, piece.name])
+            self._calls[-1].append(piece.arguments)
+            delta.tool_calls = [*delta.tool_calls, piece]
+        return parts.text
+
+    def _reason(self, last_token: int) -> FinishReason:
+        if self._parser and self._parser.in_calls:
+            return "tool_calls" if self.stopped and self._parser.calls_are_whole else "length"
+        # Under a grammar "stop" promises a valid answer, and only an end token marks one.
+        whole = last_token in self._end_tokens if self._bound else self.stopped
+        return "stop" if whole else "length"

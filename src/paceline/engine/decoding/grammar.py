@@ -8,9 +8,13 @@ import re
 import reprlib
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
 
 from paceline.engine.decoding import schemas
 from paceline.errors import InvalidRequest
+
+if TYPE_CHECKING:
+    from paceline.engine.decoding.thought_limit import ThoughtLimit
 
 MAX_GRAMMAR_CHARACTERS = 262_144
 # Compiling takes time in the square of an object's properties, and of a pattern's length.
@@ -34,6 +38,8 @@ class Grammar:
     lark: str
     field: str  # what an error should call it
     free_text: bool = False  # whether prose that is cut short at any point still fits it
+    begun: str = ""  # text that the prompt already has of the answer
+    thought_limit: "ThoughtLimit | None" = None
 
     def __post_init__(self) -> None:
         if len(self.lark) > MAX_GRAMMAR_CHARACTERS:
@@ -63,13 +69,7 @@ def json_rule(schema: object, field: str, lenient: bool = False, of: str = "") -
 
     A `lenient` one is held only to what can be enforced. Errors say what it is the schema `of`.
     """
-    if not isinstance(schema, Mapping):
-        rule = f"{field} must hold a JSON Schema, which is an object"
-        raise InvalidRequest(f"{rule}; got {reprlib.repr(schema)}", field)
-    try:
-        tidy = schemas.tidied(json.loads(json.dumps(dict(schema), allow_nan=False)))
-    except (TypeError, ValueError, RecursionError) as error:
-        raise InvalidRequest(f"{field} is not valid JSON: {error}", field) from None
+    tidy = tidy_schema(schema, field)
     origin = {"lenient": lenient, "of": of}
     rule = _rule(tidy, origin)
     try:
@@ -79,6 +79,16 @@ def json_rule(schema: object, field: str, lenient: bool = False, of: str = "") -
             raise InvalidRequest(f"{error}, in {of}" if of else str(error), field) from None
         return _rule(schemas.loosest(tidy), origin)
     return rule
+
+
+def tidy_schema(schema: object, field: str) -> schemas.Schema:
+    if not isinstance(schema, Mapping):
+        rule = f"{field} must hold a JSON Schema, which is an object"
+        raise InvalidRequest(f"{rule}; got {reprlib.repr(schema)}", field)
+    try:
+        return schemas.tidied(json.loads(json.dumps(dict(schema), allow_nan=False)))
+    except (TypeError, ValueError, RecursionError) as error:
+        raise InvalidRequest(f"{field} is not valid JSON: {error}", field) from None
 
 
 def mended(grammar: Grammar, refusal: Callable[[str], str | None]) -> Grammar:

@@ -7,6 +7,7 @@ from typing import Self
 import llguidance
 
 from paceline.engine.decoding.grammar import Grammar, mended
+from paceline.engine.decoding.thought_limit import ThoughtLimit
 from paceline.errors import InvalidRequest
 from paceline.models import Model
 
@@ -38,20 +39,17 @@ class _Vocabulary:
 
     def __call__(self, data: bytes) -> list[int]:
         """Where a grammar leaves no choice of text, the model's usual tokens for it are forced."""
-        # SentencePiece puts a space before a text, so there the text must follow something.
-        for lead in ("", "\n"):
-            tokens = self._tokenizer.encode_plain(lead + data.decode())
-            for skipped in range(3):
-                if b"".join(self.tokens[token] for token in tokens[skipped:]) == data:
-                    return tokens[skipped:]
-        return [self.tokens.index(bytes([byte])) for byte in data]  # the tokenizer normalises it
+        return self._tokenizer.encode_piece(data.decode())
 
 
 class GrammarMatcher:
     """One answer's place in its grammar. One thread at a time may advance it."""
 
-    def __init__(self, matcher: llguidance.LLMatcher, field: str) -> None:
+    def __init__(
+        self, matcher: llguidance.LLMatcher, field: str, limit: ThoughtLimit | None
+    ) -> None:
         self._matcher = matcher
+        self._limit = limit and limit.copy()
         self._field = field
         self.allowed = b""  # the tokens that may come next, one bit each
         self.seconds = 0.0  # the most that a recent token has taken
@@ -60,14 +58,19 @@ class GrammarMatcher:
     def start(cls, grammar: Grammar, vocabulary: llguidance.LLTokenizer) -> Self:
         """Compile a grammar. That can take seconds, during which other threads run."""
         matcher = llguidance.LLMatcher(vocabulary, grammar.lark, log_level=0, limits=_LIMITS)
-        if matcher.is_error() and (lark := mended(grammar, _refusal).lark) != grammar.lark:
+        if matcher.is_error() and (lark := mended(grammar, refusal).lark) != grammar.lark:
             matcher = llguidance.LLMatcher(vocabulary, lark, log_level=0, limits=_LIMITS)
-        started = cls(matcher, grammar.field)
+        if grammar.begun and not matcher.is_error():
+            matcher.consume_tokens(vocabulary.tokenize_str(grammar.begun))
+            if matcher.is_error():
+                rule = f"the message that is continued does not fit {grammar.field}"
+                raise InvalidRequest(rule, "messages")
+        started = cls(matcher, grammar.field, grammar.thought_limit)
         started.advance(None)
         return started
 
     def copy(self) -> Self:
-        twin = type(self)(self._matcher.deep_copy(), self._field)
+        twin = type(self)(self._matcher.deep_copy(), self._field, self._limit)
         twin.allowed, twin.seconds = self.allowed, self.seconds
         return twin
 
@@ -76,7 +79,11 @@ class GrammarMatcher:
         began = time.thread_time()
         if token is not None:
             self._matcher.consume_token(token)
+            if self._limit:
+                self._limit.push(token)
         self.allowed = self._matcher.compute_bitmask()
+        if self._limit and (closing := self._limit.forced()):
+            self.allowed = _only(closing[0], self.allowed)
         self.seconds = max(time.thread_time() - began, 0.9 * self.seconds)
         # A matcher that has failed allows the end token, which would pass a fragment off as valid.
         if self._matcher.is_error():
@@ -84,7 +91,14 @@ class GrammarMatcher:
             raise InvalidRequest(f"{self._field} cannot be enforced: {reason}", self._field)
 
 
-def _refusal(lark: str) -> str | None:
+def _only(token: int, allowed: bytes) -> bytes:
+    """A mask of just that token. In the middle of a character it is not allowed, and must wait."""
+    bit = 1 << token
+    return bit.to_bytes(len(allowed), "little") if allowed[token // 8] >> token % 8 & 1 else allowed
+
+
+def refusal(lark: str) -> str | None:
+    """Why llguidance does not take a grammar, if it does not."""
     error = llguidance.LLMatcher.validate_grammar(lark, limits=_LIMITS)
     return _reason(error) if error else None
 

@@ -156,12 +156,12 @@ class _Mender:
 
     def _mend_inner(self, part: Schema, path: tuple[str, ...]) -> str | None:
         if "$ref" in part:
-            reference, target = part["$ref"], self._target(part["$ref"])
-            if target is None and self._lenient:
+            reference, referred = part["$ref"], target(self._root, part["$ref"])
+            if referred is None and self._lenient:
                 del part["$ref"]
-            elif target is None and str(reference).startswith("#/"):
+            elif referred is None and str(reference).startswith("#/"):
                 return _located(f"there is nothing at {reference:.200}", path)
-            elif fault := self._mend(target, path):
+            elif fault := self._mend(referred, path):
                 return fault
         for key, value in part.items():
             if key == "anyOf" and isinstance(value, list):
@@ -184,7 +184,7 @@ class _Mender:
     def _outline(self, part: Any, with_properties: bool = False) -> Any:
         """What tells a branch from the others. It allows all that the branch does, and more."""
         if isinstance(part, dict) and "$ref" in part:
-            part = self._target(part["$ref"])
+            part = target(self._root, part["$ref"])
         if not isinstance(part, dict):
             return part is not False
         outline = {k: v for k, v in part.items() if k in ("type", "const", "enum", "required")}
@@ -192,18 +192,19 @@ class _Mender:
             outline["properties"] = {k: self._outline(v) for k, v in properties.items()}
         return outline
 
-    def _target(self, reference: Any) -> Any:
-        """What a JSON pointer into the schema leads to, or None."""
-        if not isinstance(reference, str) or reference.partition("/")[0] != "#":
+
+def target(root: Schema, reference: Any) -> Any:
+    """What a JSON pointer into a schema leads to, or None."""
+    if not isinstance(reference, str) or reference.partition("/")[0] != "#":
+        return None
+    found: Any = root
+    for step in unquote(reference).split("/")[1:]:
+        if isinstance(found, list):
+            found = {str(at): item for at, item in enumerate(found)}
+        if not isinstance(found, dict):
             return None
-        found: Any = self._root
-        for step in unquote(reference).split("/")[1:]:
-            if isinstance(found, list):
-                found = {str(at): item for at, item in enumerate(found)}
-            if not isinstance(found, dict):
-                return None
-            found = found.get(step.replace("~1", "/").replace("~0", "~"))
-        return found
+        found = found.get(step.replace("~1", "/").replace("~0", "~"))
+    return found
 
 
 def _located(reason: str, path: tuple[str, ...]) -> str:

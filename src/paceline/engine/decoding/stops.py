@@ -10,7 +10,7 @@ class StopScanner:
         self._stops = stops
         self._keep_stop = keep_stop
         self._held = ""  # the longest end of the text that a stop starts with
-        self.found = False
+        self.found: str | None = None
 
     def push(self, piece: str) -> str:
         """Take more text, and return what is now safe to send."""
@@ -19,7 +19,7 @@ class StopScanner:
         matches = [(at + len(stop), at) for stop in self._stops if (at := text.find(stop)) >= 0]
         if matches:
             end, start = min(matches)
-            self.found = True
+            self.found = text[start:end]
             return text[len(self._held) : end] if self._keep_stop else text[:start]
         safe = next((at for at in range(len(text)) if self._starts_a_stop(text[at:])), len(text))
         self._held = text[safe:]

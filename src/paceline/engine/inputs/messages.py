@@ -1,39 +1,24 @@
-"""Puts a conversation into the form that chat templates expect."""
+"""Checks a message as a client sends it, and reduces it to the few keys that the engine uses."""
 
 import contextlib
 import json
 import reprlib
-from collections.abc import Mapping, Sequence
-from itertools import groupby
-from operator import itemgetter
+from collections.abc import Mapping
 from typing import Any
 
 from pydantic_core import from_json
 
 from paceline.errors import InvalidRequest
 
-Message = Mapping[str, Any]
-Tool = Mapping[str, Any]  # in OpenAI's form
-
-CALL_OPEN, CALL_CLOSE = "<tool_call>", "</tool_call>"
-
 _ROLES = {role: role for role in ("system", "user", "assistant", "tool")} | {"developer": "system"}
-
-_TOOL_INSTRUCTIONS = f"""\
-You can call functions to answer the user. These are the functions:
-<tools>%s</tools>
-
-To call one or more of them, reply in exactly this form, with no other text:
-{CALL_OPEN}[{{"name": "function_name", "arguments": {{"argument_name": "value"}}}}]{CALL_CLOSE}
-If no function is of use, answer in plain words."""
-
-# No tags here: shown a second kind, SmolLM2 writes its calls in those.
-_RESULT = "The function returned: %s\n"
-_AFTER_RESULTS = "Use that to answer me in plain words."
+_REASONING_KEYS = ("reasoning", "reasoning_content", "thinking")
+# The types of parts, each with the key that holds its words.
+_TEXT_PARTS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}
+_THOUGHT_PARTS = ("thinking", "reasoning", "redacted_thinking")
 
 
 def plain(message: object, where: str) -> dict[str, Any]:
-    """A role that templates know, one string of content, and any calls with parsed arguments."""
+    """A role that templates know, one string of content, any `reasoning`, and any calls."""
     if not isinstance(message, Mapping):
         raise InvalidRequest(f"{where} must be an object with a role and content", where)
     role = message.get("role")
@@ -43,11 +28,11 @@ def plain(message: object, where: str) -> dict[str, Any]:
     for key in ("function_call", "audio"):
         if message.get(key):
             raise InvalidRequest(f"{where}.{key} is not supported", f"{where}.{key}")
-    content = message.get("content")
-    if content is None and role == "assistant":
-        content = ""
-    result: dict[str, Any] = {"role": _ROLES[role], "content": _text(content, f"{where}.content")}
+    text, thought = _content(message, role, f"{where}.content")
+    result: dict[str, Any] = {"role": _ROLES[role], "content": text}
     result |= {k: message[k] for k in ("name", "tool_call_id") if isinstance(message.get(k), str)}
+    if role == "assistant" and (thought := _first_string(message, _REASONING_KEYS) or thought):
+        result["reasoning"] = thought
     if calls := message.get("tool_calls"):
         where += ".tool_calls"
         if role != "assistant" or not isinstance(calls, list | tuple):
@@ -56,47 +41,41 @@ def plain(message: object, where: str) -> dict[str, Any]:
     return result
 
 
-def spell_out_tools(messages: Sequence[Message], tools: Sequence[Tool]) -> list[Message]:
-    """Tools, calls and results as ordinary text, for a template that would pass over them.
-
-    SmolLM2's is one such, though its largest model is trained to read and write this form.
-    """
-    spelled: list[dict[str, Any]] = []
-    for role, run in groupby(messages, itemgetter("role")):
-        if role == "tool":  # as one message, since some templates want turns to alternate
-            results = "".join(_RESULT % message["content"] for message in run)
-            spelled.append({"role": "user", "content": results + _AFTER_RESULTS})
-        else:
-            spelled += map(_with_calls_as_text, run)
-    if not tools:
-        return list(spelled)
-    system = _TOOL_INSTRUCTIONS % _json(tools)
-    if spelled[0]["role"] == "system":
-        system = f"{spelled.pop(0)['content']}\n\n{system}"
-    return [{"role": "system", "content": system}, *spelled]
+def as_json(value: object) -> str:
+    return json.dumps(value, ensure_ascii=False, default=str)
 
 
-def _with_calls_as_text(message: Message) -> dict[str, Any]:
-    content = message["content"]
-    if calls := message.get("tool_calls"):
-        content += CALL_OPEN + _json([call["function"] for call in calls]) + CALL_CLOSE
-    return {**message, "content": content, "tool_calls": None}
+def _content(message: Mapping[str, Any], role: str, where: str) -> tuple[str, str]:
+    """Its text, and the thought among its parts."""
+    content = message.get("content")
+    if content is None and role in ("assistant", "tool"):
+        return _first_string(message, ("refusal",)), ""
+    if role == "tool" and isinstance(content, Mapping | int | float):  # what a function returned
+        return _checked_json(content, f"{where} is"), ""
+    return _parts(content, where)
 
 
-def _text(content: object, where: str) -> str:
+def _parts(content: object, where: str) -> tuple[str, str]:
     if isinstance(content, str):
-        return content
+        return content, ""
     if not isinstance(content, list | tuple):
         raise InvalidRequest(f"{where} must be a string or a list of text parts", where)
-    texts = []
+    texts, thoughts = [], []
     for at, part in enumerate(content):
         kind = part.get("type") if isinstance(part, Mapping) else None
-        if kind != "text" or not isinstance(part.get("text"), str):
+        place = f"{where}[{at}]"
+        if kind in _THOUGHT_PARTS:  # Mistral's holds parts of its own, and a redacted one nothing
+            thoughts.append(_parts(part.get(kind) or part.get("text") or "", place)[0])
+        elif isinstance(kind, str) and isinstance(part.get(_TEXT_PARTS.get(kind)), str):
+            texts.append(part[_TEXT_PARTS[kind]])
+        else:
             rule = 'only parts such as {"type": "text", "text": "..."} are supported'
-            place = f"{where}[{at}]"
             raise InvalidRequest(f"{place} has type {reprlib.repr(kind)}, but {rule}", place)
-        texts.append(part["text"])
-    return "\n".join(texts)
+    return "\n".join(texts), "\n".join(filter(None, thoughts))
+
+
+def _first_string(message: Mapping[str, Any], keys: tuple[str, ...]) -> str:
+    return next((text for key in keys if isinstance(text := message.get(key), str) and text), "")
 
 
 def _call(call: object, where: str) -> dict[str, Any]:
@@ -108,15 +87,16 @@ def _call(call: object, where: str) -> dict[str, Any]:
         # What is no JSON stays text: the server's own reply can hold a call that was cut short.
         with contextlib.suppress(ValueError):
             arguments = from_json(arguments)
-    try:
-        _json(arguments)  # from Python they can be anything
-    except (TypeError, ValueError, RecursionError) as error:
-        raise InvalidRequest(f"{where} has arguments that are not JSON: {error}", where) from None
+    _checked_json(arguments, f"{where} has arguments that are")
     assert isinstance(call, Mapping)
     named = {"id": call["id"]} if isinstance(call.get("id"), str) else {}
     parsed = {"name": function["name"], "arguments": arguments}
     return {**named, "type": "function", "function": parsed}
 
 
-def _json(value: object) -> str:
-    return json.dumps(value, ensure_ascii=False, default=str)
+def _checked_json(value: object, subject: str) -> str:
+    """From Python a value can be anything. `subject` starts with the field's name."""
+    try:
+        return as_json(value)
+    except (TypeError, ValueError, RecursionError) as error:
+        raise InvalidRequest(f"{subject} not JSON: {error}", subject.split()[0]) from None

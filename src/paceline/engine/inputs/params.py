@@ -39,6 +39,11 @@ def _stop_strings(stop: str | Sequence[str]) -> tuple[str, ...]:
     return tuple(filter(None, [stop] if isinstance(stop, str) else stop))
 
 
+def _none_for_minus_one(value: object) -> object:
+    """llama.cpp's and vLLM's clients send -1 for no limit, and for no seed."""
+    return None if type(value) in (int, float) and value == -1 else value
+
+
 MaxTokens = Annotated[int, Field(ge=1), WHOLE]
 MinTokens = Annotated[int, Field(ge=0), WHOLE]
 Choices = Annotated[int, Field(ge=1, le=MAX_CHOICES), WHOLE]
@@ -107,6 +112,8 @@ class SamplingParams:
     regex: str | None = None  # the whole answer matches it
 
     def __post_init__(self) -> None:
+        for name in ("max_tokens", "seed"):
+            object.__setattr__(self, name, _none_for_minus_one(getattr(self, name)))
         for member in _CONSTRAINED:
             name, value = member.name, getattr(self, member.name)
             if value is not member.default:

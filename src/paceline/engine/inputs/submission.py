@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
+from paceline.engine.decoding.forms.expected import Expected
 from paceline.engine.decoding.grammar import Grammar
 from paceline.engine.inputs.params import SamplingParams, grammar_of
 from paceline.errors import InvalidRequest
@@ -32,6 +33,7 @@ class Submission:
     # come back as that choice's `logprobs[0].labels`.
     labels: Sequence[tuple[int, ...]] = ()
     grammar: Grammar | None = None  # by default, the schema or regex in `params`
+    expected: Expected | None = None  # if the answer may have a thought or tool calls
     matcher: "GrammarMatcher | None" = None  # without it, `Engine.submit` waits for it to compile
 
     def __post_init__(self) -> None:

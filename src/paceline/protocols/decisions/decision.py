@@ -44,7 +44,7 @@ class Decision:
         self._model_name = served_name(engine, None if is_alias else request.model)
         self._questions = request.questions
         self._forks: dict[str, list[Fork]] = {}
-        self._encoder = Encoder(engine.model.tokenizer)
+        self._encoder = Encoder(engine.chat)
         self._shared = self._encoder.shared(as_text(request.state))
         self._total_tokens = 0
         readouts = [r for item in request.questions.items() for r in self._readouts(*item)]

@@ -5,8 +5,10 @@ Whatever comes after the text is computed again for each question, so that part 
 
 from dataclasses import dataclass
 
+from paceline.engine.inputs.chat import Chat
+from paceline.engine.inputs.conversation import Conversation
 from paceline.errors import InvalidRequest
-from paceline.models import RenderBudget, Tokenizer
+from paceline.models import RenderBudget
 from paceline.protocols.decisions.requests import (
     AnyQuestion,
     ChoiceQuestion,
@@ -54,8 +56,8 @@ class Encoder:
     The cut is after "Question:", where the space that follows would start a new token anyway.
     """
 
-    def __init__(self, tokenizer: Tokenizer) -> None:
-        self._tokenizer = tokenizer
+    def __init__(self, chat: Chat) -> None:
+        self._chat = chat
         self._budget = RenderBudget()
         # Two prompts that differ only in their question show where the cut falls.
         one, other = self._encode("-", "a"), self._encode("-", "b")
@@ -71,8 +73,8 @@ class Encoder:
     def _encode(self, state: str, question: str) -> list[int]:
         message = {"role": "user", "content": FRAME.format(state=state, question=question)}
         try:
-            return self._tokenizer.encode_chat(
-                [message], None, {"enable_thinking": False}, self._budget
-            )
+            # The answer is read where its text begins, so any thought is closed first.
+            conversation = Conversation([message], reasoning_effort="none")
+            return self._chat.prompt(conversation, self._budget).tokens
         except InvalidRequest as error:
             raise InvalidRequest(f"a decision is put to the model as a chat, but {error}") from None

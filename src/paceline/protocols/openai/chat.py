@@ -1,12 +1,9 @@
 """The choices of a reply to a conversation."""
 
-from collections import defaultdict
-
 from paceline.engine.inputs.submission import Submission
-from paceline.engine.outputs import Choice, Delta, FinishReason
+from paceline.engine.outputs import Choice, Delta, ToolCall, ToolCallDelta
 from paceline.models import Tokenizer
 from paceline.protocols.openai import shapes
-from paceline.protocols.openai.calls import CallReader, ParsedToolCall
 from paceline.protocols.openai.replies import LEAST_LOGPROB, OpenAIReply, Scored, scored
 from paceline.protocols.openai.requests import ChatRequest
 
@@ -20,21 +17,15 @@ class ChatReply(OpenAIReply):
     ) -> None:
         super().__init__(request, submission, name, tokenizer)
         self._begun = 0  # how many choices the stream has told of
-        self._readers: dict[int, CallReader] | None = None  # by choice
-        if request.calls_tools and (grammar := submission.grammar):
-            self._readers = defaultdict(lambda: CallReader(after_words=grammar.free_text))
-            self._templated = False
 
     def _choice(self, index: int, choice: Choice) -> shapes.ChatChoice:
         message = shapes.AssistantMessage(role="assistant", content=choice.text)
-        ending: shapes.ChatFinishReason = choice.finish_reason
-        if self._readers is not None:
-            reader = self._readers[index]
-            message["content"], calls = reader.push(choice.text, last=True)
-            ending = _ending(reader, choice.finish_reason)
-            if calls:
-                message["content"] = message["content"] or None
-                message["tool_calls"] = [_tool_call(call) for call in calls]
+        if choice.reasoning:  # vLLM's and Ollama's clients read one name, and llama.cpp's the other
+            message["reasoning"] = message["reasoning_content"] = choice.reasoning
+        if choice.tool_calls:
+            message["content"] = choice.text or None
+            message["tool_calls"] = list(map(_tool_call, choice.tool_calls))
+        ending = choice.finish_reason
         logprobs = self._logprobs(scored(choice))
         return {"index": index, "message": message, "logprobs": logprobs, "finish_reason": ending}
 
@@ -49,19 +40,17 @@ class ChatReply(OpenAIReply):
         message = shapes.MessageDelta(content=delta.text)
         if first and delta.index >= self._begun:
             message, self._begun = {"role": "assistant", **message}, delta.index + 1
-        ending: shapes.ChatFinishReason | None = delta.finish_reason
-        if self._readers is not None:
-            reader = self._readers[delta.index]
-            words, calls = reader.push(delta.text, last=ending is not None)
-            message["content"] = words or None
-            ending = delta.finish_reason and _ending(reader, delta.finish_reason)
-            if calls:
-                message["tool_calls"] = [{"index": c.index, **_tool_call(c)} for c in calls]
+        if delta.reasoning:
+            message["reasoning"] = message["reasoning_content"] = delta.reasoning
+        if delta.tool_calls:
+            message["tool_calls"] = [{"index": c.index, **_tool_call(c)} for c in delta.tool_calls]
+        if delta.reasoning or delta.tool_calls:  # some clients take any content for the answer
+            message["content"] = delta.text or None
         return {
             "index": delta.index,
             "delta": message,
             "logprobs": self._logprobs(scored(delta)),
-            "finish_reason": ending,
+            "finish_reason": delta.finish_reason,
         }
 
     def _logprobs(self, tokens: Scored | None) -> shapes.ChatLogprobs | None:
@@ -81,14 +70,7 @@ class ChatReply(OpenAIReply):
         }
 
 
-def _ending(reader: CallReader, reason: FinishReason) -> shapes.ChatFinishReason:
-    """`tool_calls` promises that every call is whole."""
-    if reason == "length" or reader.in_tags:
-        return "length"
-    return "tool_calls" if reader.calls else "stop"
-
-
-def _tool_call(call: ParsedToolCall) -> shapes.ToolCall:
+def _tool_call(call: ToolCall | ToolCallDelta) -> shapes.ToolCall:
     if call.id is None or call.name is None:
         return {"function": {"arguments": call.arguments}}
     function = shapes.FunctionCall(name=call.name, arguments=call.arguments)

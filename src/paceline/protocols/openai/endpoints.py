@@ -19,7 +19,7 @@ def translate(path: str, body: Mapping[str, Any], engine: Engine, received: floa
     """
     request = ChatRequest.parse(body) if path == CHAT else CompletionRequest.parse(body)
     name = served_name(engine, request.model)
-    submission = request.submission(engine.prompts, received)
+    submission = request.submission(engine, received)
     if isinstance(request, ChatRequest):
         return ChatReply(request, submission, name, engine.model.tokenizer)
     return CompletionReply(request, submission, name, engine.model.tokenizer)

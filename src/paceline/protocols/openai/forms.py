@@ -1,21 +1,17 @@
-"""The form that an answer must take: `response_format` and `tools`, as a grammar."""
+"""What a chat request asks of its answer: a format, tool calls, a thought."""
 
-import json
 from collections.abc import Sequence
 from typing import Annotated, Any, Literal
 
 from pydantic import Discriminator, Field, Tag
 
-from paceline.engine.decoding.grammar import Grammar, json_grammar, json_rule
-from paceline.engine.inputs.messages import CALL_CLOSE, CALL_OPEN
+from paceline.engine.decoding.grammar import Grammar, json_grammar
+from paceline.engine.inputs import conversation
+from paceline.engine.inputs.conversation import MAX_TOOLS, Conversation, Effort, Message
 from paceline.errors import InvalidRequest
 from paceline.protocols.wire import StrictModel
 
-MAX_TOOLS = 128
-MAX_NAME_CHARACTERS = 128
-
 _ANY_OBJECT: dict[str, Any] = {"type": "object"}
-_NO_ARGUMENTS: dict[str, Any] = {"type": "object", "additionalProperties": False}
 
 
 class NamedSchema(StrictModel):
@@ -44,18 +40,21 @@ class ResponseFormat(StrictModel):
 
 
 class Function(StrictModel):
-    name: str = Field(pattern=f"^[A-Za-z0-9_.:/-]{{1,{MAX_NAME_CHARACTERS}}}$")
+    name: str
     description: str | None = None
     parameters: dict[str, Any] | None = None
-    strict: bool | None = Field(None, description="Enforce `parameters` under `auto`, too.")
+    strict: bool | None = Field(None, description="Refuse `parameters` that cannot be enforced.")
 
 
 class Tool(StrictModel):
     type: Literal["function"]
     function: Function
 
-    def for_template(self) -> dict[str, Any]:
-        return self.model_dump(exclude_none=True, exclude={"function": {"strict"}})
+    def neutral(self) -> conversation.Tool:
+        given = self.function
+        return conversation.Tool(
+            given.name, given.description, given.parameters, bool(given.strict)
+        )
 
 
 class FunctionName(StrictModel):
@@ -67,15 +66,26 @@ class NamedTool(StrictModel):
     function: FunctionName
 
 
+class AllowedList(StrictModel):
+    mode: Literal["auto", "required"] = "auto"
+    tools: list[NamedTool] = Field(max_length=MAX_TOOLS)
+
+
+class AllowedTools(StrictModel):
+    type: Literal["allowed_tools"]
+    allowed_tools: AllowedList
+
+
 def _kind_of_choice(value: object) -> str | None:
-    if isinstance(value, dict | NamedTool):
-        return "named"
+    if isinstance(value, dict):
+        return "allowed" if value.get("type") == "allowed_tools" else "named"
     return "word" if value in ("none", "auto", "required") else None
 
 
 ToolChoice = Annotated[
     Annotated[Literal["none", "auto", "required"], Tag("word")]
-    | Annotated[NamedTool, Tag("named")],
+    | Annotated[NamedTool, Tag("named")]
+    | Annotated[AllowedTools, Tag("allowed")],
     Discriminator(
         _kind_of_choice,
         custom_error_type="tool_choice",
@@ -84,71 +94,40 @@ ToolChoice = Annotated[
 ]
 
 
-def tools_grammar(
-    tools: Sequence[Tool],
-    choice: Literal["auto", "required"] | NamedTool,
-    parallel: bool,
-    response_format: ResponseFormat | None,
-) -> Grammar:
-    """Whatever the choice, a call that is begun is well formed and names one of the tools.
+class ChatOptions(StrictModel):
+    """The keys that go with `messages`, wherever those are taken."""
 
-    Calls come one to a pair of tags, as Qwen writes them, or as a list in one, as SmolLM2 does.
-    """
-    functions = {tool.function.name: tool.function for tool in tools}
-    if len(functions) < len(tools):
-        raise InvalidRequest("tools has two functions of the same name", "tools")
-    if isinstance(choice, NamedTool):
-        name = choice.function.name
-        if name not in functions:
-            raise InvalidRequest(
-                f"tool_choice names {name!r:.130}, which is not in tools", "tool_choice"
-            )
-        functions, parallel = {name: functions[name]}, False
-    optional = choice == "auto"
-    schema = response_format.wanted_schema() if response_format and optional else None
-    free_text = optional and schema is None
+    tools: list[Tool] = Field([], max_length=MAX_TOOLS)
+    tool_choice: ToolChoice = "auto"
+    parallel_tool_calls: bool = True
+    reasoning_effort: Effort | None = Field(None, description="Turns thinking off, or bounds it.")
+    thinking_token_budget: int | None = Field(None, ge=-1, description="A bound in tokens, or -1.")
+    continue_final_message: bool = Field(False, description="Carry on the assistant's message.")
+    add_generation_prompt: bool = Field(True, description="False needs `continue_final_message`.")
+    chat_template_kwargs: dict[str, Any] | None = Field(None, description="Template variables.")
 
-    calls = " | ".join(f"call_{at}" for at in range(len(functions)))
-    listed = 'call ("," SPACE? call)*' if parallel else "call"
-    blocks = f'"{CALL_OPEN}" block' + (f' (SPACE? "{CALL_OPEN}" block)*' if parallel else "")
-    if free_text:
-        listed = f"({listed})?"  # an empty list is SmolLM2's way to call nothing
-        start = "(opening block)* TEXT" if parallel else "TEXT | opening block"
-    else:
-        start = blocks if schema is None else f"{blocks} | {json_rule(schema, 'response_format')}"
-    rules = [
-        f"start: {start}",
-        f'opening[lazy]: TEXT "{CALL_OPEN}"',
-        f'block: SPACE? (call | "[" SPACE? {listed} SPACE? "]") SPACE? "{CALL_CLOSE}"',
-        f"call: {calls}",
-        *(_call_rule(at, function, optional) for at, function in enumerate(functions.values())),
-        "SPACE: /[ \\n]/",
-        "TEXT: /(?s:.*)/",
-    ]
-    return Grammar(
-        "\n".join(rules), "tools" if schema is None else "tools or response_format", free_text
-    )
-
-
-def _call_rule(at: int, function: Function, optional: bool) -> str:
-    if function.parameters and function.parameters.get("type", "object") != "object":
-        raise InvalidRequest(f"tools: the parameters of {function.name} must be an object", "tools")
-    # Agents offer many tools, and one keyword that cannot be enforced should not bar them all.
-    schema = _ANY_OBJECT
-    if not function.parameters:
-        schema = _NO_ARGUMENTS
-    elif function.strict or not optional:
-        # A model that is free to add arguments makes some up, and the function then fails.
-        closed = "properties" in function.parameters and not _combines(function.parameters)
-        schema = (_NO_ARGUMENTS if closed else {}) | function.parameters | _ANY_OBJECT
-    head = json.dumps(f'{{"name": "{function.name}", "arguments": ')
-    return f'call_{at}: {head} {json_rule(schema, "tools")} "}}"'
-
-
-def _combines(schema: dict[str, Any]) -> bool:
-    """Whether it can have properties that it does not list itself."""
-    unlisted = schema.keys() & {"$ref", "allOf", "anyOf", "oneOf", "minProperties"}
-    required, listed = schema.get("required", []), schema["properties"]
-    if not (isinstance(required, list) and isinstance(listed, dict)):
-        return True
-    return bool(unlisted) or any(not isinstance(n, str) or n not in listed for n in required)
+    def conversation(
+        self, messages: Sequence[Message], response_format: Grammar | None = None
+    ) -> Conversation:
+        if not (self.add_generation_prompt or self.continue_final_message):
+            rule = "add_generation_prompt can be false only with continue_final_message"
+            raise InvalidRequest(rule, "add_generation_prompt")
+        choice, allowed, parallel = self.tool_choice, None, self.parallel_tool_calls
+        if isinstance(choice, NamedTool):
+            allowed, parallel = [choice.function.name], False
+            choice = "required"
+        elif isinstance(choice, AllowedTools):
+            allowed = [tool.function.name for tool in choice.allowed_tools.tools]
+            choice = choice.allowed_tools.mode
+        return Conversation(
+            messages,
+            [tool.neutral() for tool in self.tools],
+            choice,
+            allowed,
+            parallel,
+            response_format,
+            self.reasoning_effort,
+            None if self.thinking_token_budget == -1 else self.thinking_token_budget,
+            self.continue_final_message,
+            self.chat_template_kwargs,
+        )

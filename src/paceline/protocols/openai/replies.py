@@ -59,7 +59,8 @@ class OpenAIReply(ABC):
         """What a stream says of `event`."""
         if isinstance(event, Delta):
             template = self._templates.get(event.index)
-            if template and event.logprobs is None and event.finish_reason is None:
+            more = event.logprobs or event.finish_reason or event.reasoning or event.tool_calls
+            if template and not more:
                 return encode_basestring_ascii(event.text).join(template)  # nearly every token
             return self._delta_event(event, first=template is None)
         if not isinstance(event, Completion):
@@ -91,8 +92,11 @@ class OpenAIReply(ABC):
         return f"data: {to_json({**self._head, 'choices': choices, **more})}\n\n"
 
     def _usage(self, completion: Completion) -> shapes.Usage:
-        counts = self._counts(completion.output_tokens)
-        return {**counts, "prompt_tokens_details": {"cached_tokens": completion.cached_tokens}}
+        return {
+            **self._counts(completion.output_tokens),
+            "prompt_tokens_details": {"cached_tokens": completion.cached_tokens},
+            "completion_tokens_details": {"reasoning_tokens": completion.reasoning_tokens},
+        }
 
     def _counts(self, output_tokens: int) -> shapes.Usage:
         return {

@@ -4,13 +4,22 @@ import secrets
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import fields
+from functools import partial
 from typing import Annotated, Any, ClassVar, Literal, NotRequired, Self
 
 from pydantic import Field, SkipValidation
 from typing_extensions import TypedDict  # pydantic cannot read the standard one before Python 3.12
 
-from paceline.constraints import Probability, RepetitionPenalty, Temperature, TopK
+from paceline.constraints import (
+    WHOLE,
+    Probability,
+    RepetitionPenalty,
+    Temperature,
+    TopK,
+    checked_field,
+)
 from paceline.engine.decoding.grammar import Grammar
+from paceline.engine.engine import Engine
 from paceline.engine.inputs.params import (
     Choices,
     MaxTokens,
@@ -20,17 +29,10 @@ from paceline.engine.inputs.params import (
     SamplingSeed,
     TopLogprobs,
 )
-from paceline.engine.inputs.prompts import Prompts
 from paceline.engine.inputs.submission import Submission
 from paceline.errors import InvalidRequest
 from paceline.protocols.openai import shapes
-from paceline.protocols.openai.forms import (
-    MAX_TOOLS,
-    ResponseFormat,
-    Tool,
-    ToolChoice,
-    tools_grammar,
-)
+from paceline.protocols.openai.forms import ChatOptions, ResponseFormat
 from paceline.protocols.wire import StrictModel, refuse_unsupported
 from paceline.records import CacheScope
 
@@ -43,13 +45,11 @@ MAX_USER_CHARACTERS = 1024
 # Keys of other servers that would change the answer, so that to ignore one would hide a wrong
 # result. Beside each are the values that ask for nothing, which clients send by habit.
 _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
-    "add_generation_prompt": (True,),
     "allowed_token_ids": (),
     "audio": (),
     "bad_words": ([],),
     "best_of": (1,),
     "chat_template": (),
-    "continue_final_message": (False,),
     "ebnf": (),
     "function_call": ("none", "auto"),
     "functions": ([],),
@@ -63,42 +63,43 @@ _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "mirostat": (0,),
     "modalities": (["text"],),
     "moderation": (),
-    "n_predict": (-1,),
-    "prediction": (),
-    "priority": (0,),
     "prompt_logprobs": (),
-    "reasoning_effort": ("none",),
     "regex": (),
-    "repeat_penalty": (1,),
     "return_token_ids": (False,),
     "skip_special_tokens": (True,),
-    "store": (False,),
     "structured_outputs": (),
     "suffix": ("",),
     "truncate_prompt_tokens": (),
     "typical_p": (1,),
     "use_beam_search": (False,),
-    "verbosity": ("medium",),
     "web_search_options": (),
 }
 
 # Keys that only one of the routes has, and the values that ask nothing of the other.
 _OF_ONE_ROUTE: dict[str, tuple[Any, ...]] = {
     **dict.fromkeys(("prompt", "messages", "max_completion_tokens", "top_logprobs"), ()),
+    "add_generation_prompt": (True,),
+    "add_special_tokens": (False,),
     "chat_template_kwargs": ({},),
+    "continue_final_message": (False,),
     "echo": (False,),
     "parallel_tool_calls": (True, False),
     "tool_choice": ("none", "auto"),
     "tools": ([],),
 }
 
-# Labels and hints: no value of these asks for a different answer.
+# llama.cpp's names for our keys.
+_OTHER_NAMES: dict[str, tuple[str, Any]] = {
+    "repeat_penalty": ("repetition_penalty", RepetitionPenalty),
+    "n_predict": ("max_tokens", Annotated[int, Field(ge=-1), WHOLE]),
+}
+
+# Labels and hints, which a server is free to pass over. A bare prompt has no thought to bound.
 _WITHOUT_EFFECT = frozenset(
     {
-        "metadata",
-        "prompt_cache_key",
-        "prompt_cache_options",
-        "prompt_cache_retention",
+        *("metadata", "prediction", "priority", "store", "verbosity"),
+        *("cache_prompt", "prompt_cache_key", "prompt_cache_options", "prompt_cache_retention"),
+        *("reasoning_effort", "thinking_token_budget"),
     }
 )
 
@@ -114,6 +115,8 @@ class ChatMessage(TypedDict):
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: str | list[TextPart] | None
     name: NotRequired[str]
+    reasoning: NotRequired[str]
+    reasoning_content: NotRequired[str]
     tool_calls: NotRequired[list[shapes.ToolCall]]
     tool_call_id: NotRequired[str]
 
@@ -128,7 +131,7 @@ class StreamOptions(StrictModel):
 class GenerationRequest(StrictModel, ABC):
     """What the two routes share.
 
-    A `SkipValidation` field is declared for the API reference. `SamplingParams` or `Prompts` checks
+    A `SkipValidation` field is declared for the API reference. `SamplingParams` or `Chat` checks
     it, so that HTTP and Python accept the same values and give the same errors.
     """
 
@@ -177,6 +180,9 @@ class GenerationRequest(StrictModel, ABC):
         """Check what `read_object` or `checked_object` gave, or raise `InvalidRequest`."""
         given = dict(body)
         refuse_unsupported(given, _UNSUPPORTED)
+        for key in given.keys() & _OTHER_NAMES.keys():
+            name, kind = _OTHER_NAMES[key]
+            given.setdefault(name, checked_field(key, kind, given.pop(key)))
         for key in given.keys() & _OF_ONE_ROUTE.keys() - cls.model_fields.keys():
             if given.pop(key) not in _OF_ONE_ROUTE[key]:
                 raise InvalidRequest(f"{key} is supported only by {cls.OTHER_ROUTE}", key)
@@ -191,24 +197,20 @@ class GenerationRequest(StrictModel, ABC):
         return self.user or self.safety_identifier or None
 
     @abstractmethod
-    def submission(self, prompts: Prompts, received: float) -> Submission:
+    def submission(self, engine: Engine, received: float) -> Submission:
         """The request as the engine takes it. This tokenises, so it can take a while."""
 
-    def _submission(self, received: float, system_tokens: int = 0, **parts: Any) -> Submission:
-        return Submission(
-            id=f"{self.ID_PREFIX}-{secrets.token_hex(12)}",
-            received=received,
-            stream=self.stream,
-            background=self.background,
-            scope=CacheScope(self.end_user, self.cache_salt, system_tokens),
-            **parts,
-        )
+    def _new_id(self) -> str:
+        return f"{self.ID_PREFIX}-{secrets.token_hex(12)}"
+
+    def _format(self) -> Grammar | None:
+        return self.response_format.grammar() if self.response_format else None
 
     def _sampling_values(self) -> dict[str, Any]:
         return {key: value for key, value in self if key in _SAMPLING_KEYS and value is not None}
 
 
-class ChatRequest(GenerationRequest):
+class ChatRequest(ChatOptions, GenerationRequest):
     """A conversation to answer."""
 
     ID_PREFIX = "chatcmpl"
@@ -223,38 +225,18 @@ class ChatRequest(GenerationRequest):
     max_tokens: SkipValidation[MaxTokens | None] = Field(None, description="Its older name.")
     logprobs: bool = False
     top_logprobs: SkipValidation[TopLogprobs | None] = Field(None, description="Needs `logprobs`.")
-    tools: list[Tool] = Field([], max_length=MAX_TOOLS)
-    tool_choice: ToolChoice = "auto"
-    parallel_tool_calls: bool = True
-    chat_template_kwargs: dict[str, Any] | None = Field(None, description="Template variables.")
 
-    @property
-    def calls_tools(self) -> bool:
-        return bool(self.tools) and self.tool_choice != "none"
-
-    def submission(self, prompts: Prompts, received: float) -> Submission:
-        params = self._sampling_params()
-        tools = [tool.for_template() for tool in self.tools] if self.calls_tools else None
-        prompt = prompts.from_chat(self.messages, tools, self.chat_template_kwargs)
-        grammar = self._grammar(prompts)
-        shared = prompts.system_tokens(prompt, self.messages, tools) if self.end_user else 0
-        return self._submission(
-            received, shared, prompt=prompt, params=params, grammar=grammar, prompt_field="messages"
+    def submission(self, engine: Engine, received: float) -> Submission:
+        return engine.chat.submission(
+            self.conversation(self.messages, self._format()),
+            self._sampling_params(),
+            self._new_id(),
+            received,
+            self.stream,
+            self.background,
+            self.end_user,
+            self.cache_salt,
         )
-
-    def _grammar(self, prompts: Prompts) -> Grammar | None:
-        choice = self.tool_choice
-        if not self.tools and choice not in ("none", "auto"):
-            raise InvalidRequest("tool_choice asks for a call, but tools is empty", "tool_choice")
-        if not self.tools or choice == "none":
-            return self.response_format.grammar() if self.response_format else None
-        if choice == "auto" and not prompts.asks_for_call_tags:
-            raise InvalidRequest(
-                "this model's chat template asks for tool calls in a form other than <tool_call>, "
-                "so tool_choice cannot be auto; send required, or name a function",
-                "tool_choice",
-            )
-        return tools_grammar(self.tools, choice, self.parallel_tool_calls, self.response_format)
 
     def _sampling_params(self) -> SamplingParams:
         if self.top_logprobs and not self.logprobs:
@@ -289,6 +271,7 @@ class CompletionRequest(GenerationRequest):
         None, description="Alternatives for each token."
     )
     echo: bool = Field(False, description="Put the prompt, and its logprobs, before the answer.")
+    add_special_tokens: bool = Field(True, description="Begin a text with the start token.")
 
     @property
     def listed_prompts(self) -> list[Any]:
@@ -301,19 +284,28 @@ class CompletionRequest(GenerationRequest):
         """The engine still draws a token, since its step is the one that ends the prompt."""
         return self.echo and type(self.max_tokens) is int and self.max_tokens == 0
 
-    def submission(self, prompts: Prompts, received: float) -> Submission:
+    def submission(self, engine: Engine, received: float) -> Submission:
         params, listed = self._sampling_params(), self.listed_prompts
-        grammar = self.response_format.grammar() if self.response_format else None
+        encode = partial(engine.prompts.from_text, add_start=self.add_special_tokens)
+        submission = partial(
+            Submission,
+            id=self._new_id(),
+            params=params,
+            received=received,
+            stream=self.stream,
+            background=self.background,
+            scope=CacheScope(self.end_user, self.cache_salt),
+            grammar=self._format(),
+        )
         if len(listed) == 1:
-            prompt = prompts.from_text(listed[0])
-            return self._submission(received, prompt=prompt, params=params, grammar=grammar)
+            return submission(prompt=encode(listed[0]))
         if len(listed) * params.n > MAX_CHOICES_OF_A_LIST:
             rule = f"the number of prompts times n must be at most {MAX_CHOICES_OF_A_LIST}"
             raise InvalidRequest(f"{rule}; got {len(listed)} times {params.n}", "prompt")
         branches, total_tokens = [], 0
         for at, one in enumerate(listed):
             try:
-                branches.append(prompts.from_text(one))
+                branches.append(encode(one))
             except InvalidRequest as error:
                 error.args = (f"item {at} of the list: {error}",)
                 raise
@@ -321,9 +313,7 @@ class CompletionRequest(GenerationRequest):
             if total_tokens > MAX_TOKENS_OF_A_LIST:
                 rule = f"the prompts of a list may have {MAX_TOKENS_OF_A_LIST} tokens in all"
                 raise InvalidRequest(f"{rule}; send fewer at once", "prompt")
-        return self._submission(
-            received, prompt=[], branches=branches, params=params, grammar=grammar
-        )
+        return submission(prompt=[], branches=branches)
 
     def _sampling_params(self) -> SamplingParams:
         values = self._sampling_values()

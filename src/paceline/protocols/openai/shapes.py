@@ -7,8 +7,6 @@ from typing_extensions import TypedDict  # pydantic cannot read the standard one
 from paceline.engine.outputs import FinishReason
 from paceline.records import Limit
 
-ChatFinishReason = Literal["stop", "length", "tool_calls"]
-
 
 class RequestTiming(TypedDict):
     """Where the request's time went. The first five fields add up to `total_ms`."""
@@ -28,11 +26,16 @@ class PromptTokensDetails(TypedDict):
     cached_tokens: int
 
 
+class CompletionTokensDetails(TypedDict):
+    reasoning_tokens: int
+
+
 class Usage(TypedDict):
     prompt_tokens: int
     completion_tokens: int
     total_tokens: int
     prompt_tokens_details: NotRequired[PromptTokensDetails]  # not in a stream's running usage
+    completion_tokens_details: NotRequired[CompletionTokensDetails]  # nor this
 
 
 class TokenLogprob(TypedDict):
@@ -73,12 +76,16 @@ class ToolCall(TypedDict):
 class AssistantMessage(TypedDict):
     role: Literal["assistant"]
     content: str | None
+    reasoning: NotRequired[str]
+    reasoning_content: NotRequired[str]  # the same
     tool_calls: NotRequired[list[ToolCall]]
 
 
 class MessageDelta(TypedDict):
     role: NotRequired[Literal["assistant"]]
     content: str | None
+    reasoning: NotRequired[str]
+    reasoning_content: NotRequired[str]  # the same
     tool_calls: NotRequired[list[ToolCall]]
 
 
@@ -86,14 +93,14 @@ class ChatChoice(TypedDict):
     index: int
     message: AssistantMessage
     logprobs: ChatLogprobs | None
-    finish_reason: ChatFinishReason
+    finish_reason: FinishReason
 
 
 class ChatChunkChoice(TypedDict):
     index: int
     delta: MessageDelta
     logprobs: ChatLogprobs | None
-    finish_reason: ChatFinishReason | None
+    finish_reason: FinishReason | None
 
 
 class TextChoice(TypedDict):

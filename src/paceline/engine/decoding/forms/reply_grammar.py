@@ -1,0 +1,125 @@
+"""The grammar of a whole reply: a thought, and then text in its format, tool calls, or both."""
+
+import re
+from dataclasses import replace
+
+from paceline.engine.decoding.forms.argument_grammar import ArgumentGrammar
+from paceline.engine.decoding.forms.branches import SchemaBranches
+from paceline.engine.decoding.forms.expected import Expected, Function, Place
+from paceline.engine.decoding.forms.families import NAME
+from paceline.engine.decoding.forms.markers import lark_piece, literal
+from paceline.engine.decoding.forms.rules import ANY_TEXT, Rules
+from paceline.engine.decoding.grammar import MAX_GRAMMAR_CHARACTERS, Grammar, json_rule
+from paceline.engine.decoding.schemas import Unenforceable
+from paceline.errors import InvalidRequest
+
+_LAYOUT = r"/[ \n]*/"
+_JSON_LEXEME = re.compile(r'"[^"]*"|[:,] ?|.')
+_ANY_OBJECT = Function({"type": "object"}, strict=False)
+
+
+def reply_grammar(expected: Expected) -> Grammar:
+    lark = _ReplyGrammar(expected).lark()
+    if len(lark) > MAX_GRAMMAR_CHARACTERS:  # a tool that is not strict must fail no request
+        loose = {name: f if f.strict else _ANY_OBJECT for name, f in expected.functions.items()}
+        lark = _ReplyGrammar(replace(expected, functions=loose)).lark()
+    fields = ["tools"] if expected.calls else []
+    fields += [expected.text_format.field] if expected.text_format else []
+    return Grammar(lark, " or ".join(fields) or "reasoning_effort", expected.free_text)
+
+
+class _ReplyGrammar:
+    def __init__(self, expected: Expected) -> None:
+        self._expected = expected
+        self._rules = Rules(expected.markers)
+        self._lark = expected.markers.lark
+        # Whether free text competes with the markers at the start of the reply and of its answer.
+        self._among_text = expected.free_text and not expected.text_header
+
+    def lark(self) -> str:
+        start = f"start: {self._thought()} {self._answer()}"
+        return "\n".join([start, *self._rules.lines])
+
+    def _thought(self) -> str:
+        form, place = self._expected.thought, self._expected.begins_at
+        if form is None or place not in (Place.START, Place.THOUGHT):
+            return ""
+        rest = self._rules.until(form.closing)
+        if form.gap and not self._expected.free_text:
+            rest += f" {literal(form.gap)}"
+        return rest if place is Place.THOUGHT else f"({self._first(form.opening)} {rest})?"
+
+    def _answer(self) -> str:
+        expected, rules, form = self._expected, self._rules, self._expected.calls
+        has_begun = expected.begins_at is Place.TEXT
+        header = "" if has_begun else self._lark(expected.text_header)
+        text_format = expected.text_format
+        body = text_format.lark.removeprefix("start: ") if text_format else rules.terminal(ANY_TEXT)
+        text = f"{header} {rules.rule(body)}"
+        if form is None:
+            return text
+        calls = self._calls()
+        if expected.must_call:
+            return f"{self._lark(form.opening)} {calls}"
+        if text_format or not form.opening:
+            return rules.rule(f"{self._lark(form.opening)} {calls}", text)
+        words = rules.until(form.opening)
+        nothing = ""
+        if form.may_be_empty:
+            nothing = f"({words} {self._any_of(form.list_starts)} {self._lark(form.closing)})*"
+        return f"{nothing} {rules.rule(f'{words} {calls}', text)}"
+
+    def _calls(self) -> str:
+        """All that follows the opening. Only the end of the turn follows them."""
+        expected, form = self._expected, self._expected.calls
+        assert form
+        call = self._rules.rule(*(self._call(*item) for item in expected.functions.items()))
+        more = ""
+        if form.separator is not None and expected.parallel_calls:
+            more = f"({self._lark(form.separator)} {call})*"
+        return f"{self._any_of(form.list_starts)} {call} {more} {self._lark(form.closing)}"
+
+    def _any_of(self, texts: tuple[str, ...]) -> str:
+        return self._rules.rule(*map(self._lark, texts)) if any(texts) else ""
+
+    def _call(self, name: str, function: Function) -> str:
+        form = self._expected.calls
+        assert form
+        write = self._lark if form.opening else self._first
+        heads = self._rules.rule(*(write(head.replace(NAME, name)) for head in form.heads))
+        return f"{heads} {self._arguments(name, function)} {self._any_of(form.tails)}"
+
+    def _arguments(self, name: str, function: Function) -> str:
+        assert self._expected.calls
+        notation, lenient = self._expected.calls.arguments, not function.strict
+        if notation == "json":
+            return self._rules.rule(
+                json_rule(function.schema, "tools", lenient, f"the tool {name}")
+            )
+        schema = SchemaBranches(function.schema, lenient)
+        try:
+            return ArgumentGrammar(self._rules, notation, schema, name).arguments()
+        except (Unenforceable, RecursionError) as error:
+            if lenient:
+                return self._arguments(name, _ANY_OBJECT)
+            reason = error if isinstance(error, Unenforceable) else "it is nested too deeply"
+            rule = f"tools cannot be enforced: in the tool {name}, {reason}"
+            raise InvalidRequest(rule, "tools") from None
+
+    def _first(self, marker: str) -> str:
+        """A marker that comes where the answer's text could start instead.
+
+        llguidance's lexer follows the longest match and never goes back. So among free text the
+        marker must be lazy, and beside a JSON answer it must be cut into the same lexemes.
+        """
+        first, *others = self._expected.markers.pieces(marker)
+        if isinstance(first, int):
+            start = lark_piece(first)
+            start = f"{self._rules.terminal(_LAYOUT)} {start}" if self._among_text else start
+        elif self._among_text:
+            start = self._rules.rule(f"{_LAYOUT} {literal(first)}", lazy=True)
+        elif first.startswith("{"):
+            start = " ".join(map(literal, _JSON_LEXEME.findall(first)))
+        else:
+            start = self._rules.rule(literal(first), lazy=True)
+        return " ".join([start, *map(lark_piece, others)])
