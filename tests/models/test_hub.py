@@ -301,3 +301,15 @@ def test_a_gguf_file_that_cannot_run_is_refused_by_its_header(hub, ggufs, refusa
     ggufs.write(hub.folder / "tiny-F32.gguf")
     assert 'general.architecture is "mamba"' in refusal(f"{MODEL}:F32")
     assert set(hub.downloads()) == {"tiny"}
+
+
+def test_mxfp4_experts_count_at_their_own_size_before_the_download(hub, edit, monkeypatch):
+    monkeypatch.setattr(sizing, "granted_memory_bytes", lambda: 2**30)
+    sizes = {"hidden_size": 2880, "intermediate_size": 2880, "num_local_experts": 128}
+    quantization = {"quantization_config": {"quant_method": "mxfp4"}}
+    edit(
+        hub.folder / "config.json", model_type="gpt_oss", architectures=..., **sizes | quantization
+    )
+    edit(hub.folder / "config.json", attention_bias=True)
+    with pytest.raises(PacelineError, match=r"about 3\.\d GiB"):  # int8 would take 6.3
+        LLM(MODEL)

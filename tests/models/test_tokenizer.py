@@ -185,6 +185,15 @@ def test_named_templates(folder, edit):
     assert decode(tokenizer, tokenizer.encode_chat([user("")], [tool("add")])) == "add"
 
 
+def test_a_template_for_tools_in_a_file_of_its_own(folder):
+    before = load_model(folder).identity.fingerprint
+    (folder / "additional_chat_templates").mkdir()
+    (folder / "additional_chat_templates/tool_use.jinja").write_text("{{ tools[0].function.name }}")
+    model = load_model(folder)
+    assert model.tokenizer.template.render([], [tool("add")], {}) == "add"
+    assert model.identity.fingerprint != before
+
+
 @pytest.fixture
 def helpful(folder, edit):
     edit(folder / "tokenizer_config.json", chat_template=HELPERS_TEMPLATE)

@@ -12,6 +12,7 @@ from collections import Counter
 from paceline.config import EngineConfig
 from paceline.models import Model, ModelDescription
 from paceline.models.description import Experts, Layer, MlpAndExperts, SelfAttention, weights_in
+from paceline.models.weights.checkpoint import quantized_types
 from paceline.records import BLOCK_TOKENS, Draw, Row, Step
 from paceline.runners import Runner, bytes_per_weight, cache_bytes_per_token
 from paceline.scheduling import StepCost
@@ -33,9 +34,10 @@ def starting_cost(model: Model, config: EngineConfig, runner: Runner) -> StepCos
 
 
 def profile_key(model: Model, config: EngineConfig, runner: Runner) -> str:
-    """Speed depends on a model's shape, not on its name or its weights."""
+    """Speed depends on a model's shape and its weights' types, not on its name or their values."""
     how = (config.quantization, config.threads, runner.device, runner.instruction_set)
     text = f"({_shape_text(model.description)}, {platform.node()!r}, {how!r})"
+    text += "".join(quantized_types(model.description))
     return hashlib.sha256(text.encode()).hexdigest()[:16]
 
 

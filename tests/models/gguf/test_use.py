@@ -4,9 +4,13 @@ import hashlib
 import shutil
 import subprocess
 import sys
+from types import SimpleNamespace
 
 from paceline import LLM, SamplingParams
+from paceline.engine.launch import summary
+from paceline.engine.starting_cost import profile_key
 from paceline.models import load_model
+from tests.models.gguf.writing import converted
 
 CHAT = [{"role": "user", "content": "Hi"}]
 
@@ -70,3 +74,26 @@ def test_other_models_launch_without_the_gguf_library(tiny_model):
     script = "import sys, paceline; paceline.LLM(sys.argv[1]).close(); print(*sys.modules)"
     modules = subprocess.check_output([sys.executable, "-c", script, tiny_model()], text=True)
     assert "gguf" not in modules.split()
+
+
+def test_start_up_says_what_a_type_without_a_kernel_costs(tiny_model, path):
+    file = converted(tiny_model(hidden_size=256, intermediate_size=8192, num_hidden_layers=1))
+    lines = {}
+    for kind in ("Q4_0", "Q4_1"):
+        with LLM(file.write(path, lambda name, k=kind: k if "ffn" in name else "Q8_0")) as llm:
+            lines[kind] = " ".join(summary(llm._engine))
+    assert "and weights as stored (Q4_0, Q8_0). The batch has" in lines["Q4_0"]
+    assert "Weights in Q4_1 are widened, because they have no kernel" in lines["Q4_1"]
+    assert "takes 7 MiB of memory, and 4 MiB on the disk" in lines["Q4_1"]
+
+
+def test_each_quantization_has_a_profile_of_its_own(file, path, tiny_model):
+    def key(model):
+        runner = SimpleNamespace(device="cpu", instruction_set="any")
+        return profile_key(
+            load_model(model), SimpleNamespace(quantization="int8", threads=1), runner
+        )
+
+    keys = [key(file.write(path, lambda name, k=kind: k)) for kind in ("BF16", "Q4_0", "Q8_0")]
+    assert len(set(keys)) == 3
+    assert keys[0] == key(tiny_model())

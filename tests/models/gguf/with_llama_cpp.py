@@ -93,7 +93,7 @@ def random_checkpoint(family, folder):
         options["head_dim"] = 32
     save_tiny_weights(folder, **options | {"dtype": "float32"})
     if classes := [name for start, name in SENTENCEPIECE.items() if family.startswith(start)]:
-        save_sentencepiece(folder, f"{classes[0]}Tokenizer")
+        save_sentencepiece(folder, f"{classes[0]}Tokenizer", swallow_spaces=family == "phi3")
     else:
         save_byte_level(folder)
     (folder / "chat_template.jinja").write_text(TINY_TEMPLATE)
@@ -108,7 +108,7 @@ def save_byte_level(folder):
     transformers.PreTrainedTokenizerFast(tokenizer_object=backend).save_pretrained(folder)
 
 
-def save_sentencepiece(folder, class_name):
+def save_sentencepiece(folder, class_name, swallow_spaces):
     import sentencepiece
 
     is_gemma, model = class_name == "GemmaTokenizer", io.BytesIO()
@@ -125,7 +125,11 @@ def save_sentencepiece(folder, class_name):
         **names,
     )
     (folder / "tokenizer.model").write_bytes(model.getvalue())
-    options = {"add_bos_token": True, "extra_special_tokens": TINY_CONTROL_TOKENS, "legacy": True}
+    markers = [  # Phi-3's take the white space after them, as published
+        tokenizers.AddedToken(text, special=True, rstrip=swallow_spaces and "im_" in text)
+        for text in TINY_CONTROL_TOKENS
+    ]
+    options = {"add_bos_token": True, "extra_special_tokens": markers, "legacy": True}
     getattr(transformers, class_name).from_pretrained(folder, **options).save_pretrained(folder)
 
 

@@ -17,7 +17,9 @@ from paceline.records import Draw, Row, Step
 from paceline.runners import cache_bytes_per_token
 from paceline.runners.gpu import readouts
 from paceline.runners.gpu.runner import GpuRunner
+from paceline.runners.gpu.weights import load_weights
 from paceline.settings import Settings
+from tests.models.gguf.writing import converted
 from tests.models.tiny_families import FAMILIES, SIZES
 from tests.runners.gpu.stand_in import Recording
 
@@ -192,3 +194,12 @@ def test_weights_that_are_not_numbers_are_refused(model, gpu, tmp_path):
     save_file(tensors, weights)
     with pytest.raises(PacelineError, match="holds weights that are NaN"):
         open_runner(load_model(weights.parent), gpu)
+
+
+@pytest.mark.gpu
+def test_a_gguf_file_is_dequantized(model, gpu, tmp_path):
+    from_file = load_model(converted(model.folder).write(tmp_path / "a.gguf", lambda name: "Q4_0"))
+    loaded = load_weights(from_file, gpu, torch.float32).layers[1].query_key_value
+    parts = from_file.description.attentions[1].projections
+    expected = np.concatenate([from_file.checkpoint[part].read() for part in parts])
+    np.testing.assert_array_equal(loaded.cpu(), expected)

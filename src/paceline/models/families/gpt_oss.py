@@ -38,7 +38,13 @@ DEFAULTS = {
 
 def describe(config: Config) -> ModelDescription:
     config.refuse_other_than({"attention_bias": (True,)})
-    return llama.decoder(config, attention, experts)
+    model = llama.decoder(config, attention, experts)
+    if "quantization_config" not in config:
+        return model
+    # So that its size is judged rightly before the download
+    mlps = (mlp for block in model.expert_blocks for mlp in block.experts)
+    matrices = (matrix for mlp in mlps for matrix in (mlp.gate, mlp.up, mlp.down))
+    return replace(model, stored_types=dict.fromkeys(matrices, "MXFP4"))
 
 
 def attention(config: Config, index: int) -> SelfAttention:

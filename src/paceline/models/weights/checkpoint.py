@@ -1,5 +1,7 @@
 """Finds each weight of a description in the model's files, and checks its shape."""
 
+import math
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -34,6 +36,15 @@ def open_checkpoint(
 
 def with_stored_types(description: ModelDescription, checkpoint: Checkpoint) -> ModelDescription:
     return replace(description, stored_types={w: tensor.dtype for w, tensor in checkpoint.items()})
+
+
+def quantized_types(description: ModelDescription) -> list[str]:
+    """The types of the weights that are stored in blocks, the commonest first."""
+    counts: Counter[str] = Counter()
+    for weight, dtype in description.stored_types.items():
+        if dtype not in FLOAT_TYPES:
+            counts[dtype] += math.prod(weight.shape)
+    return [dtype for dtype, _ in counts.most_common()]
 
 
 def _share(stored: dict[str, Tensor], *names: str) -> None:
