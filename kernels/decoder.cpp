@@ -21,16 +21,16 @@ int last_caching_layer(const Model& model) {
 
 }  // namespace
 
-Decoder::Decoder(Model model, CacheMemory memory, const Kernels& kernels, int threads)
+Decoder::Decoder(Model model, CacheMemory memory, const Kernels& kernels, Pool& pool)
     : model_(checked(std::move(model))),
       last_caching_layer_(last_caching_layer(model_)),
-      work_(kernels, threads, model_.hidden_size),
+      work_(kernels, pool, model_.hidden_size),
       cache_(mixer_shapes(model_), memory),
       attention_(cache_, work_),
       recurrent_(cache_, work_),
       feed_forward_(work_),
       per_layer_inputs_(model_, work_) {
-  for (int thread = 0; thread < threads; ++thread)
+  for (int thread = 0; thread < pool.threads(); ++thread)
     samplers_.emplace_back(kernels, model_.vocab_size);
 }
 

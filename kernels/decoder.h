@@ -9,10 +9,10 @@
 
 namespace paceline {
 
-// Runs one step at a time. It borrows the embedding, the matrices and the cache's memory.
+// Runs one step at a time. It borrows the embedding, the matrices, the cache and the threads.
 class Decoder {
  public:
-  Decoder(Model model, CacheMemory memory, const Kernels& kernels, int threads);
+  Decoder(Model model, CacheMemory memory, const Kernels& kernels, Pool& pool);
 
   std::vector<Reading> run(const Step& step);
 

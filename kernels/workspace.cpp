@@ -8,16 +8,11 @@ constexpr int kTaskBytes = 64 << 10;
 constexpr int kMinTaskRows = 24;  // fewer rows do not pay for reading a panel again
 constexpr int kOperandCacheBytes = 192 << 10;
 
-int checked_threads(int threads) {
-  require(threads > 0 && threads <= 1024, "threads must be from 1 to 1024");
-  return threads;
-}
-
 }  // namespace
 
-Workspace::Workspace(const Kernels& kernels, int threads, int hidden_size)
-    : kernels(kernels), hidden_size(hidden_size), pool(checked_threads(threads)) {
-  normalized_.reserve(threads, round_up(hidden_size, kGroup));
+Workspace::Workspace(const Kernels& kernels, Pool& pool, int hidden_size)
+    : kernels(kernels), hidden_size(hidden_size), pool(pool) {
+  normalized_.reserve(pool.threads(), round_up(hidden_size, kGroup));
 }
 
 void Workspace::prepare_operand(const Linear& linear, const Input& input) {

@@ -47,7 +47,7 @@ inline int odd_stride(int panels) { return (panels | 1) * kWidth; }
 
 class Workspace {
  public:
-  Workspace(const Kernels& kernels, int threads, int hidden_size);
+  Workspace(const Kernels& kernels, Pool& pool, int hidden_size);
 
   // Calls body(row, thread) for each row, a few rows to a task.
   template <class Body>
@@ -96,7 +96,7 @@ class Workspace {
 
   const Kernels& kernels;
   const int hidden_size;
-  Pool pool;
+  Pool& pool;
   Rows<std::byte> operands;  // the input of the next product
   Timings timings;
 

@@ -27,16 +27,30 @@ std::vector<std::string> instruction_sets() {
   return names;
 }
 
+// Models that share these take turns, a step at a time.
+struct ThreadPool {
+  explicit ThreadPool(int threads) : pool(checked(threads)) {}
+
+  static int checked(int threads) {
+    require(threads > 0 && threads <= 1024, "threads must be from 1 to 1024");
+    return threads;
+  }
+
+  Pool pool;
+  std::mutex running;
+};
+
 // Keeps alive the Python objects whose memory the decoder borrows.
 class BoundDecoder {
  public:
   BoundDecoder(nb::object weights, Array<uint8_t, 1> cache, bool half_cache,
-               const std::string& instruction_set, int threads)
+               const std::string& instruction_set, ThreadPool& threads)
       : weights_(weights),
+        running_(threads.running),
         cache_(cache),
         decoder_(read_model(weights),
                  {reinterpret_cast<std::byte*>(cache.data()), cache.size(), half_cache},
-                 kernels_named(instruction_set), threads) {
+                 kernels_named(instruction_set), threads.pool) {
     require(reinterpret_cast<uintptr_t>(cache.data()) % alignof(float) == 0,
             "the cache is not aligned");
   }
@@ -60,9 +74,9 @@ class BoundDecoder {
 
  private:
   nb::object weights_;
+  std::mutex& running_;
   Array<uint8_t, 1> cache_;
   Decoder decoder_;
-  std::mutex running_;
 };
 
 std::optional<Reading> sample(Array<const float, 1> logits, nb::handle row) {
@@ -105,9 +119,12 @@ NB_MODULE(_native, module) {
       .def_ro("window_blocks", &CacheLayout::window_blocks)
       .def_ro("state_blocks", &CacheLayout::state_blocks);
 
+  nb::class_<ThreadPool>(module, "ThreadPool").def(nb::init<int>());
+
   nb::class_<BoundDecoder>(module, "Decoder")
-      .def(nb::init<nb::object, Array<uint8_t, 1>, bool, const std::string&, int>(), "weights"_a,
-           "cache"_a.noconvert(), "half_cache"_a, "instruction_set"_a, "threads"_a)
+      .def(nb::init<nb::object, Array<uint8_t, 1>, bool, const std::string&, ThreadPool&>(),
+           "weights"_a, "cache"_a.noconvert(), "half_cache"_a, "instruction_set"_a, "threads"_a,
+           nb::keep_alive<1, 6>())
       .def("run", &BoundDecoder::run)
       .def("seconds", &BoundDecoder::seconds);
 

@@ -211,11 +211,11 @@ Model read_model(nb::handle from) {
   return model;
 }
 
-Readout read_draw(nb::handle row) {
+Readout read_draw(nb::handle row, const std::vector<int>& drafts) {
   const nb::object from = row.attr("readout");
   const int64_t end = int64_t{field<int>(row, "start")} + field<int>(row, "count");
   Readout readout;
-  readout.position = end;
+  readout.position = end + drafts.size();
   readout.labels = field<std::vector<int>>(from, "labels");
   readout.top = field<std::optional<int>>(from, "logprobs");
   if (!readout.top && !readout.labels.empty()) readout.top = 0;
@@ -238,10 +238,14 @@ Readout read_draw(nb::handle row) {
   if (draw.repetition_penalty != 1 || draw.presence_penalty != 0 || draw.frequency_penalty != 0) {
     const bool as_share = field<bool>(from, "frequency_as_share");
     append_tokens(row, as_share ? 0 : prompt_tokens, end, draw.answer);
-    if (as_share) draw.frequency_penalty /= end;
+    draw.answer.insert(draw.answer.end(), drafts.begin(), drafts.end());
+    if (as_share) draw.frequency_penalty /= readout.position;
   }
   if (!row.attr("allowed").is_none()) {
-    const auto mask = field<nb::bytes>(row, "allowed");
+    const auto mask =
+        as<nb::bytes>(drafts.empty() ? nb::object(row.attr("allowed"))
+                                     : nb::object(row.attr("draft_allowed")[drafts.size() - 1]),
+                      "allowed");
     draw.allowed.assign(mask.c_str(), mask.c_str() + mask.size());
   }
   return readout;
@@ -259,9 +263,18 @@ Step read_step(nb::handle from) {
     const Row& span = step.rows.back();
     append_tokens(row, span.start, int64_t{span.start} + span.count, step.tokens);
     read_prompt_scoring(row, span, first_index, step);
-    if (!row.attr("readout").is_none()) {
-      step.readouts.push_back(read_draw(row));
+    if (row.attr("readout").is_none()) continue;
+    std::vector<int> drafts;  // so far
+    const auto add_draw = [&] {
+      step.readouts.push_back(read_draw(row, drafts));
       step.readouts.back().index = step.tokens.size() - 1;
+    };
+    add_draw();
+    for (const int draft : field<std::vector<int>>(row, "drafts")) {
+      drafts.push_back(draft);
+      step.tokens.push_back(draft);
+      ++step.rows.back().count;
+      add_draw();
     }
   }
   return step;

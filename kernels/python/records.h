@@ -12,6 +12,7 @@ Model read_model(nanobind::handle packed);
 
 // Each row's readouts come in order: its scored prompt tokens, and then its draw.
 Step read_step(nanobind::handle step);
-Readout read_draw(nanobind::handle row);
+// The draw that follows a row's own tokens and then `drafts`.
+Readout read_draw(nanobind::handle row, const std::vector<int>& drafts = {});
 
 }  // namespace paceline

@@ -42,6 +42,9 @@ class CacheLayout:
     state_blocks: int
     def __init__(self, mixers: Iterable[object], half: bool) -> None: ...
 
+class ThreadPool:
+    def __init__(self, threads: int, /) -> None: ...
+
 class Decoder:
     def __init__(
         self,
@@ -49,7 +52,7 @@ class Decoder:
         cache: NDArray[np.uint8],
         half_cache: bool,
         instruction_set: str,
-        threads: int,
+        threads: ThreadPool,
     ) -> None: ...
     def run(self, step: Step, /) -> list[Reading]: ...
     def seconds(self) -> dict[str, float]: ...

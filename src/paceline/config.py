@@ -11,6 +11,7 @@ Quantization = Literal["int8", "none"]
 DEFAULT_TTFT_SECONDS = 1.0
 DEFAULT_GAP_SECONDS = 0.1
 DEFAULT_QUEUE_LIMIT = 512
+DRAFT_QUANTIZATION: Quantization = "int8"  # a small model loses too much in fewer bits
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,6 +33,7 @@ class SchedulerConfig:
     waiting_served_ratio: float = 0.3
     max_waiting_tokens: int = 20
     prefix_cache: bool = True
+    speculation: bool = True
 
     def queue_is_full(self, open_requests: int) -> bool:
         limit = self.max_concurrent_requests
@@ -52,6 +54,7 @@ class EngineConfig(SchedulerConfig):
     threads: int
     kv_cache_tokens: int
     max_model_len: int
+    draft_cache_tokens: int = 0  # of the draft model, if there is one
 
 
 SCHEDULING_OPTIONS = tuple(member.name for member in fields(SchedulerConfig))

@@ -102,8 +102,8 @@ class Row:
     prompt_logprobs: int | None = None  # score the prompt too, with this many alternatives
     window: Window | None = None  # reaches back to every position that the row's tokens can see
     recurrence: Recurrence | None = None
-    drafts: Sequence[int] = ()  # guesses at the next tokens, to be computed and sampled after too
-    draft_allowed: Sequence[bytes] = ()  # if there is a mask: the one after each draft token
+    drafts: Sequence[int] = ()  # guesses at the next tokens; each is computed too, and has a draw
+    draft_allowed: Sequence[bytes] = ()  # if the row has a mask: those of the drafts' draws
 
 
 @dataclass(slots=True)

@@ -157,6 +157,14 @@ class Settings:
     prefix_cache: types.Switch = _option(
         None, "Compute every prompt afresh, even if its start was seen.", default=True
     )
+    speculation: types.Switch = _option(
+        None, "Verify no drafts. Answers are the same either way.", default=True
+    )
+    draft_model: types.Text | None = _option(
+        "MODEL",
+        "A small model with the same vocabulary, to draft tokens for the large one. "
+        "Default: drafts come only from a request's own text and grammar.",
+    )
     replicas: types.Workers | None = _option(
         "N",
         "Copies of the model, each a process on Ray with its share of the cores, or a GPU. "

@@ -3,12 +3,13 @@ from types import SimpleNamespace
 import pytest
 
 from paceline.engine import starting_cost
+from paceline.records import FULL_ATTENTION
 from paceline.scheduling import Work
 from tests.models.shapes import llama_shape
 from tests.models.test_description import LLAMA_3
 
 CONFIG = SimpleNamespace(quantization="int8", threads=2)
-CPU = SimpleNamespace(device="cpu", instruction_set="avx2")
+CPU = SimpleNamespace(device="cpu", instruction_set="avx2", layout=FULL_ATTENTION)
 
 
 def key(**config):
@@ -55,6 +56,6 @@ def test_the_estimate_knows_that_more_tokens_read_more_experts(monkeypatch):
 
     monkeypatch.setattr(starting_cost, "time_step", time_step)
     cost = starting_cost.starting_cost(SimpleNamespace(description=shape), CONFIG, CPU)
-    for streams, error in [(1, 0.05), (2, 0.3), (16, 0.2), (24, 0.2)]:
+    for streams, error in [(1, 0.05), (2, 0.05), (4, 0.05), (16, 0.05), (24, 0.2)]:
         predicted = cost.seconds(Work().with_decodes(streams, 0))
         assert predicted == pytest.approx(seconds(streams, True), rel=error)

@@ -224,7 +224,8 @@ class TwoSequences {
 std::vector<float> logprobs(const Kernels& kernels, Format format, int threads, int chunk) {
   const RandomModel random(kernels, format);
   TwoSequences sequences(random.model, format == Format::kInt8);
-  Decoder decoder(random.model, sequences.memory(), kernels, threads);
+  Pool pool(threads);
+  Decoder decoder(random.model, sequences.memory(), kernels, pool);
   std::vector<int> labels(kVocabulary);
   std::iota(labels.begin(), labels.end(), 0);
   std::vector<float> result;

@@ -5,7 +5,7 @@ import random
 from collections import defaultdict, deque
 from dataclasses import dataclass
 
-from paceline.records import CacheScope, Draw, StepResult
+from paceline.records import FULL_ATTENTION, CacheScope, Draw, StepResult
 from paceline.scheduling import Request, Scheduler, StepCost, is_decode
 from paceline.settings import Settings
 
@@ -44,10 +44,12 @@ class Seen:
 
 
 class Drive:
-    def __init__(self, cost=SMALL_CPU, noise=0.0, believed_cost=None, **settings):
+    def __init__(
+        self, cost=SMALL_CPU, noise=0.0, believed_cost=None, layout=FULL_ATTENTION, **settings
+    ):
         self.cost = StepCost.parse(cost)
         self.scheduler = Scheduler(
-            Settings(**settings).resolved(), StepCost.parse(believed_cost or cost)
+            Settings(**settings).resolved(), StepCost.parse(believed_cost or cost), layout
         )
         self.now = 0.0
         self.steps = []

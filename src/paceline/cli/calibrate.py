@@ -23,6 +23,8 @@ _MEANINGS = {
     "context_token": "each cached token that is read",
     "attention_pair": "each new token times each that it attends to",
     "weight_read": "the least that a step's tokens cost together",
+    "state": "each recurrent state that is written",
+    "draft_token": "each draft token, on top of a stream's token",
 }
 
 

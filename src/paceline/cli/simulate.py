@@ -10,6 +10,10 @@ from paceline.cli.options import Values, option, with_settings
 from paceline.cli.traffic import Cost, with_traffic
 from paceline.config import SCHEDULING_OPTIONS
 
+_ACCEPTANCE_HELP = (
+    "The chance that a draft token is right, such as 70%. "
+    "Default: a live server's own, or else no drafts."
+)
 _OUTPUT_HELP = "Write the run file; several get their values added to the name."
 
 
@@ -22,6 +26,7 @@ def simulate(
     noise: Annotated[
         Values, option("SHARE", "Vary each step's time by up to, say, 15%, unseen by the policy.")
     ] = None,
+    acceptance: Annotated[Values, option("SHARE", _ACCEPTANCE_HELP)] = None,
     output: Annotated[Path | None, option("RUN.json", _OUTPUT_HELP, "--output", "-o")] = None,
     steps: Annotated[
         bool, typer.Option("--steps", help="List the steps, and keep them in the run file.")
@@ -37,7 +42,7 @@ def simulate(
     from paceline.capacity.reports.report import report
     from paceline.capacity.studies.sweep import Sweep
 
-    sweep = Sweep(traffic, noise, typed, cost)
+    sweep = Sweep(traffic, {"noise": noise, "acceptance": acceptance}, typed, cost)
     paths = sweep.output_paths(output) if output else []
     for path in [output, *paths] if output else []:
         check_output(path, sweep.source.file)

@@ -13,6 +13,7 @@ from queue import SimpleQueue
 
 from paceline.config import EngineConfig
 from paceline.engine.decoding.compiler import GrammarCompiler
+from paceline.engine.drafting.draft_model import DraftModel
 from paceline.engine.inputs.chat import Chat
 from paceline.engine.inputs.logprob_limit import max_answer_tokens
 from paceline.engine.inputs.params import draws
@@ -46,9 +47,15 @@ class Engine:
     """Any thread may call any method, and none but `close` waits for a step."""
 
     def __init__(
-        self, model: Model, settings: Settings, config: EngineConfig, cost: StepCost, runner: Runner
+        self,
+        model: Model,
+        settings: Settings,
+        config: EngineConfig,
+        cost: StepCost,
+        runner: Runner,
+        draft_model: DraftModel | None = None,
     ) -> None:
-        scheduler = Scheduler(config, cost)
+        scheduler = Scheduler(config, cost, runner.layout)
         self.model = model
         self.settings = settings  # as they were given
         self.config = config
@@ -58,6 +65,7 @@ class Engine:
         self.chat = Chat(model.tokenizer, self.prompts)
         self.compiler = GrammarCompiler(model)
         self.device, self.instruction_set = runner.device, runner.instruction_set
+        self.cache_layout = runner.layout
         self.open_requests = 0
         self.failure: Future[str] = Future()  # says why, if the engine stops for good unasked
         self._scheduler = scheduler
@@ -65,7 +73,9 @@ class Engine:
         self.stats, self.history = observer.stats, observer.history
         self._messages: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
         vocab_size, post = model.description.vocab_size, self._messages.put
-        self._loop = StepLoop(scheduler, runner, observer, vocab_size, post, self._count_ending)
+        self._loop = StepLoop(
+            scheduler, runner, observer, vocab_size, post, self._count_ending, draft_model
+        )
         self._refusal: str | None = None  # why no more requests are taken
         # Reentrant, because the garbage collector can close an engine from inside any thread.
         self._admission = threading.RLock()

@@ -1,14 +1,23 @@
 """Builds an engine for a model, and says what was chosen."""
 
 import os
+from dataclasses import replace
 
+from paceline.config import DRAFT_QUANTIZATION, EngineConfig
+from paceline.engine.drafting.draft_model import DraftModel
 from paceline.engine.engine import Engine
-from paceline.engine.sizing import open_fitted, size_check, size_text
+from paceline.engine.sizing import cache_tokens_for, open_fitted, size_check, size_text
 from paceline.engine.starting_cost import starting_cost
-from paceline.models import load_model
+from paceline.errors import PacelineError
+from paceline.models import Model, load_model
 from paceline.models.weights.checkpoint import quantized_types
-from paceline.runners import cache_bytes_per_token, packed_bytes
-from paceline.runners.cpu.formats import EXACT_TYPES
+from paceline.runners import (
+    EXACT_TYPES,
+    Runner,
+    cache_bytes_per_token,
+    open_draft_runner,
+    packed_bytes,
+)
 from paceline.scheduling import explain_policy
 from paceline.settings import Settings
 
@@ -17,9 +26,31 @@ _TYPICAL_REQUEST_TOKENS = 512
 
 def launch(id_or_folder: str | os.PathLike[str], settings: Settings) -> Engine:
     """Load a model, downloading it if need be, and start its engine."""
-    model = load_model(id_or_folder, size_check(settings))
-    config, runner = open_fitted(model, settings)
-    return Engine(model, settings, config, starting_cost(model, config, runner), runner)
+    if settings.draft_model and not settings.speculation:
+        raise PacelineError("--draft-model and --no-speculation exclude each other; give one")
+    draft = None
+    if settings.draft_model:
+        alone = replace(settings, max_model_len=None, kv_cache_tokens=None, quantization=None)
+        draft = load_model(settings.draft_model, size_check(alone))
+    model = load_model(id_or_folder, size_check(settings, draft.description if draft else None))
+    if draft and not model.tokenizer.has_vocabulary_of(draft.tokenizer):
+        raise PacelineError(
+            f"--draft-model {draft.name} has another vocabulary than {model.name}; "
+            "choose a smaller model of the same family"
+        )
+    config, runner = open_fitted(model, settings, draft.description if draft else None)
+    cost = starting_cost(model, config, runner)
+    draft_model = _open_draft_model(draft, model, config, runner) if draft else None
+    return Engine(model, settings, config, cost, runner, draft_model)
+
+
+def _open_draft_model(
+    draft: Model, model: Model, config: EngineConfig, beside: Runner
+) -> DraftModel:
+    runner, shape = open_draft_runner(draft, config, beside), draft.description
+    cost = starting_cost(draft, replace(config, quantization=DRAFT_QUANTIZATION), runner)
+    vocab_size = min(shape.vocab_size, model.description.vocab_size)
+    return DraftModel(runner, cost, config.draft_cache_tokens, shape.context_tokens, vocab_size)
 
 
 def summary(engine: Engine) -> list[str]:
@@ -35,8 +66,10 @@ def summary(engine: Engine) -> list[str]:
     if engine.device == "cuda":
         place, taken = f"GPU ({engine.instruction_set}) in bfloat16", ""
     typical = min(_TYPICAL_REQUEST_TOKENS, engine.max_model_len)
-    in_cache = cache_tokens // typical
+    in_cache = cache_tokens // cache_tokens_for(config, engine.cache_layout, typical)
     bound = "the cache is the limit" if in_cache < seats else "seats are the limit"
+    drafter = f" and from {engine.settings.draft_model}" if engine.settings.draft_model else ""
+    drafts = f"Drafts come from each request's own text{drafter}. They never change an answer."
     return [
         f"Serving {engine.model.name} on the {place}.",
         *_widening(engine),
@@ -45,6 +78,7 @@ def summary(engine: Engine) -> list[str]:
         f"Requests of {typical} tokens that fit at once: {min(in_cache, seats)} ({bound}).",
         f"A prompt and its answer may have {engine.max_model_len:,} tokens, and "
         f"{_count(config.max_concurrent_requests, 'request')} may be running or queued.",
+        *([drafts] if config.speculation else []),
         *explain_policy(config, engine.cost),
     ]
 

@@ -6,15 +6,21 @@ from collections import defaultdict
 from collections.abc import Callable
 
 from paceline.engine.decoding.masks import Masks
+from paceline.engine.drafting.draft_model import DraftModel
+from paceline.engine.drafting.forced import Forced
+from paceline.engine.drafting.lookup import Lookup
 from paceline.engine.open_request import OpenRequest
 from paceline.engine.outputs import Delta, Ending, Listener, Report
 from paceline.errors import Aborted, PacelineError, StepFailed
 from paceline.records import StepResult
 from paceline.runners import Runner
 from paceline.scheduling import PlannedStep, Request, Scheduler, Work
+from paceline.scheduling.speculation import Proposer, Speculator
 from paceline.telemetry.observer import Observer
 
 _log = logging.getLogger(__name__)
+
+_NewToken = tuple[OpenRequest, Delta, bool]  # and whether it is its sequence's last in the step
 
 
 class StepLoop:
@@ -26,6 +32,7 @@ class StepLoop:
         vocab_size: int,
         post: Callable[[Callable[[], None]], None],
         on_end: Callable[[], None],
+        draft_model: DraftModel | None,
     ) -> None:
         """`post` has this thread call a function between steps. `on_end` is called once for each
         request, before its listener hears of the ending."""
@@ -35,13 +42,16 @@ class StepLoop:
         self._observer = observer
         self._on_end = on_end
         self._masks = Masks(vocab_size, post, self.abort)
+        self._draft_model = draft_model
+        proposers: list[Proposer] = [Forced(), Lookup(), *filter(None, [draft_model])]
+        self._speculator = Speculator(scheduler, proposers)
         self._open: dict[str, OpenRequest] = {}
         self._reports: defaultdict[Listener, Report] = defaultdict(list)
         self._work = Work()  # of the latest step
 
     def turn(self) -> bool:
         """Run one step, if there is one to run."""
-        step = self._scheduler.plan(time.monotonic())
+        step = self._scheduler.plan(time.monotonic(), self._add_masks_and_drafts)
         self._before_step(step)
         if step is None:
             return False
@@ -52,6 +62,7 @@ class StepLoop:
             return True
         now = self._observer.lap("run")
         deltas = self._detokenize(step, result)  # first, because a stop string ends a sequence
+        self._speculator.learn(result)
         ended = self._scheduler.commit(step, result, now)
         self._observer.on_commit(step, ended, now, self.runner.seconds())
         self._after_step(step, deltas, ended)
@@ -77,19 +88,27 @@ class StepLoop:
             self._report_ending(opened, error)
         self._send_reports()
         self._masks.close()
+        if self._draft_model:
+            self._draft_model.runner.close()
         self.runner.close()
+
+    def _add_masks_and_drafts(self, step: PlannedStep) -> None:
+        self._masks.apply(step)
+        if self._scheduler.config.speculation:
+            if self._draft_model:  # it takes milliseconds, which the last tokens need not wait for
+                self._send_reports()
+            self._speculator.add_drafts(step, self._masks.admit_draft)
 
     def _before_step(self, step: PlannedStep | None) -> None:
         if step:
             self._work = step.work
-            self._masks.apply(step)
         self._observer.on_plan()
         # The last step's tokens go out only now. The runner is about to let go of the GIL, so
         # the threads that this wakes work beside the step, and not in the way of planning it.
         self._send_reports()
         self._observer.lap("deliver")
 
-    def _detokenize(self, step: PlannedStep, result: StepResult) -> list[tuple[OpenRequest, Delta]]:
+    def _detokenize(self, step: PlannedStep, result: StepResult) -> list[_NewToken]:
         """Turn the new tokens into text, and add the answers that they end to `result.stopped`."""
         deltas = []
         for sequence, row in zip(step.sequences, step.rows, strict=True):
@@ -98,22 +117,20 @@ class StepLoop:
             if row.prompt_logprobs is not None:
                 answer.score_prompt(row.start, result.prompt_logprobs[sequence.id])
             if row.readout is not None:
-                [token], [logprobs] = (
-                    result.tokens[sequence.id],
-                    result.logprobs.get(sequence.id, [None]),
-                )
-                deltas.append((opened, answer.push(token, logprobs)))
-                if answer.stopped:
-                    result.stopped.add(sequence.id)
+                tokens, logprobs = result.tokens[sequence.id], result.logprobs.get(sequence.id)
+                for index, token in enumerate(tokens):
+                    delta = answer.push(token, logprobs[index] if logprobs else None)
+                    deltas.append((opened, delta, answer.stopped or index + 1 == len(tokens)))
+                    if answer.stopped:
+                        result.stopped.add(sequence.id)
+                        del tokens[index + 1 :]
         self._observer.lap("deliver")
         return deltas
 
-    def _after_step(
-        self, step: PlannedStep, deltas: list[tuple[OpenRequest, Delta]], ended: list[Request]
-    ) -> None:
+    def _after_step(self, step: PlannedStep, deltas: list[_NewToken], ended: list[Request]) -> None:
         self.failed_steps_in_a_row = 0
-        for opened, delta in deltas:
-            finished = opened.request.sequences[delta.index].finish_reason
+        for opened, delta, is_last in deltas:
+            finished = is_last and opened.request.sequences[delta.index].finish_reason
             ready = opened.finish_answer(delta) if finished else delta
             if ready and opened.stream:
                 self._reports[opened.listener].append((opened.request.id, ready))
@@ -147,6 +164,7 @@ class StepLoop:
     def _report_ending(self, opened: OpenRequest, ending: Ending) -> None:
         del self._open[opened.request.id]
         self._masks.remove(opened.request)
+        self._speculator.forget(opened.request)
         self._reports[opened.listener] += opened.last_events(ending)
         opened.request.sequences.clear()  # or the cycle keeps its tokens until a collection
         self._on_end()

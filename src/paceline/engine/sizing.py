@@ -3,36 +3,43 @@
 from dataclasses import replace
 from typing import Any, Literal
 
-from paceline.config import EngineConfig, Quantization, SchedulerConfig
+from paceline.config import DRAFT_QUANTIZATION, EngineConfig, Quantization, SchedulerConfig
 from paceline.errors import PacelineError
 from paceline.machine import granted_cpus, granted_memory_bytes
 from paceline.models import Model, ModelDescription
 from paceline.models.sources.hub import Check
-from paceline.records import BLOCK_TOKENS
+from paceline.records import BLOCK_TOKENS, CacheLayout
 from paceline.runners import (
     Runner,
     cache_bytes_per_token,
+    cache_layout,
     choose_device,
     open_cpu_runner,
     open_gpu_runner,
     packed_bytes,
 )
+from paceline.runners.gpu.support import gpu_context_tokens
+from paceline.scheduling.memory import CacheManager
 from paceline.settings import Settings
 
 _PROGRAM_BYTES = 200 * 2**20  # Python, the tokenizer and a step's working space
 _LEAST_CACHE_TOKENS = 256  # a default below this would start, and then refuse ordinary prompts
+_DRAFTED_SEQUENCES = 8
 _GPU_SPARE_BYTES = 256 * 2**20  # for what cuBLAS and the driver load only when a step needs it
 _GPU_CACHE_SHARE = 0.9  # of the rest, since steps of other sizes leave gaps in PyTorch's memory
 
 
-def open_fitted(model: Model, settings: Settings) -> tuple[EngineConfig, Runner]:
+def open_fitted(
+    model: Model, settings: Settings, draft: ModelDescription | None = None
+) -> tuple[EngineConfig, Runner]:
     """Load the model onto its device, and fill in every choice that was left open."""
     if choose_device(settings, model.description) == "cpu":
-        fitted = fit(settings, model.description)
+        fitted = fit(settings, model.description, draft)
         return fitted, open_cpu_runner(model, fitted)
     # What a GPU has left for the cache is known only once it has loaded and run the model.
-    config = replace(settings, device="cuda").resolved()
-    context = _context(config, model.description)
+    # There a row's bits depend on its batch, so drafts would change answers.
+    config = replace(settings, device="cuda", speculation=False).resolved()
+    context = _context(config, gpu_context_tokens(model.description))
     runner = open_gpu_runner(model, config)
     try:
         cache_tokens = _gpu_cache_tokens(config, context, model.description, runner.free_bytes())
@@ -40,15 +47,16 @@ def open_fitted(model: Model, settings: Settings) -> tuple[EngineConfig, Runner]
     except BaseException:
         runner.close()
         raise
+    context = min(context, cache_tokens)
     return _fitted(config, context, cache_tokens, "cuda", "none", settings.threads), runner
 
 
-def size_check(settings: Settings) -> Check:
+def size_check(settings: Settings, draft: ModelDescription | None = None) -> Check:
     """For `load_model`: refuses what `open_fitted` would, as far as the config alone tells."""
 
     def check(model: ModelDescription) -> None:
         if choose_device(settings, model, quiet=True) == "cpu":
-            fit(settings, model)
+            fit(settings, model, draft)
         else:
             from paceline.runners.gpu.runner import check_weights_fit  # imports PyTorch
 
@@ -57,19 +65,38 @@ def size_check(settings: Settings) -> Check:
     return check
 
 
-def fit(settings: Settings, model: ModelDescription) -> EngineConfig:
+def fit(
+    settings: Settings, model: ModelDescription, draft: ModelDescription | None = None
+) -> EngineConfig:
     """Resolve `settings` for the CPU, with threads, a cache and a context, or say why none fit."""
     config, quantization = settings.resolved(), settings.quantization or "int8"
-    context = _context(config, model)
-    cache_tokens = _cpu_cache_tokens(config, context, model, quantization)
-    return _fitted(config, context, cache_tokens, "cpu", quantization, settings.threads)
-
-
-def _context(config: SchedulerConfig, model: ModelDescription) -> int:
-    context = config.max_model_len or model.context_tokens
-    if context > model.context_tokens:
+    context, layout = _context(config, model.context_tokens), cache_layout(model, quantization)
+    draft_tokens = _draft_cache_tokens(config, context, draft) if draft else 0
+    draft_bytes = _model_bytes(draft, DRAFT_QUANTIZATION, draft_tokens) if draft else 0
+    cache_tokens = _cpu_cache_tokens(config, context, model, quantization, draft_bytes)
+    memory = CacheManager(layout, cache_tokens // BLOCK_TOKENS, config.max_num_batched_tokens)
+    if (longest := memory.longest_sequence()) == 0:
         raise PacelineError(
-            f"--max-model-len {context} is more than the {model.context_tokens} tokens that this "
+            f"--kv-cache-tokens {cache_tokens} cannot hold one request of this model; "
+            f"give at least {cache_tokens_for(config, layout, BLOCK_TOKENS)}"
+        )
+    context = min(context, longest or context)
+    fitted = _fitted(config, context, cache_tokens, "cpu", quantization, settings.threads)
+    return replace(fitted, draft_cache_tokens=draft_tokens)
+
+
+def cache_tokens_for(config: SchedulerConfig, layout: CacheLayout, tokens: int) -> int:
+    """How much of `--kv-cache-tokens` one sequence of this length needs. With full attention alone
+    that is its length, and other kinds of memory count by their size."""
+    memory = CacheManager(layout, None, config.max_num_batched_tokens)
+    return BLOCK_TOKENS * memory.most_blocks(tokens)
+
+
+def _context(config: SchedulerConfig, most_tokens: int) -> int:
+    context = config.max_model_len or most_tokens
+    if context > most_tokens:
+        raise PacelineError(
+            f"--max-model-len {context} is more than the {most_tokens} tokens that this "
             "model can attend to; lower it, or leave it out"
         )
     return context
@@ -83,10 +110,7 @@ def _fitted(
     quantization: Quantization,
     threads: int | None,
 ) -> EngineConfig:
-    sizes: dict[str, Any] = {
-        "kv_cache_tokens": cache_tokens,
-        "max_model_len": min(context, cache_tokens),
-    }
+    sizes: dict[str, Any] = {"kv_cache_tokens": cache_tokens, "max_model_len": context}
     threads = threads or granted_cpus()
     return EngineConfig(
         **vars(config) | sizes, device=device, quantization=quantization, threads=threads
@@ -94,14 +118,22 @@ def _fitted(
 
 
 def _cpu_cache_tokens(
-    config: SchedulerConfig, context: int, model: ModelDescription, quantization: Quantization
+    config: SchedulerConfig,
+    context: int,
+    model: ModelDescription,
+    quantization: Quantization,
+    draft_bytes: int,
 ) -> int:
-    granted = granted_memory_bytes()
+    granted, layout = granted_memory_bytes(), cache_layout(model, quantization)
     token_bytes = cache_bytes_per_token(model, quantization)
-    free_tokens = (granted - _least_bytes(model, quantization, 0)) // token_bytes
-    if free_tokens < (least_tokens := _least_cache_tokens(config, context)):
-        int8 = _least_bytes(model, "int8", least_tokens)
-        none = _least_bytes(model, "none", least_tokens)
+
+    def needed_bytes(quantization: Quantization, cache_tokens: int) -> int:
+        return _PROGRAM_BYTES + draft_bytes + _model_bytes(model, quantization, cache_tokens)
+
+    free_tokens = (granted - needed_bytes(quantization, 0)) // token_bytes
+    least_tokens = cache_tokens_for(config, layout, _least_cache_tokens(config, context))
+    if free_tokens < least_tokens:
+        int8, none = needed_bytes("int8", least_tokens), needed_bytes("none", least_tokens)
         advice = ", --quantization int8" if int8 <= granted else ""
         raise PacelineError(
             f"this model needs about {size_text(int8)} of memory in int8 and "
@@ -109,12 +141,23 @@ def _cpu_cache_tokens(
             f"use a smaller model{advice} or more memory"
         )
     _check_given_cache(config, token_bytes, free_tokens, f"the {size_text(granted)} granted")
-    return _cache_tokens(config, context, min(free_tokens, granted // 4 // token_bytes))
+    share_tokens = min(free_tokens, max(least_tokens, granted // 4 // token_bytes))
+    return _cache_tokens(config, cache_tokens_for(config, layout, context), share_tokens)
 
 
-def _least_bytes(model: ModelDescription, quantization: Quantization, cache_tokens: int) -> int:
+def _draft_cache_tokens(config: SchedulerConfig, context: int, draft: ModelDescription) -> int:
+    """Drafts pay only while few streams run, so it needs far less than the large model does."""
+    layout = cache_layout(draft, DRAFT_QUANTIZATION)
+    usable = _DRAFTED_SEQUENCES * cache_tokens_for(
+        config, layout, min(context, draft.context_tokens)
+    )
+    share = granted_memory_bytes() // 16 // cache_bytes_per_token(draft, DRAFT_QUANTIZATION)
+    return max(min(usable, share) // BLOCK_TOKENS, 2 * layout.state_blocks + 1) * BLOCK_TOKENS
+
+
+def _model_bytes(model: ModelDescription, quantization: Quantization, cache_tokens: int) -> int:
     cache_bytes = cache_tokens * cache_bytes_per_token(model, quantization)
-    return _PROGRAM_BYTES + packed_bytes(model, quantization) + cache_bytes
+    return packed_bytes(model, quantization) + cache_bytes
 
 
 def _gpu_cache_tokens(
@@ -146,9 +189,9 @@ def _check_given_cache(
         )
 
 
-def _cache_tokens(config: SchedulerConfig, context: int, share_tokens: int) -> int:
+def _cache_tokens(config: SchedulerConfig, seat_tokens: int, share_tokens: int) -> int:
     """What was asked for, or else the cache's share of memory, as far as the seats can use it."""
-    usable_tokens = config.max_num_seqs * -(-context // BLOCK_TOKENS) * BLOCK_TOKENS
+    usable_tokens = config.max_num_seqs * -(-seat_tokens // BLOCK_TOKENS) * BLOCK_TOKENS
     tokens = config.kv_cache_tokens or min(share_tokens, usable_tokens)
     return max(tokens // BLOCK_TOKENS, 1) * BLOCK_TOKENS
 

@@ -1,21 +1,25 @@
-"""The step cost that an engine starts from. The scheduler refines it with every step.
-
-An estimate runs made-up steps, which write to the cache, so it must come before any request.
-"""
+"""The step cost that an engine starts from. The scheduler refines it with every step."""
 
 import hashlib
 import platform
-import random
-import time
 from collections import Counter
+from dataclasses import replace
 
 from paceline.config import EngineConfig
+from paceline.engine.dummy_steps import DummySteps, RowSize, time_step
 from paceline.models import Model, ModelDescription
-from paceline.models.description import Experts, Layer, MlpAndExperts, SelfAttention, weights_in
+from paceline.models.description import (
+    Experts,
+    Layer,
+    MlpAndExperts,
+    SelfAttention,
+    parameters_in,
+    weights_in,
+)
 from paceline.models.weights.checkpoint import quantized_types
-from paceline.records import BLOCK_TOKENS, Draw, Row, Step
+from paceline.records import BLOCK_TOKENS, Step
 from paceline.runners import Runner, bytes_per_weight, cache_bytes_per_token
-from paceline.scheduling import StepCost
+from paceline.scheduling import Sparsity, StepCost
 from paceline.telemetry.profile import read_saved, saved_path
 
 # A chunk must be long enough for multiplying, and not reading the weights, to set its time.
@@ -24,13 +28,16 @@ _PROBE_SECONDS = 0.1
 # Attention multiplies floats in short runs, which is slower than the weights' long integer ones.
 _ATTENTION_SLOWDOWN = {"int8": 2.5, "none": 1.3}
 
-_chance = random.Random(0)
+_TOKENS_PER_EXPERT = 8  # in the chunk, for the same reason as its length
+_DRAFT_SHARE = 0.2
 
 
 def starting_cost(model: Model, config: EngineConfig, runner: Runner) -> StepCost:
     """This machine's saved profile for the model, or else an estimate from two kinds of step."""
     saved = read_saved(saved_path(profile_key(model, config, runner)))
-    return saved.cost if saved else _estimate(model, config, runner)
+    cost = saved.cost if saved else _estimate(model, config, runner)
+    # A few steps cannot tell this term from noise, so it is left to the scheduler to learn.
+    return replace(cost, draft_token=cost.draft_token or _DRAFT_SHARE * cost.decode_token)
 
 
 def profile_key(model: Model, config: EngineConfig, runner: Runner) -> str:
@@ -72,48 +79,63 @@ def _layer_text(model: ModelDescription, layer: Layer) -> str:
     return ", ".join(f"{name}={value!r}" for name, value in terms.items())
 
 
-def _estimate(model: Model, config: EngineConfig, runner: Runner) -> StepCost:
-    """One token shows how fast the weights are read, and a short chunk how fast they are
-    multiplied. The model's shape gives the other terms in proportion."""
-    shape, tokens = model.description, _PROBE_TOKENS[runner.device]
-    if runner.device == "cuda":  # it has memory only for steps within the budget
-        tokens = min(tokens, config.max_num_batched_tokens)
-    one_token = Step([dummy_row(model, 0, 1, [0], sample=True)])
-    time_step(runner, one_token)  # brings the weights into memory
-    read_seconds = _fastest(runner, one_token)
-    blocks = [0] * -(-tokens // BLOCK_TOKENS)
-    chunk_seconds = _fastest(runner, Step([dummy_row(model, 0, tokens, blocks, sample=False)]))
-    output_weights = shape.vocab_size * shape.hidden_size
-    layer_weights = shape.active_layer_parameters
-    step = read_seconds * output_weights / (layer_weights + output_weights)
-    weight_read = read_seconds - step
-    if shape.expert_blocks:
-        # A further token reads further experts, so none hides behind the first one's reading.
-        # The cost is then the straight line through the two steps.
-        token_seconds = max(chunk_seconds - weight_read, chunk_seconds / 2) / (tokens - 1)
-        step, weight_read = max(step, read_seconds - token_seconds), 0.0
-    else:
-        token_seconds = chunk_seconds / tokens
-    seconds_per_weight = token_seconds / layer_weights
-    read_bytes = (layer_weights + output_weights) * bytes_per_weight(shape, config.quantization)
-    token_bytes = cache_bytes_per_token(shape, config.quantization, runner.device)
-    slowdown = _ATTENTION_SLOWDOWN[config.quantization]
-    pair_weights = sum(2 * mixer.heads * mixer.head_dim for mixer in shape.attentions) * slowdown
-    return StepCost(
-        step=step,
-        weight_read=weight_read,
-        prompt_token=token_seconds,
-        decode_token=seconds_per_weight * (layer_weights + output_weights),
-        context_token=read_seconds * token_bytes / read_bytes,
-        attention_pair=seconds_per_weight * pair_weights,
+def sparsity_of(model: ModelDescription) -> Sparsity | None:
+    windows = [each for each in model.attentions if each.window]
+    experts = model.expert_blocks
+    if not (windows or experts):
+        return None
+    routed = sum(parameters_in(block.experts) for block in experts)
+    return Sparsity(
+        window=max((each.window or 0 for each in windows), default=0),
+        window_share=_pair_weights(windows) / (_pair_weights(model.attentions) or 1),
+        expert_share=routed / parameters_in(model.layers),
+        expert_chance=experts[0].experts_per_token / len(experts[0].experts) if experts else 0,
     )
 
 
-def dummy_row(model: Model, start: int, count: int, blocks: list[int], sample: bool) -> Row:
-    """Its tokens are random, since equal ones would all go to the same few experts."""
-    tokens = [0] * start + _chance.choices(range(model.description.vocab_size), k=count)
-    prompt_tokens = start if count == 1 else start + count
-    return Row(0, tokens, prompt_tokens, start, count, blocks, Draw() if sample else None)
+def _pair_weights(attentions: list[SelfAttention]) -> int:
+    """The multiply-adds for one token to attend to another."""
+    return sum(2 * each.heads * each.head_dim for each in attentions)
+
+
+def _estimate(model: Model, config: EngineConfig, runner: Runner) -> StepCost:
+    """One token shows how fast the weights are read, and a short chunk how fast they are
+    multiplied. The model's shape gives the other terms in proportion."""
+    shape, layout, sparsity = model.description, runner.layout, sparsity_of(model.description)
+    tokens = _PROBE_TOKENS[runner.device]
+    if runner.device == "cuda":  # it has memory only for steps within the budget
+        tokens = min(tokens, config.max_num_batched_tokens)
+    elif sparsity and sparsity.expert_chance:
+        tokens = max(tokens, min(round(_TOKENS_PER_EXPERT / sparsity.expert_chance), 128))
+    steps = DummySteps(shape.vocab_size, layout, blocks=layout.state_blocks + 1)
+    one_token = steps.step([RowSize(0, 1, sample=True)])
+    time_step(runner, one_token)  # brings the weights into memory
+    one_token_seconds = _fastest(runner, one_token)
+    token_seconds = _fastest(runner, steps.step([RowSize(0, tokens, sample=False)])) / tokens
+
+    output_weights = shape.vocab_size * shape.hidden_size
+    layer_weights = shape.active_layer_parameters
+    weight_bytes = bytes_per_weight(shape, config.quantization)
+    token_bytes = cache_bytes_per_token(shape, config.quantization, runner.device)
+    state_bytes = 2 * layout.state_blocks * BLOCK_TOKENS * token_bytes  # read, and then written
+    byte_seconds = one_token_seconds / (
+        (layer_weights + output_weights) * weight_bytes + state_bytes
+    )
+    # A prompt's tokens skip the layers that only reuse another's keys and values.
+    skipped = sum(each.kv_layer is not None for each in shape.attentions) / len(shape.layers)
+    weight_seconds = token_seconds / (layer_weights * (1 - skipped))
+    slowdown = _ATTENTION_SLOWDOWN[config.quantization]
+    share_read = sparsity.weights_read(1) if sparsity else 1
+    return StepCost(
+        step=byte_seconds * output_weights * weight_bytes,
+        weight_read=byte_seconds * layer_weights * weight_bytes / share_read,
+        prompt_token=token_seconds,
+        decode_token=weight_seconds * (layer_weights + output_weights),
+        context_token=byte_seconds * token_bytes * (layout.full_attention + layout.window_blocks),
+        attention_pair=weight_seconds * _pair_weights(shape.attentions) * slowdown,
+        state=byte_seconds * state_bytes,
+        sparsity=sparsity,
+    )
 
 
 def _fastest(runner: Runner, step: Step) -> float:
@@ -122,9 +144,3 @@ def _fastest(runner: Runner, step: Step) -> float:
     while len(tries) < 5 and sum(tries) < _PROBE_SECONDS:
         tries.append(time_step(runner, step))
     return min(tries)
-
-
-def time_step(runner: Runner, step: Step) -> float:
-    began = time.perf_counter()
-    runner.run(step)
-    return time.perf_counter() - began

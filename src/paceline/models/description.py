@@ -274,13 +274,15 @@ class ModelDescription:
     @property
     def parameters(self) -> int:
         """How many weights the model has; a tied output layer adds none."""
-        return _count(self) - (_count(self.output) if self.tied_output else 0)
+        return parameters_in(self) - (parameters_in(self.output) if self.tied_output else 0)
 
     @property
     def active_layer_parameters(self) -> int:
         """How many weights one token meets between the embedding and the output layer."""
-        idle = sum(_count(block.experts[block.experts_per_token :]) for block in self.expert_blocks)
-        return _count((self.layers, self.final_norm)) - idle
+        idle = sum(
+            parameters_in(block.experts[block.experts_per_token :]) for block in self.expert_blocks
+        )
+        return parameters_in((self.layers, self.final_norm)) - idle
 
     @property
     def embeddings(self) -> list[Weight]:
@@ -315,5 +317,5 @@ def weights_in(part: object) -> Iterator[Weight]:
             yield from weights_in(getattr(part, each.name))
 
 
-def _count(part: object) -> int:
+def parameters_in(part: object) -> int:
     return sum(math.prod(weight.shape) for weight in weights_in(part))

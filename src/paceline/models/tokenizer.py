@@ -22,6 +22,8 @@ _BYTE_OF_LETTER = {chr(byte): byte for byte in _PRINTABLE} | {
 _FALLBACK_BYTE = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 _SENTENCEPIECE_STEPS = {"Replace", "Metaspace", "ByteFallback", "Fuse", "Strip"}
 
+_MOST_PADDING = 1024  # tokens
+
 
 def whole_characters(text: str) -> str:
     """`text` with U+FFFD for each lone surrogate, which JavaScript leaves of a cut emoji."""
@@ -160,6 +162,15 @@ class Tokenizer:
         if data is None:
             data = self._bytes[token] = self._look_up_bytes(token)
         return data
+
+    def has_vocabulary_of(self, other: "Tokenizer") -> bool:
+        """Added tokens and padding may differ, as they do between a family's sizes."""
+        ours, theirs = self._backend.get_vocab(False), other._backend.get_vocab(False)
+        ordinary = (
+            set(range(min(len(ours), len(theirs)))) - self._added.keys() - other._added.keys()
+        )
+        alike = all(theirs.get(piece) == id for piece, id in ours.items() if id in ordinary)
+        return alike and abs(len(ours) - len(theirs)) <= _MOST_PADDING
 
     def token_text(self, token: int) -> str:
         r"""A token's name in logprobs: a control token's spelling, and `\xe2` for a stray byte."""

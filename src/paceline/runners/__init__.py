@@ -3,13 +3,14 @@
 from dataclasses import replace
 from typing import TYPE_CHECKING, Protocol
 
-from paceline.config import EngineConfig, Quantization, SchedulerConfig
+from paceline.config import DRAFT_QUANTIZATION, EngineConfig, Quantization, SchedulerConfig
 from paceline.models import Model, ModelDescription
 from paceline.models.rope import for_context
-from paceline.records import Step, StepResult
+from paceline.records import CacheLayout, Step, StepResult
 from paceline.runners.cpu import runner as cpu_runner
 from paceline.runners.cpu.formats import EXACT_TYPES
 from paceline.runners.cpu.packing import bytes_per_weight, packed_bytes
+from paceline.runners.cpu.runner import cache_layout
 from paceline.runners.gpu.choice import choose_device
 
 if TYPE_CHECKING:
@@ -20,8 +21,10 @@ __all__ = [
     "Runner",
     "bytes_per_weight",
     "cache_bytes_per_token",
+    "cache_layout",
     "choose_device",
     "open_cpu_runner",
+    "open_draft_runner",
     "open_gpu_runner",
     "packed_bytes",
 ]
@@ -30,6 +33,7 @@ __all__ = [
 class Runner(Protocol):
     device: str
     instruction_set: str  # or the GPU's name
+    layout: CacheLayout
 
     def run(self, step: Step) -> StepResult:
         """Compute the step's rows into their blocks, and pick a token for each with a readout."""
@@ -55,6 +59,12 @@ def cache_bytes_per_token(
 def open_cpu_runner(model: Model, config: EngineConfig) -> Runner:
     model = _for_context(model, config)
     return cpu_runner.CpuRunner(model, config.quantization, config.kv_cache_tokens, config.threads)
+
+
+def open_draft_runner(model: Model, config: EngineConfig, beside: Runner) -> Runner:
+    assert isinstance(beside, cpu_runner.CpuRunner)
+    model, tokens = _for_context(model, config), config.draft_cache_tokens
+    return cpu_runner.CpuRunner(model, DRAFT_QUANTIZATION, tokens, config.threads, beside)
 
 
 def open_gpu_runner(model: Model, config: SchedulerConfig) -> "GpuRunner":

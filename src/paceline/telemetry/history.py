@@ -8,13 +8,14 @@ import time
 from array import array
 from collections import Counter, deque
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from itertools import count, groupby
 from typing import NamedTuple
 
 from paceline.config import SCHEDULING_OPTIONS
 from paceline.records import BLOCK_TOKENS, Timing
 from paceline.scheduling import Load, PlannedStep, Request, Sample, Scheduler
+from paceline.telemetry.drafting import drafting_in
 from paceline.telemetry.recording import request_outcome, step_record
 from paceline.telemetry.run import Prefix, RequestRecord, Run, StepRecord
 from paceline.telemetry.summary import Tally, summarize
@@ -88,7 +89,7 @@ class History:
         """Call this once the step is committed, and before `add_ending` for those that it ended."""
         record = step_record(step, self._since(step.planned_at), self._since(now), ended, load)
         # The work since `now` belongs to the step too: the next one has waited for it.
-        sample = step.work, time.monotonic() - step.planned_at
+        sample = step.work, time.monotonic() - step.planned_at - step.draft_seconds
         self._steps.append(_Step(record, len(step.rows), sample))
         for sequence, gap in step.gaps.items():
             if not sequence.index:
@@ -126,6 +127,7 @@ class History:
         still_open = [self._record(it.request) for it in opened if it.request.id not in kept]
         settings = {name: getattr(scheduler.config, name) for name in SCHEDULING_OPTIONS}
         cost = scheduler.cost.matched([step.sample for step in steps])
+        drafting = drafting_in([step.record for step in steps])
         return Run(
             source="live",
             settings=settings,
@@ -134,6 +136,8 @@ class History:
                 "model": name,
                 "notes": [_ONLY_THE_LATEST] * (len(refused) == MOST_REQUESTS),
                 "cost": cost.as_given(),
+                "cache_layout": asdict(scheduler.memory.layout),
+                "drafting": drafting and asdict(drafting),
                 "now": now,
             },
             summary=summarize(requests, _tally(ended, steps), scheduler.targets, settings, cost),

@@ -6,18 +6,20 @@ The file is public. A field may be added, with a default, but never renamed or g
 import json
 import logging
 import os
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from paceline import textfiles
 from paceline.config import SCHEDULING_OPTIONS
-from paceline.constraints import Duration, Share, checked
+from paceline.constraints import CountOrZero, Duration, Probability, Share, checked
 from paceline.disk import replacing
 from paceline.errors import PacelineError
 from paceline.machine import cache_dir
+from paceline.records import FULL_ATTENTION, CacheLayout
 from paceline.scheduling import StepCost
 from paceline.settings import OPTIONS
+from paceline.telemetry.drafting import Drafting
 from paceline.telemetry.run import Run
 
 VERSION = 1
@@ -26,6 +28,8 @@ LIMITS = ("kv_cache_tokens", "max_model_len")
 """The settings that a profile may set for a simulation, as the server would have chosen them."""
 
 DEFAULT_COST = "step=0.005,prompt_token=0.001,decode_token=0.001,context_token=0.0000008"
+
+_MOST_LAYOUT_BLOCKS = 10_000
 
 _log = logging.getLogger(__name__)
 
@@ -39,6 +43,8 @@ class Profile:
     origin: str = field(default="", compare=False)  # where it came from, in words
     request_seconds: float = 0.0  # that a request spends outside the engine: HTTP and tokenising
     speed_spread: float = 0.0  # the standard deviation of the machine's speed, second by second
+    cache_layout: CacheLayout = FULL_ATTENTION
+    drafting: Drafting | None = None  # it depends on the texts, so only a live server's run has it
 
     def without(self, setting: str) -> "Profile":
         return replace(self, limits={k: v for k, v in self.limits.items() if k != setting})
@@ -51,6 +57,7 @@ class Profile:
             "request_seconds": self.request_seconds,
             "speed_spread": self.speed_spread,
             "limits": self.limits,
+            "cache_layout": asdict(self.cache_layout),
             "held_out_error": self.held_out_error,
         }
         with replacing(path) as file:
@@ -80,6 +87,7 @@ class Profile:
                 f"the profile {path}{model}",
                 checked("request_seconds", Duration, document.get("request_seconds", 0)),
                 checked("speed_spread", Share, document.get("speed_spread", 0)),
+                _cache_layout(document),
             )
         except PacelineError as error:
             raise PacelineError(f"{path}: {error}") from None
@@ -115,7 +123,10 @@ def profile_of_run(run: Run, origin: str) -> Profile:
         if name in SCHEDULING_OPTIONS and value is not None
     }
     model = {"model": measurement["model"]} if "model" in measurement else {}
-    return Profile(StepCost.from_terms(_section(measurement, "cost")), settings, model, {}, origin)
+    cost, layout = StepCost.from_terms(_section(measurement, "cost")), _cache_layout(measurement)
+    return Profile(
+        cost, settings, model, {}, origin, cache_layout=layout, drafting=_drafting(measurement)
+    )
 
 
 def saved_path(key: str) -> Path:
@@ -143,6 +154,30 @@ def _check_version(version: object) -> None:
             f"this is a profile of version {version}, and this Paceline reads up to version "
             f"{VERSION}; upgrade Paceline, or calibrate again"
         )
+
+
+def _cache_layout(document: dict[str, Any]) -> CacheLayout:
+    given = asdict(FULL_ATTENTION) | _section(document, "cache_layout")
+    window_tokens, window_blocks, state_blocks = (
+        checked(f"cache_layout.{name}", CountOrZero, given[name])
+        for name in ("window_tokens", "window_blocks", "state_blocks")
+    )
+    layout = CacheLayout(bool(given["full_attention"]), window_tokens, window_blocks, state_blocks)
+    if bool(window_tokens) != bool(window_blocks) or layout == CacheLayout(full_attention=False):
+        raise PacelineError("cache_layout describes no model; calibrate again")
+    if max(window_blocks, state_blocks) > _MOST_LAYOUT_BLOCKS:
+        raise PacelineError(f"cache_layout may give at most {_MOST_LAYOUT_BLOCKS:,} blocks")
+    return layout
+
+
+def _drafting(measurement: dict[str, Any]) -> Drafting | None:
+    if not (given := _section(measurement, "drafting")):
+        return None
+    return Drafting(
+        checked("drafting.acceptance", Probability, given.get("acceptance")),
+        checked("drafting.coverage", Probability, given.get("coverage")),
+        checked("drafting.token_seconds", Duration, given.get("token_seconds")),
+    )
 
 
 def _section(document: dict[str, Any], name: str) -> dict[str, Any]:

@@ -25,6 +25,8 @@ def request_outcome(request: Request) -> dict[str, Any]:
         "waited_for": account.waited_for,
         "preemptions": account.preemptions,
         "cached_tokens": account.cached_tokens,
+        "drafted_tokens": account.drafted_tokens,
+        "accepted_tokens": account.accepted_tokens,
     }
     if gaps := first.output_tokens - 1:  # the first of several choices stands for them all
         answering = since_arrival(first.last_token_at) - since_arrival(account.first_token_at)
@@ -39,7 +41,12 @@ def step_record(
     """A request with several sequences in the step is named once."""
     prefill: Counter[str] = Counter()
     decode: dict[str, None] = {}
+    drafts: dict[str, tuple[int, int]] = {}
     for sequence, row in zip(step.sequences, step.rows, strict=True):
+        if row.drafts:
+            drafted, accepted = drafts.get(sequence.request.id, (0, 0))
+            accepted += step.accepted[sequence]
+            drafts[sequence.request.id] = drafted + len(row.drafts), accepted
         if is_decode(row):
             decode[sequence.request.id] = None
         else:
@@ -55,4 +62,6 @@ def step_record(
         running=load.running,
         waiting=load.waiting,
         held_by=step.held_by,
+        drafts=drafts,
+        draft_seconds=round(step.draft_seconds, 6),
     )

@@ -44,6 +44,8 @@ class RequestRecord:
     waited_for: Limit | None = None
     preemptions: int = 0
     cached_tokens: int = 0
+    drafted_tokens: int = 0
+    accepted_tokens: int = 0
     service_tier: ServiceTier = "default"
     user: str | None = None
     max_tokens: int | None = None
@@ -72,6 +74,8 @@ class StepRecord:
     running: int | None = None
     waiting: int | None = None
     held_by: Limit | None = None  # why those who wait were not let in
+    drafts: dict[str, tuple[int, int]] = field(default_factory=dict)  # tokens drafted, and accepted
+    draft_seconds: float = 0.0  # of the step, that a draft model took
 
 
 @dataclass(frozen=True)
@@ -113,6 +117,8 @@ class Service:
     failures: dict[str, int] = field(default_factory=dict)
     prompt_tokens_per_second: float | None = None
     cached_share: float | None = None  # of prompt tokens
+    drafted_tokens: int = 0
+    accepted_tokens: int = 0
     inside_ttft: float | None = None  # shares of all requests; a failed one is a miss
     inside_gap: float | None = None
     inside_targets: float | None = None

@@ -50,6 +50,9 @@ class EngineStats:
         self.prefill_tokens = 0  # as computed: less cache hits, plus recomputation
         self.output_tokens = 0
         self.cached_tokens = 0
+        self.drafts = 0  # rows that had any
+        self.drafted_tokens = 0
+        self.accepted_tokens = 0
         self.preemptions = 0
         self.failed_steps = 0
 
@@ -91,7 +94,11 @@ class EngineStats:
         """Call this once the step is committed."""
         self.preemptions += len(step.preempted)
         self.prefill_tokens += step.work.prompt_tokens
-        self.output_tokens += sum(row.readout is not None for row in step.rows)
+        accepted = sum(step.accepted.values())
+        self.output_tokens += accepted + sum(row.readout is not None for row in step.rows)
+        self.drafts += len(step.accepted)
+        self.drafted_tokens += step.work.draft_tokens
+        self.accepted_tokens += accepted
         seconds = self.prefill_step_seconds if step.work.prompt_tokens else self.decode_step_seconds
         seconds.add(ended_at - step.planned_at)
         self.step_sequences.add(len(step.rows))

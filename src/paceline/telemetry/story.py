@@ -44,6 +44,9 @@ def _sentences(
         others = sum(company) / len(company) if company else 0
         beside = f", beside {figure(others)} other requests on average" * bool(others)
         yield f"Its {request.output_tokens:,} answer tokens took {took(timing.decode_ms)}{beside}."
+    if timing.drafted_tokens:
+        accepted, drafted = timing.accepted_tokens, timing.drafted_tokens
+        yield f"Drafts saved it steps for {accepted:,} of the {drafted:,} tokens that they guessed."
     if timing.paused_ms:
         yield f"It was left out of steps for {took(timing.paused_ms)}."
     if timing.preemptions:

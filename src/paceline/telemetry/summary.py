@@ -123,6 +123,8 @@ def _service(
         failures=dict(Counter(request.failure for request in requests if request.failure)),
         prompt_tokens_per_second=_ratio(prompt_tokens, seconds),
         cached_share=_ratio(sum(request.cached_tokens for request in served), prompt_tokens),
+        drafted_tokens=sum(request.drafted_tokens for request in served),
+        accepted_tokens=sum(request.accepted_tokens for request in served),
         inside_ttft=len(inside_ttft) / len(requests) if requests else None,
         inside_gap=len(inside_gap) / len(requests) if requests else None,
         inside_targets=len(inside_ttft & inside_gap) / len(requests) if requests else None,

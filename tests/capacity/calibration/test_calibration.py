@@ -6,8 +6,9 @@ from types import SimpleNamespace
 import pytest
 
 from paceline.capacity.calibration import steps as calibration
-from paceline.engine import starting_cost
+from paceline.engine import dummy_steps, starting_cost
 from paceline.engine.sizing import fit
+from paceline.records import FULL_ATTENTION
 from paceline.scheduling import StepCost, Work
 from paceline.settings import Settings
 from paceline.telemetry.profile import Profile, saved_path
@@ -17,6 +18,7 @@ TRUE_COST = StepCost(0.001, 0, 0.0007, 0.0009, 8e-7, 4e-7, 0.004)
 
 class KnownRunner:
     device, instruction_set = "cpu", "known"
+    layout, cost = FULL_ATTENTION, TRUE_COST
 
     def __init__(self):
         self.now, self.noise, self.chance = 0.0, 0.0, random.Random(0)
@@ -24,7 +26,7 @@ class KnownRunner:
     def run(self, step):
         stall = 5 if self.chance.random() < self.noise / 2 else 1
         self.now += (
-            TRUE_COST.seconds(Work.of(step.rows))
+            self.cost.seconds(Work.of(step.rows))
             * self.chance.uniform(1 - self.noise, 1 + self.noise)
             * stall
         )
@@ -33,7 +35,7 @@ class KnownRunner:
 @pytest.fixture
 def runner(monkeypatch, tmp_path):
     runner = KnownRunner()
-    for module in (calibration, starting_cost):
+    for module in (calibration, dummy_steps):
         monkeypatch.setattr(module, "time", SimpleNamespace(perf_counter=lambda: runner.now))
     monkeypatch.setenv("PACELINE_CACHE_DIR", str(tmp_path))
     return runner

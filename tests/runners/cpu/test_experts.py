@@ -43,7 +43,7 @@ def test_only_the_experts_that_a_token_takes_are_read(model):
             matrix = weights.layers[0].feed_forward.experts[expert].down
             matrix.stored = np.full_like(matrix.stored, 0xFF)  # NaN, which a weight of 0 would keep
         cache = np.zeros(16 * cache_bytes_per_token(model.description, "int8"), np.uint8)
-        decoder = _native.Decoder(weights, cache, True, "portable", 1)
+        decoder = _native.Decoder(weights, cache, True, "portable", _native.ThreadPool(1))
         return decoder.run(Step([Row(0, [7], 1, 0, 1, [0], DRAW)]))[0].top
 
     assert sum(answer([expert]) != answer([]) for expert in range(7)) == 3

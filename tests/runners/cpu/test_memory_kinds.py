@@ -35,7 +35,7 @@ class Dirty:
         self.cache = np.full((*self.sequences.take(1), block_bytes), 0xFF, np.uint8)
         weights, fastest = packed_weights(model, quantization, 1), _native.instruction_sets()[0]
         self._decoder = _native.Decoder(
-            weights, self.cache.reshape(-1), quantization == "int8", fastest, 3
+            weights, self.cache.reshape(-1), quantization == "int8", fastest, _native.ThreadPool(3)
         )
 
     def row(self, start, end, **changes):

@@ -58,3 +58,19 @@ def test_a_row_can_read_a_copy_and_a_block_written_in_its_own_step(model):
     assert (result.tokens[1], result.logprobs[1]) == expected
     result = runner.run(Step([Row(2, tokens, 1, 39, 1, [100, 101, 110], DRAW)], [(102, 110)]))
     assert (result.tokens[2], result.logprobs[2]) == expected
+
+
+@pytest.mark.parametrize("as_share", [False, True])
+def test_each_draft_is_drawn_after_as_a_real_token_would_be(tiny_model, as_share):
+    runner = CpuRunner(load_model(tiny_model()), "int8", BLOCKS * BLOCK_TOKENS, threads=2)
+    penalty = {"frequency_penalty": -2.0, "frequency_as_share": as_share}
+    draw = Draw(temperature=0.3, seed=5, logprobs=2, repetition_penalty=0.9, **penalty)
+    tokens, logprobs = [7, 8], []
+    for start, count in [(0, 2), *((at, 1) for at in range(2, 17))]:
+        result = runner.run(Step([Row(0, tokens, 2, start, count, [0, 1], draw)]))
+        tokens, logprobs = tokens + result.tokens[0], logprobs + result.logprobs[0]
+    for right in (0, 6, 15):
+        drafts = [*tokens[2 : 2 + right], (tokens[2 + right] + 1) % 320, 9]
+        result = runner.run(Step([Row(0, tokens[:2], 2, 0, 2, [2, 3], draw, drafts=drafts)]))
+        assert result.tokens[0] == tokens[2 : 3 + right]
+        assert result.logprobs[0] == logprobs[: 1 + right]

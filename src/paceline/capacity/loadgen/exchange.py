@@ -182,6 +182,8 @@ def _read_usage_and_timing(reply: MeasuredReply, document: Mapping[str, Any]) ->
             "inference": round(prefill + decode, 6),
             "paused": paused,
             "preemptions": _count(timing.get("preemptions")) or 0,
+            "drafted_tokens": _count(timing.get("drafted_tokens")) or 0,
+            "accepted_tokens": _count(timing.get("accepted_tokens")) or 0,
             "waited_for": limit if limit in get_args(Limit) else None,
         }
 

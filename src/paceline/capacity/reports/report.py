@@ -142,6 +142,7 @@ def _setting_phrases(run: Run) -> list[str]:
         "context {:,}": given["max_model_len"],
         "queue limit {:,}": given["max_concurrent_requests"],
         "no prefix cache": "" if given["prefix_cache"] is False else None,
+        "no speculation": "" if given["speculation"] is False else None,
         "ttft {}": _target(summary.ttft_target, given["ttft"], DEFAULT_TTFT_SECONDS),
         "gap {}": _target(summary.gap_target, given["gap"], DEFAULT_GAP_SECONDS),
     }
@@ -220,6 +221,10 @@ def _service_rows(services: Sequence[Service]) -> list[Cells]:
         return [[label, *map(count, each)] for label, each in found.items() if any(each)]
 
     cached = [row("  share found in cache", lambda s: percent(s.cached_share))]
+    drafts = [
+        row("Draft tokens", lambda s: count(s.drafted_tokens)),
+        row("  accepted", lambda s: count(s.accepted_tokens)),
+    ]
     return [
         row("Requests served", lambda s: count(s.requests - s.failed)),
         *counts("failures", _FAILURES),
@@ -231,6 +236,7 @@ def _service_rows(services: Sequence[Service]) -> list[Cells]:
         row("Output tokens a second", lambda s: figure(s.output_tokens_per_second)),
         row("Prompt tokens a second", lambda s: figure(s.prompt_tokens_per_second)),
         *(cached if any(service.cached_share for service in services) else []),
+        *(drafts if any(service.drafted_tokens for service in services) else []),
         row("Bound by", lambda s: _limit(s.bound_by)),
         *counts("waited_for", {name: f"  waited for {_limit(name)}" for name in get_args(Limit)}),
         row("Preemptions", lambda s: count(s.preemptions)),

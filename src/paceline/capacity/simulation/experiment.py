@@ -3,11 +3,12 @@
 import math
 import os
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from random import Random
 from typing import Any, Self
 
+from paceline.capacity.simulation.proposer import SimulatedProposer
 from paceline.capacity.simulation.simulator import Simulator
 from paceline.capacity.workloads.traffic import Traffic, generate
 from paceline.capacity.workloads.workload import Workload
@@ -22,6 +23,7 @@ from paceline.errors import PacelineError
 from paceline.scheduling import Scheduler, StepCost, Work
 from paceline.settings import Settings
 from paceline.telemetry import words
+from paceline.telemetry.drafting import Drafting
 from paceline.telemetry.profile import Profile, choose_cost
 from paceline.telemetry.run import Run
 from paceline.telemetry.summary import summarize
@@ -43,6 +45,7 @@ def simulate(
     *,
     cost: FilePath | Mapping[str, float] | None = None,
     noise: float = 0.0,
+    acceptance: float | None = None,
     seed: int = 0,
     time_scale: float = 1.0,
     length_scale: float = 1.0,
@@ -53,7 +56,8 @@ def simulate(
 
     `workload` is a file, synthetic traffic, an earlier run, or mappings with a workload file's
     columns. `cost` is a profile's path, or terms as "step=1,prefill_step=2" or a mapping. Each step
-    takes its cost times a random factor within `noise` of 1. `steps` keeps a record of every step.
+    takes its cost times a random factor within `noise` of 1. `acceptance` is the chance that a
+    draft token is right; without it there are no drafts. `steps` keeps a record of every step.
     The other keywords are the server's settings, such as `policy` and `max_num_seqs`.
     """
     source: Workload | Traffic
@@ -65,7 +69,7 @@ def simulate(
         source = workload if isinstance(workload, Traffic) else workload_of_rows(workload)
     settings.update(noise=noise, seed=seed, time_scale=time_scale, length_scale=length_scale)
     profile = choose_cost(StepCost.from_terms(cost) if isinstance(cost, Mapping) else cost)
-    return Experiment.of(source, profile, **settings).run_with_range(steps)
+    return Experiment.of(source, profile, acceptance=acceptance, **settings).run_with_range(steps)
 
 
 def prepared(
@@ -98,6 +102,7 @@ class Experiment:
         profile: Profile,
         *,
         noise: float | str = 0.0,
+        acceptance: float | str | None = None,
         seed: int | str = 0,
         time_scale: float | str = 1.0,
         length_scale: float | str = 1.0,
@@ -109,8 +114,13 @@ class Experiment:
         }
         if profile.measured_on.get("device") == "cuda":
             unset["device"] = "cuda"  # for the seats and step budget that a server has there
-        if "prefix_cache" in profile.limits and given.get("prefix_cache") is None:
-            unset["prefix_cache"] = settings.prefix_cache and profile.limits["prefix_cache"]
+        for switch in ("prefix_cache", "speculation"):
+            if switch in profile.limits and given.get(switch) is None:
+                unset[switch] = getattr(settings, switch) and profile.limits[switch]
+        if acceptance is not None:
+            rate = checked("--acceptance", Share, acceptance)
+            drafting = replace(profile.drafting or Drafting(rate), acceptance=rate)
+            profile = replace(profile, drafting=drafting)
         if settings.tunes_ratio:
             unset.pop("policy", None)
         number = checked("--seed", Seed, seed)
@@ -124,8 +134,10 @@ class Experiment:
         )
 
     def run(self, keep_steps: bool, progress: Callable[[int], object] = lambda _: None) -> Run:
-        cost = self.profile.cost
-        schedulers = [Scheduler(self.config, cost) for _ in range(self.replicas)]
+        cost, layout = self.profile.cost, self.profile.cache_layout
+        drafting = self.profile.drafting if self.config.speculation else None
+        proposer = SimulatedProposer(drafting, Random(f"{self.seed} drafts")) if drafting else None
+        schedulers = [Scheduler(self.config, cost, layout) for _ in range(self.replicas)]
         scheduler, several = schedulers[0], len(schedulers) > 1
         if several and keep_steps:
             raise PacelineError(
@@ -133,7 +145,9 @@ class Experiment:
             )
         _check_size(self.workload, scheduler.max_length)
         step_seconds, outside = self._step_seconds(), self.profile.request_seconds
-        simulator = Simulator(self.workload, schedulers, step_seconds, keep_steps, outside)
+        simulator = Simulator(
+            self.workload, schedulers, step_seconds, keep_steps, outside, proposer
+        )
         requests = simulator.run(progress)
         open_loop = self.workload.clients is None
         settings = {name: getattr(self.config, name) for name in SCHEDULING_OPTIONS}
@@ -146,6 +160,8 @@ class Experiment:
                 "notes": [*self.workload.notes, *[_EACH_REPLICA] * several],
                 "cost": cost.as_given(),
                 "cost_source": self.profile.origin,
+                "cache_layout": asdict(layout),
+                "drafting": drafting and asdict(drafting),
                 "noise": self.noise,
                 "seed": self.seed,
             },

@@ -11,6 +11,7 @@ from paceline.capacity.workloads.workload import MOST_QUESTIONS, RETRY_AFTER_SEC
 from paceline.errors import InvalidRequest, Overloaded
 from paceline.records import CacheScope, Draw, StepResult
 from paceline.scheduling import PlannedStep, Request, Scheduler, Work, routing
+from paceline.scheduling.speculation import Proposer, Speculator
 from paceline.telemetry.recording import request_outcome, step_record
 from paceline.telemetry.run import RequestRecord, StepRecord
 from paceline.telemetry.summary import Tally, to_nanosecond
@@ -35,6 +36,7 @@ class _Replica:
 
     number: int
     scheduler: Scheduler
+    speculator: Speculator | None
     sent: routing.Memory = field(default_factory=lambda: routing.Memory(_MOST_MARKS))
     open_requests: int = 0  # once its latest step is over
     step_ends_at: float = 0.0
@@ -60,11 +62,15 @@ class Simulator:
         step_seconds: Callable[[Work], float],
         keep_steps: bool,
         request_seconds: float = 0.0,
+        proposer: Proposer | None = None,
     ) -> None:
         self.tally = Tally(replicas=len(schedulers))
         self.steps: list[StepRecord] | None = [] if keep_steps else None
         self._config = schedulers[0].config
-        self._replicas = [_Replica(*each) for each in enumerate(schedulers)]
+        self._replicas = [
+            _Replica(number, scheduler, Speculator(scheduler, [proposer]) if proposer else None)
+            for number, scheduler in enumerate(schedulers)
+        ]
         self._turns: list[tuple[float, int]] = []  # when each replica that is not idle plans next
         self._step_seconds = step_seconds
         self._request_seconds = request_seconds
@@ -155,15 +161,20 @@ class Simulator:
             heapq.heappush(self._due, (to_nanosecond(now + call.arrival), index, call))
 
     def _take_turn(self, replica: _Replica, start: float) -> None:
-        scheduler = replica.scheduler
-        if not (step := scheduler.plan(start)):
+        scheduler, speculator = replica.scheduler, replica.speculator
+        if not (step := scheduler.plan(start, speculator.add_drafts if speculator else None)):
             assert not replica.open_requests, "the scheduler has requests, but planned no step"
             replica.idle = True
             return
-        end = to_nanosecond(start + self._step_seconds(step.work))
+        end = to_nanosecond(start + step.draft_seconds + self._step_seconds(step.work))
         load = scheduler.load()
         self.tally.add_step(end - start, len(step.rows), load)
-        ended = scheduler.commit(step, self._make_tokens(step), end)
+        result = self._make_tokens(step)
+        ended = scheduler.commit(step, result, end)
+        if speculator:
+            speculator.learn(result)
+            for request in ended:
+                speculator.forget(request)
         seconds, flights = end - start, self._flights
         usual_gap = round(seconds, 6)  # to the microsecond, so that few are distinct
         for sequence, gap in step.gaps.items():
@@ -185,8 +196,14 @@ class Simulator:
         for sequence, row in zip(step.sequences, step.rows, strict=True):
             if row.readout is not None:
                 flight = self._flights[sequence.request]
-                result.tokens[sequence.id] = [~flight.number]
-                if row.start + row.count == flight.stops_at:
+                tokens = result.tokens[sequence.id] = [~flight.number]
+                end = row.start + row.count
+                for draft in row.drafts:
+                    if draft != tokens[0] or end == flight.stops_at:
+                        break
+                    tokens.append(draft)
+                    end += 1
+                if end == flight.stops_at:
                     result.stopped.add(sequence.id)
         return result
 

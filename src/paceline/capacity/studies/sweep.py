@@ -18,12 +18,13 @@ class Sweep:
     """Making one finds any mistake before time is spent on a run."""
 
     def __init__(
-        self, traffic: TrafficOptions, noise: list[str] | None, settings: Typed, cost: str | None
+        self, traffic: TrafficOptions, conditions: Typed, settings: Typed, cost: str | None
     ) -> None:
+        """`conditions` are the noise and the acceptance."""
         if not (traffic.workload or traffic.prompts or any(map(traffic.typed.get, SYNTHETIC))):
             raise PacelineError("give a workload file, or describe traffic, as in --rate 2")
         self.source = WorkloadSource.read(traffic)
-        options = {**traffic.typed, "noise": noise}
+        options = {**traffic.typed, **conditions}
         seed = options.pop("seed")  # it follows the noise in the files' names
         grid = combinations({**options, "seed": seed, **settings})
         if len(grid) > _MAX_RUNS:

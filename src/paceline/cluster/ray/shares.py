@@ -10,12 +10,12 @@ from dataclasses import dataclass, field, replace
 
 from paceline.engine.engine import Engine
 from paceline.engine.launch import launch
-from paceline.engine.sizing import fit, size_check
+from paceline.engine.sizing import cache_tokens_for, fit, size_check
 from paceline.errors import PacelineError
 from paceline.machine import granted_cpus, granted_memory_bytes
 from paceline.models import load_model
 from paceline.records import BLOCK_TOKENS
-from paceline.runners import cache_bytes_per_token, choose_device
+from paceline.runners import cache_bytes_per_token, cache_layout, choose_device
 from paceline.settings import Settings
 
 SILENT_SECONDS = 10.0
@@ -54,11 +54,15 @@ class Share:
         alone = fit(self.settings, description)
         token_bytes = cache_bytes_per_token(description, alone.quantization)
         tokens = granted_memory_bytes() // 4 // self.per_machine // token_bytes
-        return min(alone.kv_cache_tokens, max(tokens, alone.max_model_len + BLOCK_TOKENS))
+        layout = cache_layout(description, alone.quantization)
+        least = cache_tokens_for(alone, layout, alone.max_model_len) + BLOCK_TOKENS
+        return min(alone.kv_cache_tokens, max(tokens, least))
 
 
 def prepare_locally(model: str, settings: Settings) -> Settings:
     """Download and check the model once, in sight, and settle the device that can run it here."""
+    if settings.draft_model:
+        load_model(settings.draft_model)
     description = load_model(model, size_check(settings)).description
     return replace(settings, device=choose_device(settings, description))
 
@@ -83,7 +87,11 @@ def cluster_share(settings: Settings, nodes: Sequence[Mapping[str, float]]) -> S
     replicas, device = settings.replicas or 1, settings.device
     if device == "auto":
         has_gpus = any("GPU" in node for node in nodes)  # even if they are all in use
-        device = "cuda" if has_gpus and settings.quantization != "int8" else "cpu"
+        device = (
+            "cuda"
+            if has_gpus and not settings.draft_model and settings.quantization != "int8"
+            else "cpu"
+        )
 
     def replicas_by_node(threads: int) -> list[int]:
         by_cores = [int(node.get("CPU", 0)) // threads for node in nodes]

@@ -47,10 +47,9 @@ class Answer:
         self._finish_reason: FinishReason | None = None
         self.stopped = False
 
-    @property
-    def may_stop(self) -> bool:
-        """Whether its next token may end it."""
-        return len(self._tokens) >= self._min_tokens
+    def may_stop(self, after: int = 0) -> bool:
+        """Whether it may be ended by the token that comes `after` that many more."""
+        return len(self._tokens) + after >= self._min_tokens
 
     def score_prompt(self, start: int, scores: list[Logprobs]) -> None:
         """Add the logprobs from a chunk of the prompt. After a preemption the chunks come again."""
@@ -64,7 +63,7 @@ class Answer:
         delta = Delta(self._index, token, "", logprobs)
         if not self._tokens:
             delta.prompt_logprobs = self._prompt_logprobs
-        scan = self.may_stop
+        scan = self.may_stop()
         self._tokens.append(token)
         if token in self._stand_ins and not silent:
             self._add(self._decoder.flush() + self._stand_ins[token], delta, scan)

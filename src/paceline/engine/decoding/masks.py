@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING
 from paceline.engine.decoding.answer import Answer
 from paceline.engine.open_request import OpenRequest
 from paceline.errors import PacelineError, StepFailed
+from paceline.records import Row
 from paceline.scheduling import PlannedStep, Request, Sequence
 
 if TYPE_CHECKING:
@@ -27,6 +28,7 @@ _log = logging.getLogger(__name__)
 class _Limited:
     answer: Answer
     matcher: "GrammarMatcher | None"
+    ahead: "GrammarMatcher | None" = None  # a copy that follows this step's draft
 
 
 class Masks:
@@ -50,13 +52,14 @@ class Masks:
         self._worker = ThreadPoolExecutor(1, "paceline-masks")
         # A request's matchers share a lock, so while the worker has one of them it gets them all.
         self._with_worker: Counter[Request] = Counter()
+        self._draft_deadline = 0.0
 
     def close(self) -> None:
         self._worker.shutdown(wait=False, cancel_futures=True)
 
     def add(self, opened: OpenRequest) -> None:
         for sequence, answer in zip(opened.request.sequences, opened.answers, strict=True):
-            if opened.matcher or not answer.may_stop:
+            if opened.matcher or not answer.may_stop():
                 self._limited[sequence] = _Limited(answer, opened.matcher)
 
     def remove(self, request: Request) -> None:
@@ -67,14 +70,26 @@ class Masks:
         """Give the rows of a planned step their masks."""
         if not self._limited:
             return
+        self._draft_deadline = time.monotonic() + BUDGET_SECONDS
         for sequence, row in zip(step.sequences, step.rows, strict=True):
             if row.readout and (limited := self._limited.get(sequence)):
-                allowed = limited.matcher.allowed if limited.matcher else self._everything
-                answer = limited.answer
-                row.allowed = allowed if answer.may_stop else _less(allowed, answer.stop_tokens)
+                row.allowed = self._allowed(limited.answer, limited.matcher, drafts=0)
+
+    def admit_draft(self, sequence: Sequence, row: Row, token: int) -> bool:
+        """If `token` may follow the row's draft so far, add the mask of the draw after it."""
+        if not row.allowed:
+            return True
+        limited, before = self._limited[sequence], [row.allowed, *row.draft_allowed][-1]
+        if not before[token // 8] >> token % 8 & 1 or token in limited.answer.stop_tokens:
+            return False
+        if limited.matcher and not self._look_ahead(sequence, limited, row, token):
+            return False
+        allowed = self._allowed(limited.answer, limited.ahead, len(row.draft_allowed) + 1)
+        row.draft_allowed = [*row.draft_allowed, allowed]
+        return True
 
     def advance(self, step: PlannedStep) -> None:
-        """Move each grammar past the token that a committed step drew."""
+        """Move each grammar past the tokens that a committed step drew."""
         if not self._limited:
             return
         deadline = time.monotonic() + BUDGET_SECONDS
@@ -82,16 +97,35 @@ class Masks:
             limited = self._limited.get(sequence)
             if not (limited and limited.matcher and row.readout) or sequence.finish_reason:
                 continue
+            tokens = sequence.tokens[row.start + row.count :]
             slow = limited.matcher.seconds > BUDGET_SECONDS or sequence.request in self._with_worker
             if slow or time.monotonic() > deadline:
-                self._hand_over(sequence, limited)
+                self._hand_over(sequence, limited, tokens)
                 continue
             try:
-                _advance(sequence, limited)
+                _advance(sequence, limited, tokens)
             except Exception as error:
                 self._fail(sequence, error)
 
-    def _hand_over(self, sequence: Sequence, limited: _Limited) -> None:
+    def _allowed(self, answer: Answer, matcher: "GrammarMatcher | None", drafts: int) -> bytes:
+        allowed = matcher.allowed if matcher else self._everything
+        return allowed if answer.may_stop(drafts) else _less(allowed, answer.stop_tokens)
+
+    def _look_ahead(self, sequence: Sequence, limited: _Limited, row: Row, token: int) -> bool:
+        """On a copy, so that a wrong draft leaves no trace in the answer's own matcher."""
+        assert limited.matcher
+        late = time.monotonic() + limited.matcher.seconds > self._draft_deadline
+        if late or sequence.request in self._with_worker:
+            return False
+        ahead = limited.ahead if limited.ahead and row.drafts else limited.matcher.copy()
+        try:
+            ahead.advance(token)
+        except Exception:  # if the answer does go this way, it will meet the error itself
+            return False
+        limited.ahead = ahead
+        return True
+
+    def _hand_over(self, sequence: Sequence, limited: _Limited, tokens: list[int]) -> None:
         def take_back(done: Future[None]) -> None:
             sequence.awaiting_mask = False
             self._with_worker -= Counter([sequence.request])
@@ -100,7 +134,7 @@ class Masks:
 
         sequence.awaiting_mask = True
         self._with_worker[sequence.request] += 1
-        advancing = self._worker.submit(_advance, sequence, limited)
+        advancing = self._worker.submit(_advance, sequence, limited, tokens)
         advancing.add_done_callback(lambda done: self._post(partial(take_back, done)))
 
     def _fail(self, sequence: Sequence, cause: BaseException) -> None:
@@ -110,11 +144,12 @@ class Masks:
         self._abort(sequence.request.id, cause)
 
 
-def _advance(sequence: Sequence, limited: _Limited) -> None:
+def _advance(sequence: Sequence, limited: _Limited, tokens: list[int]) -> None:
     assert limited.matcher
     if sequence.output_tokens == 1:
         limited.matcher = limited.matcher.copy()  # until now it was the grammar's shared start
-    limited.matcher.advance(sequence.tokens[-1])
+    for token in tokens:
+        limited.matcher.advance(token)
 
 
 def _less(allowed: bytes, tokens: Iterable[int]) -> bytes:

@@ -130,6 +130,8 @@ def timing_object(timing: Timing, received: float) -> shapes.RequestTiming:
         "ttft_ms": None if timing.ttft_ms is None else round(timing.ttft_ms, 3),
         "preemptions": timing.preemptions,
         "waited_for": timing.waited_for,
+        "drafted_tokens": timing.drafted_tokens,
+        "accepted_tokens": timing.accepted_tokens,
     }
 
 

@@ -20,6 +20,8 @@ class RequestTiming(TypedDict):
     ttft_ms: float | None
     preemptions: int
     waited_for: Limit | None
+    drafted_tokens: int
+    accepted_tokens: int
 
 
 class PromptTokensDetails(TypedDict):

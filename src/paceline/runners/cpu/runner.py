@@ -1,6 +1,7 @@
 """Runs steps on the native kernels: one call a step, without the GIL."""
 
 import os
+from collections.abc import Sequence
 from itertools import islice
 
 from paceline import _native
@@ -45,19 +46,27 @@ class CpuRunner:
     device = "cpu"
 
     def __init__(
-        self, model: Model, quantization: Quantization, cache_tokens: int, threads: int
+        self,
+        model: Model,
+        quantization: Quantization,
+        cache_tokens: int,
+        threads: int,
+        beside: "CpuRunner | None" = None,
     ) -> None:
+        """It takes turns on the threads of the runner that it is `beside`, if there is one."""
         self.instruction_set = _instruction_set()
+        self.layout = cache_layout(model.description, quantization)
         token_bytes = cache_bytes_per_token(model.description, quantization)
         blocks = -(-cache_tokens // BLOCK_TOKENS)
         weights = packed_weights(model, quantization, threads)
         self._weights_in_use = weights.memory.in_use
+        self._pool: _native.ThreadPool = beside._pool if beside else _native.ThreadPool(threads)
         self._decoder = _native.Decoder(
             weights,
             cache=reserve(blocks * BLOCK_TOKENS * token_bytes, "the KV cache (--kv-cache-tokens)"),
             half_cache=quantization == "int8",
             instruction_set=self.instruction_set,
-            threads=threads,
+            threads=self._pool,
         )
 
     def run(self, step: Step) -> StepResult:
@@ -71,18 +80,26 @@ class CpuRunner:
                     _logprobs(reading) for reading in islice(readings, scored)
                 ]
             if row.readout is not None:
-                reading = next(readings)
-                result.tokens[row.sequence_id] = [reading.token]
+                drawn = _accepted(row.drafts, list(islice(readings, 1 + len(row.drafts))))
+                result.tokens[row.sequence_id] = [reading.token for reading in drawn]
                 if row.readout.logprobs is not None or row.readout.labels:
-                    result.logprobs[row.sequence_id] = [_logprobs(reading)]
+                    result.logprobs[row.sequence_id] = list(map(_logprobs, drawn))
         return result
 
     def seconds(self) -> dict[str, float]:
         return self._decoder.seconds()
 
     def close(self) -> None:
-        for holder_of_weights in ("_decoder", "_weights_in_use"):
-            vars(self).pop(holder_of_weights, None)
+        for holder in ("_decoder", "_weights_in_use", "_pool"):
+            vars(self).pop(holder, None)
+
+
+def _accepted(drafts: Sequence[int], readings: list[_native.Reading]) -> list[_native.Reading]:
+    """Those up to the first that a draft did not foretell. The rest followed a wrong token."""
+    for index, draft in enumerate(drafts):
+        if readings[index].token != draft:
+            return readings[: index + 1]
+    return readings
 
 
 def _logprobs(reading: _native.Reading) -> Logprobs:

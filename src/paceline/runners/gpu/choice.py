@@ -37,6 +37,8 @@ def _obstacle(settings: Settings, model: ModelDescription | None) -> str | None:
         return "no NVIDIA GPU is visible; check nvidia-smi and CUDA_VISIBLE_DEVICES"
     if settings.quantization == "int8":
         return "--quantization int8 is for the CPU; leave it out to use the GPU"
+    if settings.draft_model:
+        return "--draft-model is for the CPU; leave it out to use the GPU"
     if model and (missing := missing_block(model)):
         return f"{missing}; choose another model for the GPU"
     return _software_obstacle()

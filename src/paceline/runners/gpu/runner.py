@@ -11,7 +11,7 @@ import torch
 from paceline.config import SchedulerConfig
 from paceline.errors import PacelineError
 from paceline.models import Model, ModelDescription
-from paceline.records import BLOCK_TOKENS, Draw, Row, Step, StepResult
+from paceline.records import BLOCK_TOKENS, FULL_ATTENTION, Draw, Row, Step, StepResult
 from paceline.runners.gpu.decoder import Decoder
 from paceline.runners.gpu.device import Device
 from paceline.runners.gpu.graphs import Graphs
@@ -36,6 +36,7 @@ class GpuRunner:
     """Loads the weights. Then `free_bytes` tells what cache fits, and `allocate` makes it."""
 
     device = "cuda"
+    layout = FULL_ATTENTION
 
     def __init__(
         self,

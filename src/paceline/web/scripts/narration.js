@@ -52,6 +52,7 @@ export function narrate({ run, steps }, index, now) {
   const sentences = [
     say(now.preempted, "is|are", "paused to make room, with all saved work dropped"),
     say(now.decode, "gets its|each get their", "next token"),
+    drafting(step, now.decode),
     now.prefill.length > 2
       ? say(now.prefill, "reads|read", `${plural(tokens(now.prefill), "prompt token")} in all`)
       : now.prefill.map((row) => reading(row, step, index)),
@@ -68,6 +69,13 @@ export function narrate({ run, steps }, index, now) {
 function say(rows, verb, rest) {
   if (!rows.length) return null;
   return `${listNames(rows)} ${verb.split("|")[rows.length > 1 ? 1 : 0]} ${rest}.`;
+}
+
+function drafting({ drafts = {} }, streams) {
+  const rows = streams.filter((row) => Object.hasOwn(drafts, row.request.id));
+  const total = (part) => rows.reduce((sum, row) => sum + drafts[row.request.id][part], 0);
+  const tried = `${plural(total(0), "draft token")}, with ${count(total(1))} accepted`;
+  return say(rows, "also verifies|also verify", tried);
 }
 
 function reading({ name, request, spans }, step, index) {

@@ -61,6 +61,11 @@ function details(request, timing) {
     ["Arrived at", request.arrival != null && moment(request.arrival)],
     ["Prompt tokens", request.prompt_tokens && count(request.prompt_tokens) + cached],
     ["Answer tokens", request.output_tokens != null && count(request.output_tokens)],
+    [
+      "Draft tokens",
+      request.drafted_tokens &&
+        `${count(request.drafted_tokens)}, ${count(request.accepted_tokens)} accepted`,
+    ],
     ["First token", request.ttft != null && seconds(request.ttft)],
     ["Largest gap", request.max_gap != null && seconds(request.max_gap)],
     ["Latency", request.latency != null && seconds(request.latency)],

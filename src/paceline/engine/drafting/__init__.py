@@ -1,0 +1,1 @@
+"""The proposers of draft tokens. `scheduling/speculation.py` decides which are verified."""
