@@ -10,14 +10,15 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
 from benchmarks.harness import client
 from paceline.settings import OPTIONS
 
+SERVE = (sys.executable, "-m", "paceline.cli.main", "serve")
 _POLL_SECONDS = 0.02
 _STOP_SECONDS = 10
 
@@ -29,21 +30,24 @@ class Server:
     launch_seconds: float  # from starting the process to its first token
 
 
-@contextmanager
-def serve(model: str, *options: str, log: Path | None = None) -> Iterator[Server]:
+def serve(model: str, *options: str, log: Path | None = None) -> AbstractContextManager[Server]:
     """A server that has answered once. Only `options` change its settings."""
+    return launch([*SERVE, model, "--port", "{port}", *options], log)
+
+
+@contextmanager
+def launch(command: Sequence[str], log: Path | None = None) -> Iterator[Server]:
+    """The same for any server of OpenAI's completions. `{port}` stands for its port."""
     port = _free_port()
-    command = [sys.executable, "-m", "paceline.cli.main", "serve", model, "--port", str(port)]
-    settings = {option.variable for option in OPTIONS.values()}
-    environment = {name: value for name, value in os.environ.items() if name not in settings}
+    command = [word.replace("{port}", str(port)) for word in command]
+    settings = (*(option.variable for option in OPTIONS.values()), "LLAMA_ARG_")
+    environment = {name: v for name, v in os.environ.items() if not name.startswith(settings)}
     with tempfile.TemporaryDirectory() as data:
         log = log or Path(data, "log")
         environment["XDG_DATA_HOME"] = data  # or it would resume the user's own jobs
         began = time.perf_counter()
         with log.open("w") as out:
-            process = subprocess.Popen(
-                [*command, *options], env=environment, stdout=out, stderr=out
-            )
+            process = subprocess.Popen(command, env=environment, stdout=out, stderr=out)
         try:
             while not _answers(port):
                 if process.poll() is not None:

@@ -1,13 +1,19 @@
-"""OpenVINO GenAI's continuous batching, stepped in process."""
+"""OpenVINO GenAI's continuous batching, stepped in process: a line of JSON in, and one out.
+
+A job has `prompts`, `output_tokens` and `clients`. Each answer has its `start`, its `tokens` and
+their `token_times`. Between jobs the process is blocked on its input, and uses no CPU. It runs in
+OpenVINO's own environment, and so imports nothing from Paceline.
+"""
 
 import itertools
+import json
+import os
+import sys
 import time
 
 import numpy as np
 import openvino
 import openvino_genai as genai
-
-from benchmarks.speed.peers.worker import work
 
 _BLOCK_TOKENS = 32  # on the CPU
 
@@ -45,4 +51,8 @@ class OpenVino:
 
 
 if __name__ == "__main__":
-    work(OpenVino)
+    answers = os.fdopen(os.dup(1), "w")
+    os.dup2(2, 1)  # whatever a native library prints must not get among the answers
+    engine = OpenVino(sys.argv[1], **json.loads(sys.argv[2]))
+    for line in sys.stdin:
+        print(json.dumps(engine.generate(**json.loads(line))), file=answers, flush=True)

@@ -3,12 +3,11 @@
 from collections.abc import Sequence
 from html import escape
 
-from benchmarks.speed.engines import PACELINE
-from benchmarks.speed.report import Result, medians, ratio
+from benchmarks.speed.reports.figures import Result, by_figure, fastest, rate, shown
 
 # No background, and only mid-tones, so that one file reads on a light page and on a dark one.
 _TEXT, _OURS, _PEERS = "#767d87", "#2f7fe0", "#969da6"
-_WIDTH, _ROW, _ENGINE_X, _BAR_X, _LONGEST_BAR = 640, 19, 72, 152, 360
+_WIDTH, _ROW, _ENGINE_X, _BAR_X, _LONGEST_BAR = 720, 19, 104, 290, 320
 
 
 def draw(results: Sequence[Result]) -> str:
@@ -18,18 +17,16 @@ def draw(results: Sequence[Result]) -> str:
         title = f"{result['model'].split('/')[-1]}: tokens per second, {result['threads']} threads"
         shapes.append(_text(0, y, title, bold=True))
         y += _ROW + 8
-        for workload in result["workloads"]:
-            if workload["varies"]:
-                continue
-            shapes.append(_text(0, y, workload["name"], bold=True))
-            speeds = medians(result, workload["name"])
-            for engine, speed in sorted(speeds.items(), key=lambda item: -item[1]):
-                length = round(_LONGEST_BAR * speed / max(speeds.values()))
-                figure = f"{speed:,.0f}" if speed >= 100 else f"{speed:.1f}"
-                ours = engine == PACELINE
-                label = f"{figure} ({ratio(result, workload)[0]:.2f}x)" if ours else figure
+        for figure, entries in shown(by_figure(result)).items():
+            shapes.append(_text(0, y, figure, bold=True))
+            peer = fastest(entry for entry in entries if not entry.ours)
+            for entry in sorted(entries, key=lambda entry: -entry.speed):
+                length = round(_LONGEST_BAR * entry.speed / fastest(entries).speed)
+                label, ours = rate(entry.speed), entry.ours
+                if ours and peer:
+                    label += f" ({entry.speed / peer.speed:.2f}x)"
                 shapes += [
-                    _text(_ENGINE_X, y, engine),
+                    _text(_ENGINE_X, y, entry.engine),
                     f'<rect x="{_BAR_X}" y="{y + 2}" width="{length}" height="{_ROW - 4}" rx="2" '
                     f'fill="{_OURS if ours else _PEERS}"/>',
                     _text(_BAR_X + length + 6, y, label, bold=ours),

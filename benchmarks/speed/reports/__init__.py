@@ -1,0 +1,1 @@
+"""What the speed benchmark makes of its saved turns: speeds, tables and a chart."""
