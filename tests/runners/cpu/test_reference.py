@@ -55,10 +55,28 @@ def test_unquantized_greedy_answers_equal_those_of_transformers(smol):
                 assert logprob == pytest.approx(theirs[token].item(), abs=1e-3)
 
 
+class Q8Products(torch.overrides.TorchFunctionMode):
+    """Rounds both sides of every product as llama.cpp does for a Q8_0 file."""
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        if function is torch.nn.functional.linear:
+            args = (self.rounded(args[0]), self.rounded(args[1]), *args[2:])
+        return function(*args, **kwargs or {})
+
+    @staticmethod
+    def rounded(values):
+        blocks = values.unflatten(-1, (-1, 32))
+        scales = blocks.abs().amax(-1, keepdim=True) / 127
+        return ((blocks / scales).nan_to_num().round() * scales.half()).flatten(-2)
+
+
 def test_int8_stays_within_the_gate(smol):
     tokens = smol.tokenizer.encode(STORY)
+    exact = reference_logprobs(smol, tokens)
+    with Q8Products():
+        q8_0 = reference_logprobs(smol, tokens)
     ours = all_logprobs(CpuRunner(smol, "int8", 256, 2), tokens, smol.description.vocab_size)
-    assert 0 < mean_kl(reference_logprobs(smol, tokens), ours) <= GATE
+    assert 0 < mean_kl(exact, ours) <= GATE * mean_kl(exact, q8_0) < 0.01
 
 
 @pytest.mark.parametrize(
