@@ -99,6 +99,27 @@ def test_a_schema_is_found_where_other_servers_take_it(tiny, key):
     assert text_choice(tiny, {"type": "json_object", key: {"const": [7]}})["text"] == "[7]"
 
 
+@pytest.mark.parametrize(
+    "form",
+    [
+        {"type": "json", "value": {"const": [7]}},
+        {"type": "json", "value": '{"const": [7]}'},
+        {"type": "json_schema", "value": {"name": "seven", "schema": {"const": [7]}}},
+        {"type": "regex", "value": r"\[7\]"},
+    ],
+)
+def test_tgis_types_of_response_format_are_served(tiny, form):
+    reply = tiny.complete("hi", "chat", response_format=form).json()
+    assert reply["choices"][0]["message"]["content"] == "[7]"
+
+
+@pytest.mark.parametrize("choice", ["second", {"function": {"name": "second"}}])
+def test_tgis_ways_to_name_a_tool_are_served(tiny, choice):
+    tools = [{"type": "function", "function": {"name": name}} for name in ("first", "second")]
+    reply = tiny.complete("hi", "chat", tools=tools, tool_choice=choice, max_tokens=200).json()
+    assert reply["choices"][0]["message"]["tool_calls"][0]["function"]["name"] == "second"
+
+
 def test_an_answer_that_is_cut_never_ends_with_stop(tiny, favour):
     pair = held_to({"const": [1, 2]})
     for cut in ({"max_tokens": 2}, {"stop": ","}, {"stop_token_ids": [*map(int, favour(",", 0))]}):

@@ -3,12 +3,13 @@
 from collections.abc import Sequence
 from typing import Annotated, Any, Literal
 
-from pydantic import Discriminator, Field, Tag
+from pydantic import BeforeValidator, Discriminator, Field, Tag
 
 from paceline.engine.decoding.grammar import Grammar, json_grammar
 from paceline.engine.inputs import conversation
 from paceline.engine.inputs.conversation import MAX_TOOLS, Conversation, Effort, Message
 from paceline.errors import InvalidRequest
+from paceline.protocols.tgi.requests import GrammarChoice
 from paceline.protocols.wire import StrictModel
 
 _ANY_OBJECT: dict[str, Any] = {"type": "object"}
@@ -20,23 +21,23 @@ class NamedSchema(StrictModel):
 
 
 class ResponseFormat(StrictModel):
-    type: Literal["text", "json_object", "json_schema"]
+    type: Literal["text", "json_object", "json_schema", "json", "regex"]
     json_schema: NamedSchema | None = None
     # Where llama.cpp's and TGI's clients put a schema.
     schema_: dict[str, Any] | None = Field(None, alias="schema")
-    value: dict[str, Any] | None = None
+    value: Any = Field(None, description="A schema, or for `regex` a pattern.")
 
-    def wanted_schema(self) -> dict[str, Any] | None:
+    def grammar(self) -> Grammar | None:
+        if self.type == "text":
+            return None
+        if self.type != "json_object" and (self.type != "json_schema" or self.value is not None):
+            return GrammarChoice(type=self.type, value=self.value).grammar("response_format")
         given = (self.json_schema.schema_ if self.json_schema else None, self.schema_, self.value)
         schema = next((schema for schema in given if schema is not None), None)
         if schema is None and self.type == "json_schema":
             rule = "response_format needs a schema in json_schema.schema"
             raise InvalidRequest(rule, "response_format")
-        return None if self.type == "text" else _ANY_OBJECT if schema is None else schema
-
-    def grammar(self) -> Grammar | None:
-        schema = self.wanted_schema()
-        return None if schema is None else json_grammar(schema, "response_format")
+        return json_grammar(_ANY_OBJECT if schema is None else schema, "response_format")
 
 
 class Function(StrictModel):
@@ -62,7 +63,7 @@ class FunctionName(StrictModel):
 
 
 class NamedTool(StrictModel):
-    type: Literal["function"]
+    type: Literal["function"] = "function"
     function: FunctionName
 
 
@@ -82,6 +83,12 @@ def _kind_of_choice(value: object) -> str | None:
     return "word" if value in ("none", "auto", "required") else None
 
 
+def _named_in_full(value: object) -> object:
+    """TGI takes any other word for a function's name."""
+    is_name = isinstance(value, str) and _kind_of_choice(value) is None
+    return {"function": {"name": value}} if is_name else value
+
+
 ToolChoice = Annotated[
     Annotated[Literal["none", "auto", "required"], Tag("word")]
     | Annotated[NamedTool, Tag("named")]
@@ -91,6 +98,7 @@ ToolChoice = Annotated[
         custom_error_type="tool_choice",
         custom_error_message="must be none, auto, required or an object that names a function",
     ),
+    BeforeValidator(_named_in_full),
 ]
 
 

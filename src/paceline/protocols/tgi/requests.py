@@ -34,7 +34,6 @@ _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "typical_p": (),
     "watermark": (False,),
 }
-_GRAMMAR = "parameters.grammar"
 _SPARE_TOKENS = 64  # dropped after a cut in the text, since a cut changes the tokens near it
 
 
@@ -42,19 +41,19 @@ class GrammarChoice(BaseModel):
     type: Literal["json", "json_schema", "regex"]
     value: Any = Field(description="A JSON Schema, as an object or as text, or a pattern.")
 
-    def grammar(self) -> Grammar:
+    def grammar(self, field: str) -> Grammar:
         if self.type == "regex":
-            return regex_grammar(self.value, _GRAMMAR)
+            return regex_grammar(self.value, field)
         schema = self.value
         if isinstance(schema, str):
             if len(schema) > MAX_GRAMMAR_CHARACTERS:
-                rule = f"{_GRAMMAR} is over the limit of {MAX_GRAMMAR_CHARACTERS} characters"
-                raise InvalidRequest(rule, _GRAMMAR)
+                rule = f"{field} is over the limit of {MAX_GRAMMAR_CHARACTERS} characters"
+                raise InvalidRequest(rule, field)
             with contextlib.suppress(ValueError):  # it is then refused for being no object
                 schema = from_json(schema)
         if self.type == "json_schema" and isinstance(schema, dict):
             schema = schema.get("schema", schema)  # this type puts a name beside the schema
-        return json_grammar(schema, _GRAMMAR)
+        return json_grammar(schema, field)
 
 
 class Parameters(StrictModel):
@@ -158,7 +157,7 @@ class GenerateRequest(StrictModel):
             stream=stream,
             prompt_field="inputs",
             frequency_as_share=True,
-            grammar=grammar.grammar() if grammar else None,
+            grammar=grammar.grammar("parameters.grammar") if grammar else None,
         )
 
     def _prompt(self, engine: Engine) -> list[int]:
