@@ -2,8 +2,8 @@
 
 import json
 
-ROUTES = ("completions", "chat", "tgi", "decision")
-STREAMING = ROUTES[:3]
+ROUTES = ("completions", "chat", "responses", "messages", "tgi", "decision")
+STREAMING = ROUTES[:-1]
 
 
 def spelled(route, prompt, stream=False, **options):
@@ -16,18 +16,22 @@ def spelled(route, prompt, stream=False, **options):
         path = "/generate_stream" if stream else "/generate"
         return path, {"inputs": prompt, "parameters": parameters}
     options = {"temperature": 0, "max_tokens": 16, "stream": stream, **options}
-    if route == "chat":
-        return "/v1/chat/completions", {
-            "messages": [{"role": "user", "content": prompt}],
-            **options,
-        }
+    if route == "responses":
+        options["max_output_tokens"] = options.pop("max_tokens")
+        return "/v1/responses", {"input": prompt, **options}
+    if route in ("chat", "messages"):
+        path = "/v1/chat/completions" if route == "chat" else "/v1/messages"
+        return path, {"messages": [{"role": "user", "content": prompt}], **options}
     return "/v1/completions", {"prompt": prompt, **options}
 
 
 def error_message(route, text):
     """From a reply or a stream's last event, which must have the route's own error shape."""
     last = text.removesuffix("data: [DONE]\n\n").strip().split("\n\n")[-1]
-    document = json.loads(last.removeprefix("data: "))
+    document = json.loads(last.split("\n")[-1].removeprefix("data: "))
+    if route == "messages":
+        assert document["type"] == "error"
+    document = document.get("response", document)
     if route == "decision":
         detail = document["detail"]
         return detail if isinstance(detail, str) else detail[0]["msg"]

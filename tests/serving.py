@@ -67,6 +67,15 @@ class Served:
             base_url=f"{self.url}/v1", api_key="lab", max_retries=0, http_client=http
         )
 
+    @cached_property
+    def anthropic(self):
+        import anthropic
+
+        http = anthropic.DefaultHttpxClient(trust_env=False, verify=False)
+        return anthropic.Anthropic(
+            base_url=self.url, api_key="lab", max_retries=0, http_client=http
+        )
+
     def complete(self, prompt, route="completions", **options):
         """POST a prompt to one of `ROUTES`, greedy unless told otherwise."""
         path, body = spelled(route, prompt, **options)

@@ -12,6 +12,7 @@ import httptools
 from benchmarks.soak.traffic import Ask
 
 PATIENCE_SECONDS = 120
+_KEEP_ALIVES = ("ping", "response.in_progress")
 
 
 @dataclass(slots=True)
@@ -101,12 +102,14 @@ def _judge(told: Told, response: Response) -> None:
         streamed = response.headers["content-type"].startswith("text/event-stream")
         documents = _events(response.body) if streamed else [json.loads(response.body)]
         told.answer = answer_digest(documents)
-        told.preemptions = documents[-1]["timing"]["preemptions"]
+        last = (each.get("response", each) for each in reversed(documents))
+        told.preemptions = next(each for each in last if "timing" in each)["timing"]["preemptions"]
 
 
 def _events(body: bytes) -> list[dict[str, Any]]:
-    said = (frame for frame in body.split(b"\n\n") if not frame.startswith(b":"))  # no keep-alives
-    *frames, rest = (frame.removeprefix(b"data: ") for frame in said)
+    *blocks, rest = body.split(b"\n\n")
+    lines = (line for block in blocks for line in block.split(b"\n"))
+    frames = [line.removeprefix(b"data: ") for line in lines if line.startswith(b"data: ")]
     _require(not rest, "the stream stops inside an event")
     if b'"choices"' in frames[0]:
         _require(frames.pop() == b"[DONE]", "the stream has no [DONE]")
@@ -120,8 +123,12 @@ def answer_digest(documents: list[dict[str, Any]]) -> str:
     """
     choices = defaultdict(list)
     for document in documents:
-        _require("error" not in document, f"an error after the 200: {document.get('error')}")
-        if "choices" not in document:
+        _require(not document.get("error"), f"an error after the 200: {document.get('error')}")
+        if document.get("type") in _KEEP_ALIVES:
+            continue
+        if "type" in document or "output" in document:
+            choices[0].append(_gist(document))
+        elif "choices" not in document:
             choices[0].append({k: v for k, v in document.items() if k not in ("timing", "usage")})
         for choice in document.get("choices", ()):
             choice.get("delta", {}).pop("role", None)
@@ -137,6 +144,19 @@ def answer_digest(documents: list[dict[str, Any]]) -> str:
         said[index] = [p for p in parts[:-1] if p.get("delta") != {"content": ""}] + parts[-1:]
     _require(bool(said), "no answer")
     return hashlib.sha256(json.dumps(said, sort_keys=True).encode()).hexdigest()
+
+
+def _gist(document: dict[str, Any]) -> dict[str, Any]:
+    """Of a reply or an event of Responses or Messages, in which nearly everything has an id."""
+    whole = document.get("response", document)
+    ending = whole.get("stop_reason") or (whole.get("usage") and whole.get("status"))
+    return {
+        "type": document.get("type"),
+        "said": document.get("delta")
+        or whole.get("content")
+        or [item["content"] for item in whole.get("output", ())],
+        "finish_reason": "stop" if document.get("type") == "message_stop" else ending or None,
+    }
 
 
 def _require(holds: bool, otherwise: str) -> None:

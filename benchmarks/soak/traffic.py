@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any, Literal, get_args
 
 CHAT, TEXT, DECIDE = "/v1/chat/completions", "/v1/completions", "/v1/systemone"
+RESPONSES, MESSAGES = "/v1/responses", "/v1/messages"
 CACHE_TOKENS = 640
 PRIVATE_WORD = "zebrafinch"  # is in every prompt, and must never be in the log
 
@@ -55,6 +56,10 @@ class Traffic:
             "completion": (TEXT, self._completion),
             "completion stream": (TEXT, lambda: self._completion() | self._stream()),
             "scored prompt": (TEXT, lambda: self._completion() | {"echo": True, "logprobs": 1}),
+            "response": (RESPONSES, self._response),
+            "response stream": (RESPONSES, lambda: self._response() | {"stream": True}),
+            "message": (MESSAGES, self._message),
+            "message stream": (MESSAGES, lambda: self._message() | {"stream": True}),
             "TGI": ("/generate", self._tgi),
             "TGI stream": ("/generate_stream", self._tgi),
             "decision": (DECIDE, self._decision),
@@ -75,15 +80,18 @@ class Traffic:
     def mistake(self) -> Ask:
         ask, pick = self.good(), self._random.choice
         assert ask.body
-        body, refused = json.loads(ask.body), 400 if ask.path in (CHAT, TEXT) else 422
-        wrong = pick([{"top_k": 2**40}, {"top_p": 7}, {"temperature": float("nan")}, {"stop": 5}])
+        body, refused = (
+            json.loads(ask.body),
+            400 if ask.path in (CHAT, TEXT, RESPONSES, MESSAGES) else 422,
+        )
+        stop = "stop_sequences" if ask.path == MESSAGES else "stop"
+        wrong = pick([{"top_k": 2**40}, {"top_p": 7}, {"temperature": float("nan")}, {stop: 5}])
         if "parameters" in body:
             wrong = {"parameters": body["parameters"] | wrong}
         word = PRIVATE_WORD.encode()
         changes = [
             {"body": _json(body | wrong)},
             {"body": ask.body[: self._random.randrange(len(ask.body))]},
-            {"body": ask.body.replace(word, rb"\ud800")},
             {"body": ask.body.replace(word, b"many words " * CACHE_TOKENS)},
             {"body": b"[" * 10_000},
             {"headers": "Content-Encoding: gzip\r\n", "status": 400},
@@ -93,7 +101,7 @@ class Traffic:
 
     def job(self) -> list[Ask]:
         """The rows of one batch."""
-        kind = self._random.choice(["chat", "completion", "decision"])
+        kind = self._random.choice(["chat", "completion", "response", "decision"])
         return [replace(self.good(kind), kind="job row") for _ in range(6)]
 
     def _text(self) -> str:
@@ -129,6 +137,27 @@ class Traffic:
     def _completion(self) -> dict[str, Any]:
         prompts = [self._text() for _ in range(self._random.choice([1, 1, 1, 2]))]
         return {"prompt": prompts, "logprobs": self._random.choice([None, 2]), **self._sampling()}
+
+    def _response(self) -> dict[str, Any]:
+        """None is stored: the store would grow towards its bound, and look like a leak."""
+        sampling = self._sampling()
+        return {
+            "instructions": self._random.choice(_SYSTEM_PROMPTS),
+            "input": self._text(),
+            "store": False,
+            "max_output_tokens": sampling["max_tokens"],
+            **{key: sampling[key] for key in ("temperature", "seed", "user")},
+        }
+
+    def _message(self) -> dict[str, Any]:
+        sampling = self._sampling()
+        return {
+            "system": self._random.choice(_SYSTEM_PROMPTS),
+            "messages": [{"role": "user", "content": self._text()}],
+            "stop_sequences": sampling["stop"],
+            "metadata": {"user_id": sampling["user"]},
+            **{key: sampling[key] for key in ("max_tokens", "temperature", "seed")},
+        }
 
     def _tgi(self) -> dict[str, Any]:
         parameters = {

@@ -65,7 +65,7 @@ def test_a_bad_row_gets_an_error_with_its_line_and_the_rest_finish(batch):
         '{"a":' * 5000: "too large",
         '{"prompt": "Hi", "max_tokens": -2}': "max_tokens",
         '{"prompt": "Hi", "top_p": NaN}': "top_p",
-        '{"text": "Hi"}': "needs messages, prompt or questions",
+        '{"text": "Hi"}': "needs messages, prompt, input or questions",
         '{"url": "/v1/embeddings", "body": {}}': "url must be one of",
         '{"method": "GET", "body": {}}': "method must be POST",
         '{"custom_id": [], "prompt": "Hi"}': "custom_id must be a string",

@@ -5,11 +5,15 @@ import json
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from paceline.cluster.serve.affinity import marks_of
+from paceline.cluster.serve.affinity import affinity_of
 from paceline.cluster.serve.overview import ReplicaResponse, labelled, metrics
 from paceline.scheduling.routing import Memory
 
 LONG = "All happy queues are alike. " * 100
+
+
+def marks_of(body):
+    return affinity_of("/", body).marks
 
 
 def saved_tokens(earlier, later):
@@ -28,7 +32,7 @@ def test_a_conversation_is_credited_with_the_answer_that_it_got():
     assert saved_tokens(chat("How?"), chat("Why?", "x" * 396, "Go on.")) == 0
 
 
-@pytest.mark.parametrize("key", ["prompt", "inputs", "state"])
+@pytest.mark.parametrize("key", ["prompt", "inputs", "state", "input", "instructions", "system"])
 def test_a_shared_start_is_found_in_every_protocol(key):
     assert 600 < saved_tokens({key: LONG + "One."}, {key: LONG + "Two."}) <= len(LONG) / 4
     assert saved_tokens({key: "One." + LONG}, {key: "Two." + LONG}) == 0
@@ -45,6 +49,15 @@ def test_routing_shares_between_users_and_salts_only_what_the_cache_does():
     assert saved_tokens(asked(cache_salt="a"), asked(cache_salt="a")) == 200
     assert saved_tokens(asked(cache_salt="a"), asked(cache_salt="b")) == 0
     assert saved_tokens({"prompt": LONG, "user": "ann"}, {"prompt": LONG, "user": "bob"}) == 0
+
+
+def test_a_billing_line_and_a_cache_mark_do_not_hide_a_shared_start():
+    def asked(version, **mark):
+        billing = {"type": "text", "text": f"x-anthropic-billing-header: cc_version={version};"}
+        said = {"role": "user", "content": [{"type": "text", "text": "u" * 400, **mark}]}
+        return {"system": [billing, {"type": "text", "text": "s" * 400}], "messages": [said]}
+
+    assert saved_tokens(asked(1, cache_control={"type": "ephemeral"}), asked(2)) == 200
 
 
 def test_token_ids_have_a_shared_start_too():

@@ -17,6 +17,12 @@ from tests.serving import PATIENCE_SECONDS, read_reply, wait_until
 CHAT, TEXT, DECIDE = "/v1/chat/completions", "/v1/completions", "/v1/systemone"
 TGI = ("/", "/generate", "/generate_stream")
 JSON_ROUTES = (CHAT, TEXT, DECIDE, *TGI, "/tokenize", "/detokenize", "/v1/batches", "/ui/what-if")
+JSON_ROUTES += (
+    "/v1/responses",
+    "/v1/responses/input_tokens",
+    "/v1/messages",
+    "/v1/messages/count_tokens",
+)
 HI = [{"role": "user", "content": "hi"}]
 NOUL = {"type": "noul"}
 

@@ -147,7 +147,7 @@ def test_at_the_deadline_or_a_second_signal_the_rest_are_told(
     server = serve(tiny_model(), drain_seconds=drain_seconds)
     server.gate.hold()
     sent = {(r, s): server.send("a", r, stream=s) for r in ROUTES for s in {False, r in STREAMING}}
-    server.wait_for("requests_open", 7)
+    server.wait_for("requests_open", len(sent))
     for _ in range(signals):
         server.signal()
     for (route, stream), connection in sent.items():

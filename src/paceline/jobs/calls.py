@@ -17,6 +17,9 @@ from paceline.jobs.rows import DECISIONS, JobRow, Result
 from paceline.protocols.decisions import Decision, DecisionRequest
 from paceline.protocols.openai.endpoints import translate
 from paceline.protocols.openai.errors import describe
+from paceline.protocols.responses import endpoints as responses
+from paceline.protocols.responses.requests import RESPONSES
+from paceline.protocols.responses.store import OwnResponses, ResponseStore
 from paceline.protocols.wire import checked_object
 
 TOO_DEEP = "the request is nested too deeply"
@@ -46,6 +49,14 @@ def prepare(row: JobRow, engine: Engine) -> PreparedRow | Result:
             request, request_id = DecisionRequest.of(row.body), secrets.token_hex(12)
             decision = Decision(request, engine, request_id, time.monotonic(), background=True)
             return PreparedRow(row, decision.submission, decision.reply)
+        if row.url == RESPONSES:
+            # A row must give the same result on any run, so it neither reads nor leaves a response.
+            body, nothing = (
+                _generation_body(row) | {"store": False},
+                OwnResponses(ResponseStore(), ""),
+            )
+            response = responses.translate(body, engine, time.monotonic(), nothing)
+            return PreparedRow(row, response.submission, response.whole)
         reply = translate(row.url, _generation_body(row), engine, time.monotonic())
         return PreparedRow(row, reply.submission, reply.whole)
     except PacelineError as error:

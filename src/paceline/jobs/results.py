@@ -42,6 +42,7 @@ class ResultCounts:
     input_tokens: int = 0
     cached_tokens: int = 0
     output_tokens: int = 0
+    reasoning_tokens: int = 0
     first_error: tuple[int, str] | None = None  # its line and message
 
     @property
@@ -56,10 +57,14 @@ class ResultCounts:
             return
         usage, choices = result.body["usage"], result.body.get("choices", ())
         self.completed += 1
-        self.cut_short += any(choice["finish_reason"] == "length" for choice in choices)
+        incomplete = result.body.get("status") == "incomplete"  # as a Responses row says it
+        self.cut_short += incomplete or any(one["finish_reason"] == "length" for one in choices)
+        read = usage.get("prompt_tokens_details") or usage.get("input_tokens_details") or usage
+        written = usage.get("completion_tokens_details") or usage.get("output_tokens_details", {})
         self.input_tokens += usage.get("prompt_tokens", usage.get("input_tokens", 0))
-        self.cached_tokens += usage.get("prompt_tokens_details", usage).get("cached_tokens", 0)
-        self.output_tokens += usage.get("completion_tokens", 0)
+        self.cached_tokens += read.get("cached_tokens", 0)
+        self.output_tokens += usage.get("completion_tokens", usage.get("output_tokens", 0))
+        self.reasoning_tokens += written.get("reasoning_tokens", 0)
 
 
 class ResultFile:

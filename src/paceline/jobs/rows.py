@@ -9,15 +9,22 @@ from typing import Any
 from paceline.errors import InvalidRequest
 from paceline.protocols.openai.batches import versioned
 from paceline.protocols.openai.requests import CHAT, COMPLETIONS
+from paceline.protocols.responses.requests import RESPONSES
 from paceline.protocols.wire import without_nulls
 from paceline.textfiles import UNICODE, JsonRecord, json_records, open_text
 
 DECISIONS = "/v1/systemone"
-URLS = (CHAT, COMPLETIONS, DECISIONS)
+URLS = (CHAT, COMPLETIONS, RESPONSES, DECISIONS)
 
 MAX_ROW_CHARACTERS = 4 * 2**20
 
-_URL_BY_KEY = {"questions": DECISIONS, "state": DECISIONS, "messages": CHAT, "prompt": COMPLETIONS}
+_URL_BY_KEY = {
+    "questions": DECISIONS,
+    "state": DECISIONS,
+    "messages": CHAT,
+    "prompt": COMPLETIONS,
+    "input": RESPONSES,
+}
 
 
 @dataclass(slots=True)
@@ -97,9 +104,8 @@ def _url(given: object, body: dict[str, Any]) -> str:
         for key, url in _URL_BY_KEY.items():
             if body.get(key) is not None:
                 return url
-        raise InvalidRequest(
-            f"a request needs messages, prompt or questions; found {reprlib.repr(list(body))}"
-        )
+        rule = "a request needs messages, prompt, input or questions"
+        raise InvalidRequest(f"{rule}; found {reprlib.repr(list(body))}")
     url = versioned(str(given))
     if url not in URLS:
         raise InvalidRequest(f"url must be one of {', '.join(URLS)}; got {reprlib.repr(given)}")

@@ -21,6 +21,7 @@ from typing import Any, BinaryIO, Literal, cast
 from paceline.disk import open_locked, replacing, sync_folder, writing
 from paceline.errors import DiskTrouble, InUse, InvalidRequest
 from paceline.protocols.openai.batches import Batch, FileDeleted, FileObject
+from paceline.protocols.openai.errors import NotFound
 from paceline.protocols.wire import to_json
 
 VERSION = 2  # the tables are those of version 1, which had one store for all keys
@@ -49,10 +50,6 @@ _DATABASE = "store.sqlite3"
 _IS_UNFINISHED = f"status IN {UNFINISHED}"
 _ID = re.compile(r"(file-|batch_)[0-9a-f]{24}")
 _BUSY_SECONDS = 60
-
-
-class NotFound(InvalidRequest):
-    """No file or batch has that id."""
 
 
 def new_id(prefix: Literal["file-", "batch_"]) -> str:

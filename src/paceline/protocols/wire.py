@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from itertools import count, islice
 from typing import Any, Self
 
-from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
 from pydantic_core import from_json
 
 from paceline.errors import InvalidRequest
@@ -19,6 +19,8 @@ MAX_BRACKETS = 200_000
 _MAX_FIELD_CHARACTERS = 200  # a field's path can hold a key that the client chose
 MAX_LOGGED_KEYS = 256  # clients choose the keys, so the memory and the log need a bound
 _SLICE_ENTRIES = 16
+
+KEEP_ALIVE = ": keep-alive\n\n"  # a comment among server-sent events, which clients skip
 
 # An escaped backslash, a surrogate pair, or else half of a pair.
 _ESCAPE = re.compile(rb"\\\\|\\u[dD][89abAB]..\\u[dD][c-fC-F]..|(\\u[dD][89a-fA-F][0-9a-fA-F]{2})")
@@ -126,14 +128,41 @@ class StrictModel(BaseModel):
     @classmethod
     def validated(cls, given: Mapping[str, Any], also_known: Iterable[str] = ()) -> Self:
         """Raises an `InvalidRequest` that names the first fault. An unknown key is only logged."""
-        try:
-            request = cls.model_validate(given)
-        except ValidationError as errors:
-            first = errors.errors()[0]
-            field = ".".join(map(str, first["loc"]))[:_MAX_FIELD_CHARACTERS]
-            raise InvalidRequest(f"{field}: {first['msg']}", field) from None
+        request = cls.at("", given)
         log_unknown(given.keys() - {*cls.model_fields, *also_known})
         return request
+
+    @classmethod
+    def at(cls, place: str, given: Mapping[str, Any]) -> Self:
+        """A part of a request. An `InvalidRequest` names its first fault, from `place` on."""
+        try:
+            return cls.model_validate(given)
+        except ValidationError as errors:
+            first = errors.errors()[0]
+            field = ".".join(map(str, (place, *first["loc"]))).lstrip(".")[:_MAX_FIELD_CHARACTERS]
+            raise InvalidRequest(f"{field}: {first['msg']}", field) from None
+
+
+class Part(StrictModel):
+    """One in which null means absent at any depth. It is built at first use, not at launch."""
+
+    model_config = ConfigDict(defer_build=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _drop_nulls(cls, given: object) -> object:
+        return without_nulls(given) if isinstance(given, dict) else given
+
+
+def listed(given: object, where: str) -> Iterator[tuple[str, dict[str, Any]]]:
+    """The objects of a list, each with its place in the request."""
+    if not isinstance(given, list):
+        raise InvalidRequest(f"{where} must be a list; got {reprlib.repr(given)}", where)
+    for at, entry in enumerate(given):
+        place = f"{where}.{at}"[-_MAX_FIELD_CHARACTERS:]
+        if not isinstance(entry, dict):
+            raise InvalidRequest(f"{place} must be an object; got {reprlib.repr(entry)}", place)
+        yield place, entry
 
 
 def refuse_unsupported(given: Mapping[str, Any], harmless: Mapping[str, tuple[Any, ...]]) -> None:

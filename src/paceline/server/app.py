@@ -14,6 +14,7 @@ from paceline.errors import PacelineError
 from paceline.server.http.access import guard
 from paceline.server.http.failures import error_response, refusal
 from paceline.server.relay import Relay
+from paceline.server.routes.anthropic import anthropic_routes
 from paceline.server.routes.batches import batch_routes
 from paceline.server.routes.burst import burst_routes
 from paceline.server.routes.decisions import decision_routes
@@ -23,16 +24,19 @@ from paceline.server.routes.metrics import Metrics
 from paceline.server.routes.openai import openai_routes
 from paceline.server.routes.page import page_routes
 from paceline.server.routes.reference import describe_api
+from paceline.server.routes.responses import response_routes
 from paceline.server.routes.tgi import tgi_routes
 from paceline.server.routes.tokenize import token_routes
 
 
-def create_app(engine: Engine, relay: Relay, keeps_jobs: bool = True) -> FastAPI:
+def create_app(engine: Engine, relay: Relay, keeps_jobs: bool = True, replica: str = "") -> FastAPI:
     """Every route is a coroutine that never waits for a step, so each answers under any load."""
     app = FastAPIOffline(title="Paceline", version="1", redoc_url=None, static_url="/docs/static")
     app.openapi = partial(describe_api, app)  # type: ignore[method-assign]
     for router in (
         openai_routes(engine, relay),
+        response_routes(engine, relay, replica),
+        anthropic_routes(engine, relay),
         decision_routes(engine, relay),
         batch_routes(engine) if keeps_jobs else APIRouter(),
         tgi_routes(engine, relay),

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from functools import partial
-from typing import TypeVar
+from typing import Any, Protocol, TypeVar
 
 from starlette.requests import Request
 from starlette.responses import Response
@@ -15,15 +15,21 @@ from paceline.engine.engine import Engine
 from paceline.engine.inputs.submission import Submission
 from paceline.engine.outputs import Choice, Completion, Delta, Event
 from paceline.errors import Overloaded
+from paceline.protocols.wire import KEEP_ALIVE, read_object
 from paceline.records import Logprobs
 from paceline.server.http.body import read_body
 from paceline.server.http.failures import error_response
 from paceline.server.http.memory import footprint_bytes, reserve
-from paceline.server.http.responses import EventStream, unless_client_leaves, wait_for_ending
+from paceline.server.http.responses import (
+    EventStream,
+    timed_response,
+    unless_client_leaves,
+    wait_for_ending,
+)
 from paceline.server.relay import Relay
 
 # Work up to these sizes takes about a millisecond, so it is done on the event loop.
-SHORT_BODY_BYTES = 2048
+_SHORT_BODY_BYTES = 2048
 _FEW_LOGPROBS = 256
 
 # One thread, so that a burst of long prompts takes at most one core from the batch.
@@ -32,6 +38,10 @@ _chat_worker = ThreadPoolExecutor(1, "paceline-chat")  # so that no short chat w
 _reply_worker = ThreadPoolExecutor(1, "paceline-reply")  # and no stream either
 
 _Result = TypeVar("_Result")
+
+
+def is_long(body: bytes) -> bool:
+    return len(body) > _SHORT_BODY_BYTES
 
 
 async def text_work(
@@ -48,6 +58,17 @@ async def text_work(
         pending.clear()  # cancelled work stays in the worker's queue, and would keep its body there
 
 
+async def serve_text_work(
+    request: Request,
+    answer: Callable[[dict[str, Any]], str],
+    is_long: Callable[[bytes], bool] = is_long,
+) -> Response:
+    """For a route that needs the tokenizer and the template, but no seat. `answer` gives JSON."""
+    body = await read_body(request)
+    text = await text_work(request, lambda: answer(read_object(body)), is_long(body), chat=True)
+    return Response(text, media_type="application/json")
+
+
 @dataclass(slots=True)
 class Exchange:
     """A request as a protocol has translated it, and how that protocol writes the reply."""
@@ -56,7 +77,26 @@ class Exchange:
     whole: Callable[[Completion], Response]
     event: Callable[[Event], str] | None = None  # for a stream
     stream_headers: Mapping[str, str] = field(default_factory=dict)
-    keep_alive: Callable[[], str] = lambda: ": keep-alive\n\n"  # a comment, which clients skip
+    keep_alive: Callable[[], str] = lambda: KEEP_ALIVE
+
+
+class Translated(Protocol):
+    """A protocol's reply-to-be, whose whole document has `timing`."""
+
+    submission: Submission
+
+    def whole(self, completion: Completion) -> Mapping[str, Any]: ...
+
+    def event(self, event: Event) -> str: ...
+
+
+def exchange_of(reply: Translated, keep_alive: Callable[[], str] = lambda: KEEP_ALIVE) -> Exchange:
+    headers = {"X-Request-Id": reply.submission.id}
+
+    def whole(completion: Completion) -> Response:
+        return timed_response(reply.whole(completion), headers)
+
+    return Exchange(reply.submission, whole, reply.event, headers, keep_alive)
 
 
 class Flow:
@@ -67,14 +107,18 @@ class Flow:
         self._relay = relay
 
     async def serve(
-        self, request: Request, translate: Callable[[bytes, float], Exchange], chat: bool = False
+        self,
+        request: Request,
+        translate: Callable[[bytes, float], Exchange],
+        chat: bool = False,
+        is_long: Callable[[bytes], bool] = is_long,
     ) -> Response:
         """`translate` takes the body, and when it was received on the monotonic clock."""
         received = time.monotonic()
         try:
             body = await read_body(request)
             self._engine.check_available()  # under overload, spend nothing on a refusal
-            long = len(body) > SHORT_BODY_BYTES
+            long = is_long(body)
             exchange = await text_work(request, lambda: translate(body, received), long, chat)
             return await self._answer(request, exchange)
         except Overloaded:

@@ -141,11 +141,15 @@ class Server(DrainingServer):
     """An engine's routes."""
 
     def __init__(
-        self, engine: Engine, drain_seconds: float = DRAIN_SECONDS, keeps_jobs: bool = True
+        self,
+        engine: Engine,
+        drain_seconds: float = DRAIN_SECONDS,
+        keeps_jobs: bool = True,
+        replica: str = "",
     ) -> None:
         self._engine = engine
         self._relay = Relay(engine)
-        self.app = create_app(engine, self._relay, keeps_jobs)
+        self.app = create_app(engine, self._relay, keeps_jobs, replica)
         super().__init__(self.app, engine.settings, engine, self._relay, drain_seconds)
 
     async def main_loop(self) -> None:

@@ -108,6 +108,32 @@ def test_answers_are_those_of_one_process(pair, serve, tiny_model):
         assert (ours.status_code, ours.text) == (its.status_code, its.text)
 
 
+def test_a_stored_response_is_found_on_whichever_replica_has_it(pair):
+    for name in both(pair):
+        named = pair.openai.with_options(base_url=f"{pair.url}/replicas/{name}/v1")
+        asking = {"model": "any", "max_output_tokens": 2, "input": "Hello"}
+        reply = named.responses.create(**asking)
+        for turn in range(5):
+            follow_up = asking | {"input": f"And {turn}?", "previous_response_id": reply.id}
+            earlier, reply = reply, pair.openai.responses.create(**follow_up)
+            assert reply.usage.input_tokens > earlier.usage.total_tokens
+            assert pair.openai.responses.retrieve(reply.id).output == reply.output
+            items = [{"id": reply.output[0].id}, {"role": "user", "content": str(turn)}]
+            referring = pair.http.post("/v1/responses", json=asking | {"input": items})
+            assert (referring.status_code, referring.headers["x-replica"]) == (200, name)
+    gone = {"previous_response_id": reply.id.replace(name, "gone"), **asking}
+    error = pair.http.post("/v1/responses", json=gone).json()["error"]
+    assert error["code"] == "previous_response_not_found"
+
+
+def test_anthropics_client_is_served_through_the_front(pair):
+    asking = {"model": "any", "max_tokens": 2, "messages": [{"role": "user", "content": "Hi"}]}
+    with pair.anthropic.messages.stream(**asking) as stream:
+        assert stream.get_final_message().usage.output_tokens == 2
+        assert len(stream.response.headers.get_list("request-id")) == 1
+        assert len(stream.response.headers.get_list("date")) == 1
+
+
 def test_replicas_map_one_file_of_weights(pair):
     mapped = [
         {each.path for each in process_of(name).memory_maps() if "/weights/" in each.path}

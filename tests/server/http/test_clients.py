@@ -85,7 +85,11 @@ def test_the_sdk_skips_keep_alives(keyed, monkeypatch):
     assert [chunk.choices[0].finish_reason for chunk in stream] == ["length"]
 
 
-WORDS = {"tgi": "`inputs` must have less than 256 tokens. Given: ", "decision": "tokens"}
+WORDS = {
+    "tgi": "`inputs` must have less than 256 tokens. Given: ",
+    "messages": " tokens > 255 maximum",
+    "decision": "tokens",
+}
 
 
 @pytest.mark.parametrize("length", [300, 100_000])
@@ -101,3 +105,4 @@ def test_a_full_context_has_openais_code(keyed, prompt):
     with pytest.raises(openai.BadRequestError) as refused:
         keyed.openai.completions.create(model="lab", prompt=prompt)
     assert refused.value.code == "context_length_exceeded"
+    assert "context_length_exceeded" in str(refused.value)  # where LangChain looks

@@ -1,3 +1,4 @@
+import json
 import random
 import shutil
 import sqlite3
@@ -270,3 +271,16 @@ def test_azures_spelling_of_a_route_is_served(start):
     server, row = start(), {"custom_id": "a", "url": "/chat/completions", "body": body}
     batch = ended(server, create(server, [row], endpoint="/chat/completions"))
     assert (batch.endpoint, batch.request_counts.completed) == ("/v1/chat/completions", 1)
+
+
+def test_responses_run_as_a_batch_and_are_counted(start):
+    body = {"input": "Hi", "max_output_tokens": 3, "ignore_eos": True}
+    server = start()
+    stored = server.openai.responses.create(input="Hi", max_output_tokens=1)
+    rows = [body, body | {"previous_response_id": stored.id}]
+    batch = ended(server, create(server, rows, endpoint="/v1/responses"))
+    assert (batch.request_counts.completed, batch.usage.output_tokens) == (1, 3)
+    response = json.loads(text(server, batch.output_file_id))["response"]["body"]
+    assert (response["status"], response["service_tier"]) == ("incomplete", "flex")
+    assert batch.usage.input_tokens_details.cached_tokens == 16
+    assert "previous_response_not_found" in text(server, batch.error_file_id)

@@ -13,7 +13,7 @@ from yarl import URL
 
 from paceline.cluster.serve.roster import SECRET_HEADER, TICKET_HEADER, Address
 from paceline.errors import Aborted, PacelineError, Unavailable
-from paceline.server.http.failures import error_response
+from paceline.server.http.failures import error_response, stream_ending
 from paceline.server.http.responses import wait_for_disconnect
 
 REPLICA_HEADER = "x-replica"
@@ -140,12 +140,10 @@ class ProxiedRequest:
     async def _report(self, error: PacelineError) -> None:
         """A reply that has begun and is no stream can only be cut short."""
         scope = self._request.scope
-        response = error_response(scope, error)
         if not self._replying:
-            await response(scope, self._request.receive, self._send)
+            await error_response(scope, error)(scope, self._request.receive, self._send)
         elif self._streaming:
-            done = b"data: [DONE]\n\n" if scope["path"].startswith("/v1/") else b""
-            event = b"data: " + response.body + _EVENT_END + done
+            event = stream_ending(scope, error).encode()
             await self._send({"type": "http.response.body", "body": event})
 
     async def _pieces(self) -> AsyncIterator[bytes]:

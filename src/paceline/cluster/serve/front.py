@@ -22,13 +22,12 @@ from starlette.responses import Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from paceline.cluster.serve import overview
-from paceline.cluster.serve.affinity import marks_of
+from paceline.cluster.serve.affinity import Affinity, affinity_of
 from paceline.cluster.serve.forwarding import Dispatch, ProxiedRequest, ReplicaLost, open_session
 from paceline.cluster.serve.roster import Address, roster
 from paceline.errors import Aborted, PacelineError, Unavailable
-from paceline.scheduling.routing import Marks
 from paceline.server.app import handle_errors
-from paceline.server.flow import SHORT_BODY_BYTES, text_work
+from paceline.server.flow import is_long, text_work
 from paceline.server.http.access import guard
 from paceline.server.http.body import read_body
 from paceline.server.http.failures import refusal
@@ -93,8 +92,9 @@ class Front:
                 self._forward, body, lambda proxied: proxied.send_to(self._session, replicas[name])
             )
         text = body or b""
-        marks = await text_work(request, partial(marks_of, text), len(text) > SHORT_BODY_BYTES)
-        return partial(self._forward, body, partial(self._route, marks))
+        read = partial(affinity_of, scope["path"], text)
+        affinity = await text_work(request, read, is_long(text))
+        return partial(self._forward, body, partial(self._route, affinity))
 
     async def _for_all(self, request: Request, replicas: dict[str, Address]) -> Response | None:
         ask = partial(overview.ask_all, self._session, replicas.values(), request)
@@ -134,8 +134,8 @@ class Front:
         else:
             self._count_refusal(499 if isinstance(error, Aborted) else 503)
 
-    async def _route(self, marks: Marks, proxied: ProxiedRequest) -> None:
-        hold: Any = self._hold.remote(marks)
+    async def _route(self, affinity: Affinity, proxied: ProxiedRequest) -> None:
+        hold: Any = self._hold.remote(*affinity)
         try:
             async with timeout(REPLICA_WAIT_SECONDS):
                 address, ticket = await anext(hold)

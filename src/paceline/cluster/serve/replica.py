@@ -64,15 +64,16 @@ class Replica:
         listener = listen(get_node_ip_address(), 0)  # type: ignore[no-untyped-call]
         self._address = Address(name, url_of(listener), secrets.token_hex(32))
         self._by_ticket: dict[str, _Ticketed] = {}
-        self._server = _QuietServer(self._engine, keeps_jobs=keeps_jobs)
+        self._server = _QuietServer(self._engine, keeps_jobs=keeps_jobs, replica=name)
         self._app = cast(ASGIApp, self._server.config.app)
         self._server.config.app, self._server.config.interface = self._admit, "asgi3"
         self._serving = asyncio.create_task(self._server.serve([listener]))
 
-    async def hold(self, marks: Marks) -> AsyncIterator[tuple[Address, str]]:
-        """Give a ticket for one request, and last as long as that does. The router reads `marks`.
+    async def hold(self, marks: Marks, holder: str) -> AsyncIterator[tuple[Address, str]]:
+        """Give a ticket for one request, and last as long as that does.
 
         So Ray's autoscaler sees every request, and Ray waits for them before it stops a replica.
+        Only the router reads the arguments, which are those of an `Affinity`.
         """
         ticket = secrets.token_hex(8)
         request = self._by_ticket[ticket] = _Ticketed()

@@ -37,7 +37,13 @@ class AffinityRouter(RequestRouter):
         healthy = [
             each for each in candidate_replicas if not each.routing_stats.get("is_unhealthy")
         ]
-        usable = healthy or candidate_replicas
+        # Only its holder can go on from a stored response. If that is gone, any other says so.
+        holder = [
+            each
+            for each in candidate_replicas
+            if each.replica_id.unique_id in pending_request.args[1:]
+        ]
+        usable = holder or healthy or candidate_replicas
         shuffled = random.sample(usable, len(usable))  # to break ties
         replicas = {replica.replica_id.unique_id: replica for replica in shuffled}
         names = ranked(

@@ -95,7 +95,7 @@ class BatchList(_Page):
 
 _MetadataKey = Annotated[str, StringConstraints(max_length=MAX_METADATA_KEY_CHARACTERS)]
 _MetadataValue = Annotated[str, StringConstraints(max_length=MAX_METADATA_VALUE_CHARACTERS)]
-_Metadata = Annotated[
+Metadata = Annotated[
     dict[_MetadataKey, _MetadataValue],
     Field(max_length=MAX_METADATA_KEYS),
     at_most(MAX_METADATA_KEYS),
@@ -113,9 +113,9 @@ class BatchRequest(StrictModel):
     model_config = ConfigDict(defer_build=True)
 
     input_file_id: str
-    endpoint: Literal["/v1/chat/completions", "/v1/completions", "/v1/systemone"]
+    endpoint: Literal["/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/systemone"]
     completion_window: Literal["24h"] = Field("24h", description="A batch never expires.")
-    metadata: _Metadata | None = None
+    metadata: Metadata | None = None
 
     @classmethod
     def parse(cls, body: bytes) -> Self:

@@ -4,7 +4,7 @@ from paceline.engine.inputs.submission import Submission
 from paceline.engine.outputs import Choice, Delta, ToolCall, ToolCallDelta
 from paceline.models import Tokenizer
 from paceline.protocols.openai import shapes
-from paceline.protocols.openai.replies import LEAST_LOGPROB, OpenAIReply, Scored, scored
+from paceline.protocols.openai.replies import OpenAIReply, Scored, chosen_logprobs, scored
 from paceline.protocols.openai.requests import ChatRequest
 
 
@@ -54,20 +54,7 @@ class ChatReply(OpenAIReply):
         }
 
     def _logprobs(self, tokens: Scored | None) -> shapes.ChatLogprobs | None:
-        if tokens is None:
-            return None
-        content: list[shapes.ChosenLogprob] = []
-        for token, logprobs in tokens:
-            top = [self._token(*alternative) for alternative in logprobs.top]
-            content.append({**self._token(token, logprobs.chosen), "top_logprobs": top})
-        return {"content": content}
-
-    def _token(self, token: int, logprob: float) -> shapes.TokenLogprob:
-        return {
-            "token": self._tokenizer.token_text(token),
-            "logprob": max(LEAST_LOGPROB, logprob),
-            "bytes": list(self._tokenizer.token_bytes(token)),
-        }
+        return None if tokens is None else {"content": chosen_logprobs(tokens, self._tokenizer)}
 
 
 def _tool_call(call: ToolCall | ToolCallDelta) -> shapes.ToolCall:

@@ -11,6 +11,14 @@ from paceline.errors import (
 from paceline.protocols.openai.shapes import ErrorReply
 
 
+class NotFound(InvalidRequest):
+    """The request names something that this server does not have."""
+
+
+class PreviousResponseNotFound(InvalidRequest):
+    """The response to go on from has been forgotten, or was never stored."""
+
+
 class UnknownModel(InvalidRequest):
     """The request names a model that this server does not answer to."""
 
@@ -18,6 +26,8 @@ class UnknownModel(InvalidRequest):
 # The first match counts.
 _KINDS: tuple[tuple[type[PacelineError], int, str | None], ...] = (
     (UnknownModel, 404, "model_not_found"),
+    (NotFound, 404, "not_found"),
+    (PreviousResponseNotFound, 400, "previous_response_not_found"),
     (ContextExceeded, 400, "context_length_exceeded"),
     (InvalidRequest, 400, None),
     (Overloaded, 429, "queue_full"),
@@ -32,8 +42,10 @@ def describe(error: PacelineError) -> tuple[int, ErrorReply]:
     status, code = next((status, code) for kind, status, code in _KINDS if isinstance(error, kind))
     field = error.field if isinstance(error, InvalidRequest) else None
     message = str(error)
-    if isinstance(error, ContextExceeded):  # some clients go by OpenAI's words, and not its code
-        message = f"This model's maximum context length is {error.limit} tokens: {message}"
+    if isinstance(error, ContextExceeded):
+        # Some clients look for OpenAI's words. LangChain looks for the code, but in the message.
+        limit = f"This model's maximum context length is {error.limit} tokens"
+        message = f"{limit} ({code}): {message}"
     return status, error_reply(status, message, field, code)
 
 

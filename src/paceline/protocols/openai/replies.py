@@ -140,3 +140,19 @@ def scored(part: Choice | Delta) -> Scored | None:
     if isinstance(part, Delta):
         return [(part.token, part.logprobs)] if part.logprobs else None
     return zip(part.tokens, part.logprobs, strict=True) if part.logprobs else None
+
+
+def chosen_logprobs(tokens: Scored, tokenizer: Tokenizer) -> list[shapes.ChosenLogprob]:
+    """As chat and Responses list them."""
+
+    def entry(token: int, logprob: float) -> shapes.TokenLogprob:
+        return {
+            "token": tokenizer.token_text(token),
+            "logprob": max(LEAST_LOGPROB, logprob),
+            "bytes": list(tokenizer.token_bytes(token)),
+        }
+
+    return [
+        {**entry(token, logprobs.chosen), "top_logprobs": [entry(*other) for other in logprobs.top]}
+        for token, logprobs in tokens
+    ]

@@ -10,8 +10,13 @@ from starlette.responses import Response
 from starlette.types import Scope
 
 from paceline.errors import PacelineError
+from paceline.protocols.anthropic import errors as anthropic
+from paceline.protocols.anthropic.requests import COUNT_TOKENS, MESSAGES
+from paceline.protocols.blocks import named_event
 from paceline.protocols.decisions import errors as decisions
 from paceline.protocols.openai import errors as openai
+from paceline.protocols.responses.replies import error_event
+from paceline.protocols.responses.requests import RESPONSES
 from paceline.protocols.tgi import errors as tgi
 from paceline.protocols.wire import to_json
 
@@ -28,6 +33,7 @@ class ErrorShape(Protocol):
 _SHAPES: dict[str, ErrorShape] = {
     **dict.fromkeys(("/", "/generate", "/generate_stream", "/info", "/tokenize"), tgi),
     "/v1/systemone": decisions,
+    **dict.fromkeys((MESSAGES, COUNT_TOKENS), anthropic),
 }
 _CHOSEN = "paceline.error_shape"
 
@@ -39,6 +45,16 @@ def use_shape(scope: Scope, shape: ErrorShape) -> None:
 
 def error_response(scope: Scope, error: PacelineError) -> Response:
     return _response(*_shape(scope).describe(error), {})
+
+
+def stream_ending(scope: Scope, error: PacelineError) -> str:
+    """How to end a stream that someone else began."""
+    if scope["path"] == RESPONSES:
+        return named_event(error_event(error))
+    if scope["path"] == MESSAGES:
+        return named_event(anthropic.describe(error)[1])
+    done = "data: [DONE]\n\n" if _shape(scope) is openai else ""
+    return f"data: {to_json(_shape(scope).describe(error)[1])}\n\n{done}"
 
 
 def refusal(

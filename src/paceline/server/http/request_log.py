@@ -13,6 +13,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from paceline.engine.outputs import Completion, Ending
 from paceline.errors import Aborted
+from paceline.protocols.anthropic.requests import MESSAGES
 
 LOGGED_ELSEWHERE = "paceline.logged_elsewhere"  # set in the scope of what a replica answered
 
@@ -46,6 +47,8 @@ class RequestLog:
                 if request_id is None:
                     request_id = _new_id()
                     headers.append((b"x-request-id", request_id))
+                if scope["path"].startswith(MESSAGES) and b"request-id" not in dict(headers):
+                    headers.append((b"request-id", request_id))  # where Anthropic's clients look
                 message["headers"] = headers
             await send(message)
 

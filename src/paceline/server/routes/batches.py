@@ -15,9 +15,8 @@ from paceline.engine.engine import Engine
 from paceline.errors import Aborted, DiskTrouble, InvalidRequest, Overloaded
 from paceline.jobs.batches import Batches
 from paceline.jobs.keys import KeyStore, warn_of_unowned
-from paceline.jobs.store import NotFound
 from paceline.protocols.openai import batches as shapes
-from paceline.protocols.openai.errors import error_reply
+from paceline.protocols.openai.errors import NotFound, error_reply
 from paceline.server.http.body import read_body
 from paceline.server.http.responses import json_response
 from paceline.server.routes.reference import documented

@@ -6,14 +6,13 @@ from functools import partial
 from fastapi import APIRouter, Request, Response
 
 from paceline.engine.engine import Engine
-from paceline.engine.outputs import Completion
 from paceline.protocols.decisions.listing import ListedModel, model_cards
 from paceline.protocols.openai import shapes
 from paceline.protocols.openai.endpoints import served_name, translate
 from paceline.protocols.openai.requests import CHAT, COMPLETIONS, ChatRequest, CompletionRequest
 from paceline.protocols.wire import read_object
-from paceline.server.flow import Exchange, Flow
-from paceline.server.http.responses import json_response, timed_response
+from paceline.server.flow import Exchange, Flow, exchange_of
+from paceline.server.http.responses import json_response
 from paceline.server.relay import Relay
 from paceline.server.routes.reference import documented
 
@@ -53,13 +52,7 @@ def openai_routes(engine: Engine, relay: Relay) -> APIRouter:
 
 
 def _exchange(engine: Engine, path: str, body: bytes, received: float) -> Exchange:
-    reply = translate(path, read_object(body), engine, received)
-    headers = {"X-Request-Id": reply.id}
-
-    def whole(completion: Completion) -> Response:
-        return timed_response(reply.whole(completion), headers)
-
-    return Exchange(reply.submission, whole, reply.event, headers)
+    return exchange_of(translate(path, read_object(body), engine, received))
 
 
 def _card(engine: Engine, asked_for: str | None, started: int) -> shapes.ModelCard:
