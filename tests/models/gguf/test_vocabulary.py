@@ -4,6 +4,7 @@ import pytest
 
 from paceline.errors import PacelineError
 from paceline.models import load_model
+from paceline.models.gguf import source
 from tests.models.gguf.writing import converted, vocabulary_of
 
 TEXTS = ["Hello,  world!\n\n  12345 isn't\t🦙 e\u0301 ", "<|im_start|>中文<|im_end|> x", " "]
@@ -91,6 +92,16 @@ def test_gemma_4_lists_its_merges_and_keeps_its_markers_from_users(tokenizer):
     assert model.tokenizer.encode_plain("<|a>") == [4, 5, 3, 6]
 
 
+def test_the_merges_of_a_large_vocabulary_are_made_once(tokenizer, path, monkeypatch):
+    monkeypatch.setattr(source, "_CACHED_FROM_TOKENS", 3)
+    model = tokenizer(["a", "b", "ab", "ba"], merges=["b a", "a b"], eos_token_id=-1)
+    (saved,) = model.identity.cache_folder().glob("merges-*")
+    saved.write_bytes(saved.read_bytes().replace(b'"b", "a"', b'"a", "b"'))
+    assert load_model(path).tokenizer.encode_plain("aba") == [0, 3]
+    monkeypatch.delattr(source, "read_merges")
+    assert load_model(path).tokenizer.encode_plain("aba") == [0, 3]
+
+
 def test_a_template_for_tools(file, path):
     file.metadata["tokenizer.chat_template.tool_use"] = (
         "{{ tools[0].function.name }}{{ eos_token }}"
@@ -104,7 +115,7 @@ def test_a_template_for_tools(file, path):
     [
         ({"pre": "default"}, 'tokenizer.ggml.pre is "default", and only gpt-2,'),
         ({"model": "t5"}, 'tokenizer.ggml.model is "t5"'),
-        ({"merges": ["a c"]}, 'merges has "c", which is no token'),
+        ({"merges": ["a c"]}, "merges do not fit the tokens: .*`c`"),
         ({"merges": ["b a"]}, "merges do not fit the tokens"),
         ({"merges": ["ab ab"]}, "longer than any token"),
         ({"tokens": ["a", "b", "a"]}, 'has "a" twice'),

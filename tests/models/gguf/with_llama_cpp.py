@@ -26,7 +26,7 @@ from benchmarks.speed.accuracy import mean_kl
 from paceline.models import Tokenizer, load_model
 from paceline.models.description import weights_in
 from paceline.models.gguf.contents import read_contents
-from paceline.models.gguf.vocabulary import read_tokens, read_vocabulary
+from paceline.models.gguf.vocabulary import read_merges, read_tokens, read_vocabulary
 from tests.conftest import TINY_CONTROL_TOKENS, TINY_TEMPLATE, save_tiny_weights
 from tests.models.gguf.writing import AS_PUBLISHED, tiled
 from tests.models.rows import logprobs
@@ -81,7 +81,10 @@ def check_vocabulary(checkout, name):
     path, cases = llama_cpps_texts(checkout, name)
     contents = read_contents([path])
     tokens = read_tokens(contents)
-    tokenizer = Tokenizer(read_vocabulary(contents, tokens, path), len(tokens.spellings))
+    tokenizer = Tokenizer(
+        read_vocabulary(contents, tokens, read_merges(contents, tokens), path),
+        len(tokens.spellings),
+    )
     right = sum(tokenizer.encode_plain(text) == ids for text, ids in cases)
     return report(right == len(cases), f"{path.name}: the ids of {right} texts of {len(cases)}")
 

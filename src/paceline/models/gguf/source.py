@@ -10,12 +10,20 @@ from paceline.models.description import ModelDescription
 from paceline.models.gguf.architectures import describe
 from paceline.models.gguf.contents import Contents, read_contents
 from paceline.models.gguf.names import parts_of
-from paceline.models.gguf.vocabulary import read_end_tokens, read_tokens, read_vocabulary
+from paceline.models.gguf.vocabulary import (
+    Tokens,
+    read_end_tokens,
+    read_merges,
+    read_tokens,
+    read_vocabulary,
+)
 from paceline.models.gguf.weights import find_weights
+from paceline.models.sources.cache import remembered
 from paceline.models.sources.identity import Identity
 from paceline.models.sources.source import SAMPLING_DEFAULTS, Source
 from paceline.models.weights.checkpoint import Checkpoint, with_stored_types
 
+_CACHED_FROM_TOKENS = 100_000
 _SAMPLING_KEYS = {"temperature": "temp", "repetition_penalty": "penalty_repeat"}  # if they differ
 
 
@@ -29,7 +37,9 @@ def read_gguf(model: str, path: Path) -> Source:
         description, checkpoint = read_weights(contents, model)
         with _refusing(model):
             tokens = read_tokens(contents)
-            vocabulary = read_vocabulary(contents, tokens, paths[0])
+            vocabulary = read_vocabulary(
+                contents, tokens, _merges(contents, tokens, identity), paths[0]
+            )
             ends, defaults = read_end_tokens(contents, tokens), _sampling_defaults(contents)
     return Source(path.parent, identity, description, checkpoint, vocabulary, ends, defaults)
 
@@ -39,6 +49,14 @@ def read_weights(contents: Contents, model: str) -> tuple[ModelDescription, Chec
         architecture, description = describe(contents)
         checkpoint = find_weights(contents, architecture, description)
     return with_stored_types(description, checkpoint), checkpoint
+
+
+def _merges(contents: Contents, tokens: Tokens, identity: Identity) -> list[str]:
+    """Those of Gemma's vocabulary would add a second to every launch."""
+    if len(tokens.spellings) < _CACHED_FROM_TOKENS:
+        return read_merges(contents, tokens)
+    path = identity.cache_folder() / f"merges-{contents.digest[:16].hex()}"
+    return list(remembered(path, lambda: read_merges(contents, tokens)))
 
 
 def _sampling_defaults(contents: Contents) -> dict[str, float]:

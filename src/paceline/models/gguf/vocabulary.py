@@ -2,7 +2,6 @@
 
 import re
 from dataclasses import dataclass
-from itertools import repeat
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +22,7 @@ MAX_VOCABULARY_BYTES = 16 * 2**20  # of all tokens together
 MAX_ADDED_TOKENS_BYTES = 256 * 2**10  # of all that are matched whole; Gemma 3's have 80 KiB
 
 _KEY = "tokenizer.ggml."
+_MODELS = ("gpt2", "llama", "gemma4")  # byte-level; SentencePiece with scores, or with merges
 _ROLES = {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding"}  # ours, and the file's
 _PADDING = re.compile(r"\[PAD\d+\]")  # older converters gave these any type
 
@@ -64,8 +64,16 @@ def read_tokens(contents: Contents) -> Tokens:
     return Tokens(spellings, types, int(sizes.max()))
 
 
-def read_vocabulary(contents: Contents, tokens: Tokens, path: Path) -> Vocabulary:
-    kind = contents.one_of(_KEY + "model", ("gpt2", "llama", "gemma4"))
+def read_merges(contents: Contents, tokens: Tokens) -> list[str]:
+    """The two halves of each merge, one after another, the first to be made first."""
+    if contents.one_of(_KEY + "model", _MODELS) == "llama":
+        return _scored_merges(contents, tokens)
+    return _listed_merges(contents, tokens)
+
+
+def read_vocabulary(
+    contents: Contents, tokens: Tokens, merges: list[str], path: Path
+) -> Vocabulary:
     ids = dict(zip(tokens.spellings, range(len(tokens.spellings)), strict=True))
     if len(ids) < len(tokens.spellings):
         twice = next(text for token, text in enumerate(tokens.spellings) if ids[text] != token)
@@ -75,10 +83,10 @@ def read_vocabulary(contents: Contents, tokens: Tokens, path: Path) -> Vocabular
         for role, key in _ROLES.items()
         if (token := _named_id(contents, tokens, key)) is not None
     }
-    if kind == "gpt2":
-        backend, adds_start = _byte_level(contents, tokens, ids)
+    if contents.one_of(_KEY + "model", _MODELS) == "gpt2":
+        backend, adds_start = _byte_level(contents, ids, merges)
     else:
-        backend, adds_start = _sentencepiece(contents, tokens, ids, named.get("unk_token")), True
+        backend, adds_start = _sentencepiece(contents, ids, merges, named.get("unk_token")), True
     backend.add_tokens(_added_tokens(contents, tokens))
     if contents.get(_KEY + "add_bos_token", bool, adds_start) and "bos_token" in named:
         start = {"id": "start", "ids": [ids[named["bos_token"]]], "tokens": [named["bos_token"]]}
@@ -103,14 +111,14 @@ def read_end_tokens(contents: Contents, tokens: Tokens) -> set[int]:
 
 
 def _byte_level(
-    contents: Contents, tokens: Tokens, ids: dict[str, int]
+    contents: Contents, ids: dict[str, int], merges: list[str]
 ) -> tuple[tokenizers.Tokenizer, bool]:
     """And whether it adds a start token, if the file does not say."""
     name = contents.one_of(_KEY + "pre", tuple(RULES))
     # The converter takes Granite's tokenizer for Refact's, which splits at digits too.
     is_granite = contents.get("general.architecture", str).startswith("granite")
     rule = RULES["gpt-2" if is_granite and name == "refact" else name]
-    backend = _bpe(ids, _listed_merges(contents, tokens), ignore_merges=rule.takes_whole_words)
+    backend = _bpe(ids, merges, ignore_merges=rule.takes_whole_words)
     if contents.get(_KEY + "normalizer.nfc", bool, rule.composes):
         backend.normalizer = normalizers.NFC()
     splits = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in rule.patterns]
@@ -121,15 +129,14 @@ def _byte_level(
 
 
 def _sentencepiece(
-    contents: Contents, tokens: Tokens, ids: dict[str, int], unknown: str | None
+    contents: Contents, ids: dict[str, int], merges: list[str], unknown: str | None
 ) -> tokenizers.Tokenizer:
-    lists_merges = contents.get(_KEY + "model", str) == "gemma4"
-    merges = _listed_merges(contents, tokens) if lists_merges else _scored_merges(contents, tokens)
     backend = _bpe(ids, merges, unk_token=unknown, fuse_unk=True, byte_fallback=True)
     steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
     backend.normalizer = escape = normalizers.Replace(" ", "▁")
     scheme = contents.optional(_KEY + "metaspace.prepend_scheme", str)
-    if contents.get(_KEY + "add_space_prefix", bool, not lists_merges) and scheme != "never":
+    usually = contents.get(_KEY + "model", str) == "llama"
+    if contents.get(_KEY + "add_space_prefix", bool, usually) and scheme != "never":
         steps.append(decoders.Strip(" ", 1, 0))
         if scheme in ("first", "always"):  # these add no space where there is one
             backend.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme=scheme, split=False)
@@ -139,28 +146,23 @@ def _sentencepiece(
     return backend
 
 
-def _bpe(
-    ids: dict[str, int], merges: list[tuple[str, str]], **options: Any
-) -> tokenizers.Tokenizer:
+def _bpe(ids: dict[str, int], merges: list[str], **options: Any) -> tokenizers.Tokenizer:
+    pairs = list(zip(merges[::2], merges[1::2], strict=True))
     try:
-        return tokenizers.Tokenizer(models.BPE(ids, merges, **options))
+        return tokenizers.Tokenizer(models.BPE(ids, pairs, **options))
     except Exception as error:  # the library raises nothing narrower
         raise PacelineError(f"{_KEY}merges do not fit the tokens: {shown(str(error))}") from None
 
 
-def _listed_merges(contents: Contents, tokens: Tokens) -> list[tuple[str, str]]:
-    """Each is stored as its two halves, with a space between."""
+def _listed_merges(contents: Contents, tokens: Tokens) -> list[str]:
+    """Each is stored with a space between its halves."""
     merges = contents.get(_KEY + "merges", Strings)
     if merges.sizes_bytes.max(initial=0) > tokens.longest_bytes + 1:  # the library would panic
         raise PacelineError(f"{_KEY}merges has one that is longer than any token")
-    shared = dict(zip(tokens.spellings, tokens.spellings, strict=True))  # saves 100 MB of copies
-    try:
-        return [(shared[a], shared[b]) for a, _, b in map(str.partition, merges, repeat(" "))]
-    except KeyError as error:
-        raise PacelineError(f'{_KEY}merges has "{shown(*error.args)}", which is no token') from None
+    return [half for merge in merges for half in merge.partition(" ")[::2]]
 
 
-def _scored_merges(contents: Contents, tokens: Tokens) -> list[tuple[str, str]]:
+def _scored_merges(contents: Contents, tokens: Tokens) -> list[str]:
     """SentencePiece joins the two neighbours that make the token with the highest score. So
     every way to cut a token into two others is a merge, and they rank as the tokens do."""
     scores = _for_each_token(contents, "scores")
@@ -169,10 +171,11 @@ def _scored_merges(contents: Contents, tokens: Tokens) -> list[tuple[str, str]]:
     pieces = [tokens.spellings[token] for token in best_first.tolist()]
     known = set(pieces)
     return [
-        (piece[:cut], piece[cut:])
+        half
         for piece in pieces
         for cut in range(len(piece) - 1, 0, -1)
         if piece[cut:] in known and piece[:cut] in known
+        for half in (piece[:cut], piece[cut:])
     ]
 
 

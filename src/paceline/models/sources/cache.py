@@ -6,12 +6,16 @@ import os
 import re
 import shutil
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from filelock import FileLock
+from xxhash import xxh3_128_hexdigest
 
+from paceline.disk import replacing
+from paceline.errors import DiskTrouble
 from paceline.machine import cache_dir
 
 Stamps = dict[str, str | None]
@@ -44,6 +48,19 @@ def open_entry(origin: Path, key: str, checkpoint: Stamps) -> Path:
         entry.mkdir(exist_ok=True)
         (entry / _STAMPS_FILE).write_text(json.dumps(checkpoint))  # its date is the last use
     return entry
+
+
+def remembered(path: Path, make: Callable[[], Any]) -> Any:
+    """JSON data that takes long to make, kept at `path` after its hash, if that can be written."""
+    with suppress(OSError):
+        digest, _, text = path.read_bytes().partition(b"\n")
+        if digest == xxh3_128_hexdigest(text).encode():
+            return json.loads(text)
+    value = make()
+    text = json.dumps(value).encode()
+    with suppress(DiskTrouble), replacing(path) as file:
+        file.write(xxh3_128_hexdigest(text).encode() + b"\n" + text)
+    return value
 
 
 def _is_wanted(entry: Path) -> bool:

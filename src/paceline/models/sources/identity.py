@@ -4,17 +4,15 @@ All of it is read while the model loads, because afterwards the files may hold a
 """
 
 import hashlib
-import json
 import os
 from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
 from typing import get_args
 
 from paceline.config import Quantization
-from paceline.disk import replacing
 from paceline.errors import PacelineError
 from paceline.models import files
 from paceline.models.sources import cache
@@ -97,14 +95,12 @@ class Identity:
 
     def _weight_hashes(self) -> dict[str, str]:
         """Gigabytes take seconds to hash, so only the first launch does it."""
-        saved = self.cache_folder() / "sha256.json"
-        with suppress(PacelineError):
-            return files.read_json(saved)
-        with self.unchanged(), ThreadPoolExecutor() as pool:
-            hashes = dict(pool.map(_hash_file, self.weight_files))
-        with suppress(PacelineError), replacing(saved) as file:
-            file.write(json.dumps(hashes).encode())
-        return hashes
+
+        def hash_files() -> dict[str, str]:
+            with self.unchanged(), ThreadPoolExecutor() as pool:
+                return dict(pool.map(_hash_file, self.weight_files))
+
+        return dict(cache.remembered(self.cache_folder() / "sha256", hash_files))
 
     def _read_samples(self) -> bytes:
         """Enough to know the weights by, since training changes nearly all of a tensor."""
