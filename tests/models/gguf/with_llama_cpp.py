@@ -139,8 +139,13 @@ def save_sentencepiece(folder, class_name, swallow_spaces):
 def convert(checkout, folder, target, *options):
     """In this process, so that PyTorch is imported once."""
     script = checkout / "convert_hf_to_gguf.py"
-    if "qwen3_5" in (folder / "config.json").read_text():
+    config = (folder / "config.json").read_text()
+    if "qwen3_5" in config:
         options = (*options, "--no-mtp")
+    # It knows this text model only under the name of the multimodal one.
+    (folder / "config.json").write_text(
+        config.replace("UnifiedForCausalLM", "UnifiedForConditionalGeneration")
+    )
     arguments = [script, folder, "--outtype", "f32", "--outfile", target, *options]
     # It has a gguf package of its own, and knows a splitting rule only by a published vocabulary.
     installed = {n: sys.modules.pop(n) for n in [*sys.modules] if n.partition(".")[0] == "gguf"}
@@ -148,13 +153,14 @@ def convert(checkout, folder, target, *options):
         from conversion.base import TextModel
 
         TextModel.get_vocab_base_pre = lambda *_: "gpt-2"
-        with patch("sys.argv", [*map(str, arguments)]), patch("sys.stderr"):
+        with patch("sys.argv", [*map(str, arguments)]):
             runpy.run_path(str(script), run_name="__main__")
     sys.modules |= installed
+    (folder / "config.json").write_text(config)
     return target
 
 
-def check_family(checkout, family, kinds, folder):
+def check_family(checkout, family, kinds, token_count, folder):
     checkpoint = folder / family
     random_checkpoint(family, checkpoint)
     files = [convert(checkout, checkpoint, folder / f"{family}-F32.gguf")]
@@ -164,7 +170,7 @@ def check_family(checkout, family, kinds, folder):
         files.append(folder / f"{family}-{kind}.gguf")
         quantize = [checkout / "build/bin/llama-quantize", files[0], files[-1], kind, "1"]
         subprocess.run(quantize, check=True, capture_output=True)
-    return check_files(checkout, load_model(checkpoint), files, 96)
+    return check_files(checkout, load_model(checkpoint), files, token_count)
 
 
 def check_files(checkout, original, files, token_count):
@@ -246,7 +252,7 @@ def main():
     add(
         "--real", nargs="+", metavar=("MODEL", "FILE"), help="instead, files made from a checkpoint"
     )
-    add("--tokens", type=int, default=256, help="on which those are compared (default: 256)")
+    add("--tokens", type=int, default=256, help="on which logprobs are compared (default: 256)")
     given = parser.parse_args()
     logging.disable(logging.WARNING)
     transformers.logging.disable_progress_bar()
@@ -259,7 +265,9 @@ def main():
         else:
             passed = [check_vocabulary(given.checkout, name) for name in given.vocabularies]
             for family in given.families:
-                passed.append(check_family(given.checkout, family, given.types, Path(folder)))
+                passed.append(
+                    check_family(given.checkout, family, given.types, given.tokens, Path(folder))
+                )
     sys.exit(not all(passed))
 
 
