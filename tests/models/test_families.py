@@ -11,6 +11,7 @@ from safetensors.numpy import load_file, save_file
 
 from benchmarks.speed.accuracy import mean_kl, reference_logprobs
 from paceline import LLM, SamplingParams, _native
+from paceline.engine.sizing import cache_tokens_for
 from paceline.models import families, load_model
 from paceline.models.description import (
     Experts,
@@ -23,6 +24,8 @@ from paceline.models.description import (
 )
 from paceline.models.rope import for_context
 from paceline.records import Draw, Step
+from paceline.runners import cache_layout
+from paceline.settings import Settings
 from tests.models import rows
 from tests.models.shapes import with_description, with_every
 from tests.models.tiny_families import (
@@ -84,7 +87,7 @@ def test_longrope_takes_its_short_factors_if_the_context_is_the_original_one(loa
     assert abs(rows.logprobs(model, tokens) - expected).max() > 0.01
     with LLM(model.folder, max_model_len=64, quantization="none", threads=1) as llm:
         (answer,) = llm.generate([tokens[:63]], SamplingParams(temperature=0, logprobs=0))
-    assert answer.choices[0].logprobs[0].logprob == pytest.approx(expected[62].max(), abs=1e-4)
+    assert answer.choices[0].logprobs[0].chosen == pytest.approx(expected[62].max(), abs=1e-4)
 
 
 def test_every_family_is_tested():
@@ -318,13 +321,20 @@ def test_the_answer_is_the_same_in_any_batch(model, quantization):
 
 def test_the_answer_is_the_same_through_chunks_cache_hits_and_preemption(model):
     prompts = [TOKENS[:32] + TOKENS[at : at + 13] for at in (40, 60, 80)]
-    params = SamplingParams(temperature=1, seed=3, max_tokens=24, logprobs=3, ignore_eos=True)
+    params = SamplingParams(temperature=1, seed=3, max_tokens=70, logprobs=3, ignore_eos=True)
     with LLM(model.folder, max_num_seqs=1, threads=1) as llm:
         alone = llm.generate(prompts[::-1], params)[::-1]
-    tight = {"max_num_seqs": 3, "max_num_batched_tokens": 19, "kv_cache_tokens": 112}
-    with LLM(model.folder, policy="continuous", threads=2, **tight) as llm:
+        (repeated,) = llm.generate(prompts[-1:], params)
+    assert repeated.cached_tokens > alone[-1].cached_tokens == 0
+    assert repeated.choices == alone[-1].choices
+
+    # A second sequence can start beside the first, and cannot finish there.
+    layout = cache_layout(model.description, "int8")
+    limits = {"max_num_seqs": 3, "max_num_batched_tokens": 19, "policy": "continuous"}
+    for_one = cache_tokens_for(Settings(**limits).resolved(), layout, 45 + 70)
+    tight = for_one + 16 * (2 * layout.state_blocks + layout.window_blocks)
+    with LLM(model.folder, kv_cache_tokens=tight, threads=2, **limits) as llm:
         crowded = llm.generate(prompts, params)
-    assert crowded[-1].cached_tokens > alone[-1].cached_tokens == 0
     assert any(completion.timing.preemptions for completion in crowded)
     assert [each.choices for each in crowded] == [each.choices for each in alone]
 
