@@ -1,13 +1,15 @@
 import random
+from dataclasses import replace
 
 import pytest
 
 from paceline.errors import PacelineError
 from paceline.records import Draw, Row
-from paceline.scheduling import StepCost, Work
+from paceline.scheduling import Sparsity, StepCost, Work
 from paceline.scheduling.cost import TERMS
 
 TRUE_COST = StepCost(0.001, 0.0002, 0.0008, 0.001, 1e-6, 4e-7, 0.004)
+SPARSE = Sparsity(window=300, window_share=0.8, expert_share=0.9, expert_chance=0.1)
 
 
 def random_work(chance):
@@ -26,12 +28,26 @@ def random_work(chance):
         ("context_token", 10 + 20),
         ("attention_pair", (11 + 12 + 13) + 21),
         ("weight_read", 1),
+        ("state", 2),
     ],
 )
 def test_what_each_term_counts(term, amount):
     chunk = Row(0, [], prompt_tokens=50, start=10, count=3, blocks=[], readout=None)
     decode = Row(1, [], prompt_tokens=5, start=20, count=1, blocks=[], readout=Draw())
     assert StepCost.parse(f"{term}=2").seconds(Work.of([chunk, decode])) == 2 * amount
+
+
+def test_a_draft_token_costs_as_a_decode_does_and_more():
+    row = Row(0, [], prompt_tokens=5, start=20, count=1, blocks=[], readout=Draw(), drafts=[1, 2])
+    amounts = {"decode_token": 3, "draft_token": 2, "state": 3, "attention_pair": 21 + 22 + 23}
+    for term, amount in (amounts | {"context_token": 20}).items():
+        assert StepCost.parse(f"{term}=1").seconds(Work.of([row])) == amount
+
+
+def test_sliding_layers_stop_costing_more_past_their_window():
+    cost = StepCost.parse("context_token=1,window=100,window_share=0.75")
+    assert [cost.seconds(Work().with_decodes(1, n)) for n in (80, 100, 500)] == [80, 100, 200]
+    assert StepCost.parse(str(cost)) == cost.scaled(1) == cost
 
 
 def test_the_first_tokens_hide_behind_reading_the_weights():
@@ -49,6 +65,7 @@ def test_the_first_tokens_hide_behind_reading_the_weights():
         ("step=nan", "number of seconds"),
         ("step=inf", "number of seconds"),
         ("step=5ms", "number of seconds"),
+        ("step=1,window_share=2", "a share from 0 to 1"),
         ("step=0", "above zero"),
         ("", "above zero"),
     ],
@@ -62,6 +79,9 @@ def test_the_longest_chunk_fits_and_one_token_more_does_not():
     chance = random.Random(0)
     for _ in range(2000):
         cost = StepCost(*(chance.choice([0, getattr(TRUE_COST, term)]) for term in TERMS))
+        cost = replace(
+            cost, state=chance.choice([0, 0.001]), sparsity=chance.choice([None, SPARSE])
+        )
         work, start, seconds = random_work(chance), chance.randrange(2000), chance.random() ** 3
         scored = chance.random() < 0.3
         count = cost.longest_chunk(work, start, 500, seconds, scored)

@@ -97,13 +97,15 @@ def test_a_proposer_that_is_right_wrong_or_random_by_turns(folder, monkeypatch):
     layout = cache_layout(load_model(folder).description, "int8")
     tight = {"max_num_batched_tokens": 24, "gap": 60, "policy": "continuous"}
     one_request = cache_tokens_for(Settings(**tight).resolved(), layout, 128)
-    with LLM(folder, kv_cache_tokens=one_request * 2, threads=2, **tight) as llm:
-        with ThreadPoolExecutor(9) as clients:
-            drafted = list(clients.map(ask, requests))
-        llm.generate([[5]], SamplingParams(max_tokens=1))  # after which the last abort is done
-        assert llm._engine._scheduler.memory.pool.held_blocks == 0
-    assert [each.choices for each in drafted] == [each.choices for each in plain]
-    timings = [each.timing for each in drafted]
+    timings = []
+    for cache_tokens in (one_request * 3 // 2, one_request * 40):  # to preempt, and to draft freely
+        with LLM(folder, kv_cache_tokens=cache_tokens, threads=2, **tight) as llm:
+            with ThreadPoolExecutor(9) as clients:
+                drafted = list(clients.map(ask, requests))
+            llm.generate([[5]], SamplingParams(max_tokens=1))  # after which the last abort is done
+            assert llm._engine._scheduler.memory.pool.held_blocks == 0
+        assert [each.choices for each in drafted] == [each.choices for each in plain]
+        timings += [each.timing for each in drafted]
     assert sum(t.drafted_tokens for t in timings) > sum(t.accepted_tokens for t in timings) > 50
     assert any(timing.preemptions for timing in timings)
 

@@ -6,8 +6,6 @@ import { requestButton } from "./request.js";
 import { call } from "./server.js";
 import { plural, seconds } from "./words.js";
 
-const MAX_TOKENS = 256;
-
 /** `watch` is given a promise for each reply, so that the page can look more often meanwhile. */
 export function chat(watch) {
   let messages = [];
@@ -26,14 +24,19 @@ export function chat(watch) {
     if (answering) return;
     const question = { role: "user", content: input.value.trim() || input.placeholder };
     const [text, footer] = [h("p"), h(".timing")];
+    const thought = h("p");
+    const folded = h("details", { hidden: true }, h("summary", {}, "Thoughts"), thought);
+    const reply = h(".message.assistant", {}, folded, text, footer);
     if (!messages.length) fill(log);
-    log.append(h(".message.user", {}, question.content), h(".message.assistant", {}, text, footer));
+    log.append(h(".message.user", {}, question.content), reply);
     input.value = "";
     answering = new AbortController();
     [log.ariaBusy, send.disabled] = [true, true];
     const follow = () => (log.scrollTop = log.scrollHeight);
-    const write = (piece) => {
-      text.append(piece);
+    const write = ({ content, reasoning }) => {
+      folded.hidden &&= !reasoning;
+      thought.append(reasoning ?? "");
+      text.append(content ?? "");
       follow();
     };
     try {
@@ -61,7 +64,6 @@ export function chat(watch) {
 async function answer(messages, write, signal) {
   const body = {
     messages,
-    max_tokens: MAX_TOKENS,
     stream: true,
     stream_options: { include_usage: true },
   };
@@ -74,7 +76,7 @@ async function answer(messages, write, signal) {
     for (const event of events.filter((each) => each.startsWith("data: {"))) {
       last = JSON.parse(event.slice("data: ".length));
       if (last.error) throw new Error(last.error.message);
-      write(last.choices[0]?.delta.content ?? "");
+      write(last.choices[0]?.delta ?? {});
     }
   }
   if (!last?.timing) throw new Error("The answer was cut short.");
