@@ -44,6 +44,19 @@ def test_a_draft_token_costs_as_a_decode_does_and_more():
         assert StepCost.parse(f"{term}=1").seconds(Work.of([row])) == amount
 
 
+@pytest.mark.parametrize("true_seconds", [0.001, 0.01])
+def test_what_a_draft_token_costs_is_learned_within_one_answer(true_seconds):
+    chance = random.Random(0)
+    cost = StepCost(decode_token=0.012, weight_read=0.06, draft_token=0.005)
+    true = replace(cost, draft_token=true_seconds)
+    for _ in range(100):
+        work = Work().with_decodes(1, 0)
+        for _ in range(chance.choice([0, 0, 1, 3])):
+            work = work.with_draft(0)
+        cost = cost.refined(work, true.seconds(work) * chance.uniform(0.9, 1.1))
+    assert cost.draft_token == pytest.approx(true_seconds, abs=0.0015)
+
+
 def test_sliding_layers_stop_costing_more_past_their_window():
     cost = StepCost.parse("context_token=1,window=100,window_share=0.75")
     assert [cost.seconds(Work().with_decodes(1, n)) for n in (80, 100, 500)] == [80, 100, 200]

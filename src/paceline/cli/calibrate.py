@@ -24,7 +24,7 @@ _MEANINGS = {
     "attention_pair": "each new token times each that it attends to",
     "weight_read": "the least that a step's tokens cost together",
     "state": "each recurrent state that is written",
-    "draft_token": "each draft token, on top of a stream's token",
+    "draft_token": "what each draft token adds to that least",
 }
 
 

@@ -29,7 +29,7 @@ _PROBE_SECONDS = 0.1
 _ATTENTION_SLOWDOWN = {"int8": 2.5, "none": 1.3}
 
 _TOKENS_PER_EXPERT = 8  # in the chunk, for the same reason as its length
-_DRAFT_SHARE = 0.2
+_DRAFT_SHARE = 0.4
 
 
 def starting_cost(model: Model, config: EngineConfig, runner: Runner) -> StepCost:

@@ -46,7 +46,7 @@ class StepCost:
     # so the first few tokens hide behind the time that the reading takes.
     weight_read: float = 0.0
     state: float = 0.0  # each recurrent state written: one for a row, and one for each draft token
-    draft_token: float = 0.0  # on top of its `decode_token`, since none hides altogether
+    draft_token: float = 0.0  # added to `weight_read`, since no token hides altogether
     sparsity: Sparsity | None = None
 
     @classmethod
@@ -89,11 +89,10 @@ class StepCost:
         return (
             self.step
             + (self.prefill_step if work.prompt_tokens else 0.0)
-            + max(tokens, self.weight_read * weights)
+            + max(tokens, self.weight_read * weights + self.draft_token * work.draft_tokens)
             + self.context_token * context
             + self.attention_pair * pairs
             + self.state * (work.rows + work.draft_tokens)
-            + self.draft_token * work.draft_tokens
         )
 
     def amounts_read(self, work: Work) -> tuple[float, float, float]:
@@ -138,8 +137,7 @@ class StepCost:
         spare = seconds - (
             self.step
             + self.prefill_step
-            + self.state * (work.rows + work.draft_tokens + 1)
-            + self.draft_token * work.draft_tokens
+            + self.state * (work.rows + 1)
             + self.context_token * (work.context_tokens + start)
             + self.attention_pair * work.attention_pairs
         )
@@ -168,13 +166,18 @@ class StepCost:
         together, apart = 1 + _RATE_TOGETHER * error, _RATE_APART * error / predicted
         prompt, decode = self._token_seconds(work)
         context, pairs, weights = self.amounts_read(work)
-        read = self.weight_read * weights if self.weight_read * weights > prompt + decode else 0.0
-        if read:
+        read, draft_token = self.weight_read * weights, self.draft_token * together
+        if read + self.draft_token * work.draft_tokens <= prompt + decode:
+            read = 0.0
+        else:
             prompt = decode = 0.0
+            if work.draft_tokens:
+                # It is a small share of the step, yet it decides whether drafts pay. So it takes
+                # a part of the error itself, up to where a draft would not hide at all.
+                draft_token += _RATE_DRAFT * error * predicted / work.draft_tokens
+                draft_token = max(0.0, min(draft_token, self.decode_token))
         prefill = self.prefill_step if work.prompt_tokens else 0.0
         states = self.state * (work.rows + work.draft_tokens)
-        # Drafts are a small share of a step, yet whether they pay turns on this term alone.
-        drafts = predicted / 2 if work.draft_tokens else 0.0
         return StepCost(
             self.step * (together + apart * self.step),
             self.prefill_step * (together + apart * prefill),
@@ -184,7 +187,7 @@ class StepCost:
             self.attention_pair * (together + apart * (self.attention_pair * pairs)),
             self.weight_read * (together + apart * read),
             self.state * (together + apart * states),
-            self.draft_token * (together + apart * drafts),
+            draft_token,
             self.sparsity,
         )
 
@@ -238,6 +241,7 @@ _EXACT_SECONDS = 1e-8  # as in a simulation with no noise, which has nothing to 
 _MOST_ERROR = 0.4
 _RATE_TOGETHER = 0.03
 _RATE_APART = 0.1
+_RATE_DRAFT = 0.08
 _LONGEST_STALL = 5  # times the usual; beyond it the machine was asleep, not busy
 _FEWEST_STEPS = 5  # of one kind, to say anything about that kind
 

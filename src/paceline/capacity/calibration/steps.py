@@ -93,7 +93,7 @@ def fit(samples: list[Sample], sparsity: Sparsity | None, recurrent: bool) -> St
 def _amounts(work: Work, guess: StepCost, recurrent: bool) -> dict[str, float]:
     tokens = guess.prompt_token * work.prompt_tokens + guess.decode_token * work.decode_tokens
     context, pairs, weights = guess.amounts_read(work)
-    reading = tokens <= guess.weight_read * weights
+    reading = tokens <= guess.weight_read * weights + guess.draft_token * work.draft_tokens
     return {
         "step": 1,
         "prefill_step": work.prompt_tokens > 0,
@@ -103,7 +103,7 @@ def _amounts(work: Work, guess: StepCost, recurrent: bool) -> dict[str, float]:
         "attention_pair": pairs,
         "weight_read": reading * weights,
         "state": recurrent * (work.rows + work.draft_tokens),
-        "draft_token": work.draft_tokens,
+        "draft_token": reading * work.draft_tokens,
     }
 
 
