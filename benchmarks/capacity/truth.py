@@ -101,7 +101,7 @@ class Trial:
 def generator_for(model: str, settings: dict, workload: Workload):
     options = [word for name, value in settings.items() for word in (flag(name), str(value))]
     with (
-        serve(model, *options) as server,
+        serve(model, "--no-speculation", *options) as server,
         LoadGenerator(Remote(f"http://127.0.0.1:{server.port}"), workload) as generator,
     ):
         generator.run(workload.one_at_a_time(2), 10)

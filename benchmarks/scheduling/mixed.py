@@ -165,7 +165,7 @@ def main() -> None:
         model = f"HuggingFaceTB/SmolLM2-{size}-Instruct"
         prompts, rate, long_rows = Prompts(load_model(model)), None, []
         for policy in arguments.policies:
-            with serve(model, "--policy", policy) as server:
+            with serve(model, "--policy", policy, "--no-speculation") as server:
                 if rate is None:
                     rate = CHAT_SHARE * chat_capacity(server.port, prompts)
                     print(f"\n{size}: chat at {rate:.2f} requests/s beside the job\n")

@@ -41,7 +41,11 @@ def live(model: str, pairs: int, count: int) -> None:
         return tokens / wall, sum(used[: -granted_cpus()]) / wall, drawing / wall
 
     # Playwright has this thread's event loop, so the load comes from another.
-    with serve(model) as server, chromium() as browser, ThreadPoolExecutor(1) as apart:
+    with (
+        serve(model, "--no-speculation") as server,
+        chromium() as browser,
+        ThreadPoolExecutor(1) as apart,
+    ):
         pages, rounds = [browser.new_page() for _ in range(count)], {True: [], False: []}
         measure("warm")
         for pair in range(pairs):

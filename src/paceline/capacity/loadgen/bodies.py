@@ -44,6 +44,8 @@ class Bodies:
             "temperature": 0,
             "stream": self.stream,
         }
+        if call.text is None:  # or its answer would loop, and drafts would flatter the server
+            body["frequency_penalty"] = 2
         route = self.route
         if call.system_tokens and call.text is None:  # only so can different users share them
             route, words = CHAT, text.split(" ")
