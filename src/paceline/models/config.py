@@ -8,6 +8,7 @@ import numpy as np
 
 from paceline.errors import PacelineError
 
+_FLOAT32_TINY = float(np.finfo(np.float32).tiny)  # the reciprocal of a smaller one is infinite
 _FLOAT32_MAX = float(np.finfo(np.float32).max)
 
 
@@ -125,7 +126,7 @@ class Config:
 
 
 def _is_positive(value: Any) -> bool:
-    return type(value) in (int, float) and 0 < value <= _FLOAT32_MAX
+    return type(value) in (int, float) and _FLOAT32_TINY <= value <= _FLOAT32_MAX
 
 
 def _show(value: object) -> str:

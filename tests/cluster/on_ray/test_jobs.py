@@ -22,6 +22,7 @@ from paceline.jobs.source import Source
 from paceline.settings import Settings
 from tests.cluster.on_ray.processes import assert_only_loopback, freeze, needs_strace, traced
 from tests.job_files import QUESTIONS, answers, jsonl, parsed, sampled_rows
+from tests.models.gguf.writing import converted
 from tests.serving import wait_until
 
 pytestmark = pytest.mark.timeout(900)
@@ -136,6 +137,18 @@ def test_a_killed_worker_changes_nothing_and_ray_keeps_to_loopback(start, new_pr
     assert list(scratch.iterdir()) == []
     assert spread == alone(start)
     assert_only_loopback("calls")
+
+
+def test_replicas_share_a_gguf_file(start):
+    converted(Path("tiny")).write(Path("tiny.gguf"), lambda name: "Q4_0")
+    Path("in.jsonl").write_text(jsonl(sampled_rows(8, tokens=4)))
+    outcomes = []
+    for replicas in (["--replicas", "2"], []):
+        OUT.unlink()
+        assert ending(start(*BATCH, "--model", "tiny.gguf", *replicas))[0] == 0
+        outcomes.append(contents(OUT))
+    assert outcomes[0] == outcomes[1]
+    assert rows_in(OUT) == 8
 
 
 def test_ctrl_c_leaves_nothing_running(start, new_processes, scratch):

@@ -88,6 +88,7 @@ def test_reordered_rows_keep_their_blocks(file, path, tiny_model, kind):
         ({"llama.attention.head_count_kv": 3}, "llama.attention.head_count_kv (3) must divide"),
         ({"llama.feed_forward_length": 96}, "[128, 64], but the metadata imply [96, 64]"),
         ({"llama.rope.freq_base": -1.0}, "llama.rope.freq_base must be a positive number"),
+        ({"llama.rope.freq_base": 1e-44}, "llama.rope.freq_base must be a positive number"),
         ({"general.sampling.top_p": 7.0}, "general.sampling.top_p must be"),
     ],
     ids=json.dumps,

@@ -75,6 +75,7 @@ def test_a_header_that_takes_several_reads(file, path, monkeypatch):
     ("limit", "value", "message"),
     [
         ("MAX_VOCABULARY_TOKENS", 100, "261 tokens, and the limit is 100"),
+        ("MAX_MERGES", 0, "1 merges, and the limit is 0"),
         ("MAX_TOKEN_BYTES", 12, "13 bytes in a token"),
         ("MAX_VOCABULARY_BYTES", 100, "bytes of tokens"),
         ("MAX_ADDED_TOKENS_BYTES", 30, "35 bytes of added tokens"),

@@ -1,6 +1,7 @@
 """A GGUF file serves wherever a folder does."""
 
 import hashlib
+import json
 import shutil
 import subprocess
 import sys
@@ -68,6 +69,17 @@ def test_a_server(file, path, serve):
     assert http.get("/health").json()["model_files"] == {"tiny.gguf": sha256}
     reply = http.post("/v1/chat/completions", json={"messages": CHAT, "max_tokens": 3}).json()
     assert (reply["model"], reply["usage"]["prompt_tokens"]) == (str(path), 21)
+
+
+@pytest.mark.parametrize(
+    "command", ["batch in.json -o out.jsonl", "decide in.csv -o out.csv --column a --question Why?"]
+)
+def test_a_job(file, path, command):
+    (path.parent / "in.json").write_text(json.dumps([{"messages": CHAT, "max_tokens": 2}]))
+    (path.parent / "in.csv").write_text("a\nHello\n")
+    model = file.write(path, lambda name: "Q4_0").name
+    program = [sys.executable, "-m", "paceline.cli.main", *command.split(), "--model", model]
+    assert "1 answered" in subprocess.check_output(program, cwd=path.parent, text=True)
 
 
 def test_other_models_launch_without_the_gguf_library(tiny_model):

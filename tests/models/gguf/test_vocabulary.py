@@ -4,7 +4,7 @@ import pytest
 
 from paceline.errors import PacelineError
 from paceline.models import load_model
-from paceline.models.gguf import source
+from paceline.models.gguf import source, vocabulary
 from tests.models.gguf.writing import converted, vocabulary_of
 
 TEXTS = ["Hello,  world!\n\n  12345 isn't\t🦙 e\u0301 ", "<|im_start|>中文<|im_end|> x", " "]
@@ -102,6 +102,14 @@ def test_the_merges_of_a_large_vocabulary_are_made_once(tokenizer, path, monkeyp
     assert load_model(path).tokenizer.encode_plain("aba") == [0, 3]
 
 
+def test_tokens_whose_merges_would_fill_the_memory(tokenizer, monkeypatch):
+    with pytest.raises(PacelineError, match="far longer than SentencePiece's"):
+        tokenizer(["a" * n for n in range(1, 2000)], model="llama", scores=[0.0] * 1999)
+    monkeypatch.setattr(vocabulary, "MAX_MERGES", 20)
+    with pytest.raises(PacelineError, match="has 21 or more merges, and the limit is 20"):
+        tokenizer(["a" * n for n in range(1, 10)], model="llama", scores=[0.0] * 9)
+
+
 def test_a_template_for_tools(file, path):
     file.metadata["tokenizer.chat_template.tool_use"] = (
         "{{ tools[0].function.name }}{{ eos_token }}"
@@ -118,7 +126,7 @@ def test_a_template_for_tools(file, path):
         ({"merges": ["a c"]}, "merges do not fit the tokens: .*`c`"),
         ({"merges": ["b a"]}, "merges do not fit the tokens"),
         ({"merges": ["ab ab"]}, "longer than any token"),
-        ({"tokens": ["a", "b", "a"]}, 'has "a" twice'),
+        ({"tokens": ["a", "ab", "ab"]}, 'has "ab" twice'),
         ({"token_type": [1]}, "must have a value for each token"),
         ({"add_bos_token": "yes"}, "must be true or false"),
     ],

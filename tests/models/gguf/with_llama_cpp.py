@@ -22,14 +22,15 @@ import torch
 import transformers
 from safetensors.torch import load_file
 
-from benchmarks.speed.accuracy import mean_kl
+from benchmarks.speed.accuracy import all_logprobs, mean_kl
 from paceline.models import Tokenizer, load_model
 from paceline.models.description import weights_in
 from paceline.models.gguf.contents import read_contents
 from paceline.models.gguf.vocabulary import read_merges, read_tokens, read_vocabulary
+from paceline.runners.cpu.runner import CpuRunner, cache_layout
 from tests.conftest import TINY_CONTROL_TOKENS, TINY_TEMPLATE, save_tiny_weights
+from tests.models import rows
 from tests.models.gguf.writing import AS_PUBLISHED, tiled
-from tests.models.rows import logprobs
 from tests.models.tiny_families import FAMILIES, LONGROPE, YARN
 
 VOCABULARIES = ("qwen2", "qwen35", "gemma-4", "llama-bpe", "llama-spm", "phi-3")
@@ -194,6 +195,15 @@ def check_files(checkout, original, files, token_count):
     return all(passed)
 
 
+def logprobs(model, tokens, quantization="none"):
+    layout = cache_layout(model.description, quantization)
+    if layout.window_blocks or layout.state_blocks:
+        return rows.logprobs(model, tokens, quantization)
+    # Several positions to a step, which is far quicker with real weights
+    runner = CpuRunner(model, quantization, len(tokens) + 16, threads=1)
+    return all_logprobs(runner, tokens, model.description.vocab_size)
+
+
 def ids_of(checkout, tokenizer):
     texts = [TEXT, *(text for text, _ in llama_cpps_texts(checkout, "qwen35")[1])]
     chat = tokenizer.encode_chat([{"role": "user", "content": "Add  1 and 22.\n<|im_end|>"}])
@@ -229,12 +239,12 @@ def overwrite(stored, weight, values, config):
         prefix, index, role = weight.name.removesuffix("_proj.weight").rsplit(".", 2)
         stack = stored[f"{prefix}.{'down' if role == 'down' else 'gate_up'}_proj"][int(index)]
         place = (stack[-len(values) :] if role == "up" else stack[: len(values)]).numpy()
-    place, rows = place.mT if weight.transposed else place, ...
+    place, where = place.mT if weight.transposed else place, ...
     if weight.rows:
-        rows = np.unravel_index(weight.rows, place.shape[:-1])
-    if np.linalg.norm(place[rows] - values) > MOST_WEIGHT_ERROR * np.linalg.norm(values):
+        where = np.unravel_index(weight.rows, place.shape[:-1])
+    if np.linalg.norm(place[where] - values) > MOST_WEIGHT_ERROR * np.linalg.norm(values):
         raise AssertionError(f"the file's {weight.name} is not the checkpoint's")
-    place[rows] = values
+    place[where] = values
 
 
 def report(passed, line):

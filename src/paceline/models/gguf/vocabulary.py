@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +21,9 @@ MAX_VOCABULARY_TOKENS = 1_000_000
 MAX_TOKEN_BYTES = 2048
 MAX_VOCABULARY_BYTES = 16 * 2**20  # of all tokens together
 MAX_ADDED_TOKENS_BYTES = 256 * 2**10  # of all that are matched whole; Gemma 3's have 80 KiB
+MAX_MERGES = 1_000_000  # Gemma has 515,000
 
+_MAX_CUT_CHARACTERS = 10**8  # in the halves of all tokens, cut in every way; Gemma has 11 million
 _KEY = "tokenizer.ggml."
 _MODELS = ("gpt2", "llama", "gemma4")  # byte-level; SentencePiece with scores, or with merges
 _ROLES = {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding"}  # ours, and the file's
@@ -157,6 +160,7 @@ def _bpe(ids: dict[str, int], merges: list[str], **options: Any) -> tokenizers.T
 def _listed_merges(contents: Contents, tokens: Tokens) -> list[str]:
     """Each is stored with a space between its halves."""
     merges = contents.get(_KEY + "merges", Strings)
+    _check(len(merges), MAX_MERGES, "merges")
     if merges.sizes_bytes.max(initial=0) > tokens.longest_bytes + 1:  # the library would panic
         raise PacelineError(f"{_KEY}merges has one that is longer than any token")
     return [half for merge in merges for half in merge.partition(" ")[::2]]
@@ -169,14 +173,19 @@ def _scored_merges(contents: Contents, tokens: Tokens) -> list[str]:
     normal = np.flatnonzero(tokens.types == TokenType.NORMAL)
     best_first = normal[np.argsort(-scores[normal].astype(float), kind="stable")]
     pieces = [tokens.spellings[token] for token in best_first.tolist()]
+    if sum(len(piece) ** 2 for piece in pieces) > _MAX_CUT_CHARACTERS:
+        raise PacelineError(f"{_KEY}tokens are far longer than SentencePiece's")
     known = set(pieces)
-    return [
+    halves = (
         half
         for piece in pieces
         for cut in range(len(piece) - 1, 0, -1)
         if piece[cut:] in known and piece[:cut] in known
         for half in (piece[:cut], piece[cut:])
-    ]
+    )
+    merges = list(islice(halves, 2 * MAX_MERGES + 1))
+    _check(-(-len(merges) // 2), MAX_MERGES, "or more merges")
+    return merges
 
 
 def _added_tokens(contents: Contents, tokens: Tokens) -> list[AddedToken]:
@@ -213,4 +222,4 @@ def _for_each_token(contents: Contents, key: str) -> np.ndarray:
 
 def _check(count: int, most: int, of: str) -> None:
     if count > most:
-        raise PacelineError(f"{_KEY}tokens has {count:,} {of}, and the limit is {most:,}")
+        raise PacelineError(f"the vocabulary has {count:,} {of}, and the limit is {most:,}")
