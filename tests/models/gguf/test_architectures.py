@@ -103,6 +103,25 @@ def test_so_is_a_tensor_that_has_no_place(file, path, refusal):
     assert "there is a tensor blk.0.attn_q.bias, which is not" in refusal(file.write(path))
 
 
+def test_divisors_of_rope_are_never_ignored(checkpoint, path, refusal):
+    divisors = {"rope_freqs.weight": np.full(11, 2, "f")}
+    for family in ("granite", "smollm3"):
+        file = converted(checkpoint(family))
+        plain = load_model(file.write(path)).description.attentions[0].rope.frequencies
+        file.tensors |= divisors
+        slowed = load_model(file.write(path)).description.attentions[0].rope.frequencies
+        assert slowed == tuple(frequency / 2 for frequency in plain)
+    file = converted(checkpoint("qwen2"))
+    file.tensors |= divisors
+    assert "there is a tensor rope_freqs.weight" in refusal(file.write(path))
+
+
+def test_a_size_may_be_given_for_each_layer(file, path):
+    plain = load_model(file.write(path)).description
+    file.metadata["llama.attention.head_count_kv"] = [2, 2]
+    assert load_model(file.write(path)).description == plain
+
+
 def test_sampling_defaults(file, path):
     file.metadata |= {"general.sampling.temp": 0.6, "general.sampling.top_k": 20}
     assert load_model(file.write(path)).sampling_defaults == {"temperature": 0.6, "top_k": 20}

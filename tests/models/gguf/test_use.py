@@ -7,6 +7,8 @@ import subprocess
 import sys
 from types import SimpleNamespace
 
+import pytest
+
 from paceline import LLM, SamplingParams
 from paceline.engine.launch import summary
 from paceline.engine.starting_cost import profile_key

@@ -123,9 +123,8 @@ def test_a_template_for_tools(file, path):
     [
         ({"pre": "default"}, 'tokenizer.ggml.pre is "default", and only gpt-2,'),
         ({"model": "t5"}, 'tokenizer.ggml.model is "t5"'),
-        ({"merges": ["a c"]}, "merges do not fit the tokens: .*`c`"),
-        ({"merges": ["b a"]}, "merges do not fit the tokens"),
-        ({"merges": ["ab ab"]}, "longer than any token"),
+        ({"tokens": ["a", "c", "ab"]}, "merges do not fit the tokens: .*`b`"),
+        ({"merges": ["ab ab"]}, 'merges has "ab ab", which makes no token'),
         ({"tokens": ["a", "ab", "ab"]}, 'has "ab" twice'),
         ({"token_type": [1]}, "must have a value for each token"),
         ({"add_bos_token": "yes"}, "must be true or false"),

@@ -54,13 +54,13 @@ def _mistral3(keys: Keys, config: Values) -> Values:
 
 
 def _smollm3(keys: Keys, config: Values) -> Values:
-    return keys.renamed(no_rope_layers="attention.rope_pattern")
+    return _llama(keys, config) | keys.renamed(no_rope_layers="attention.rope_pattern")
 
 
 def _granite(keys: Keys, config: Values) -> Values:
     if keys.get("rope.scaling.finetuned") is False:  # how its converter says that there is no rope
         raise keys.error("rope.scaling.finetuned", "is false, which is not supported")
-    return keys.renamed(
+    return _llama(keys, config) | keys.renamed(
         embedding_multiplier="embedding_scale",
         attention_multiplier="attention.scale",
         residual_multiplier="residual_scale",

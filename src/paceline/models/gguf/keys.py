@@ -61,6 +61,7 @@ class Keys:
     def __init__(self, contents: Contents, architecture: str) -> None:
         self.contents, self._prefix = contents, f"{architecture}."
         self._unread = dict(_NEUTRAL)
+        self._unread_vectors = {name for name in contents.tensors if name.startswith("rope_")}
         self._origins: dict[str, str] = {}  # for each key of the config, the file's
         # A head that predicts further tokens is stored as more layers, which we leave unused.
         stored_layers = self.count("block_count", MAX_LAYERS)
@@ -101,6 +102,7 @@ class Keys:
         """The values of a tensor that a checkpoint would have in its config."""
         if not (tensor := self.contents.tensors.get(name)):
             return None
+        self._unread_vectors.discard(name)
         if tensor.dtype != "F32" or len(tensor.shape) > 1 or tensor.shape[0] > _MAX_FREQUENCIES:
             raise PacelineError(f"{name} must hold a float32 for each frequency")
         return [float(value) for value in self.contents.read(tensor)]
@@ -117,6 +119,8 @@ class Keys:
         for key, neutral in list(self._unread.items()):
             if (value := self.get(key)) not in (None, neutral):
                 raise self.error(key, f"is {shown(str(value))}, which is not supported")
+        for name in self._unread_vectors:
+            raise PacelineError(f"there is a tensor {shown(name)}, which is not supported")
         for key in _OTHER_MODELS:
             if self.contents.metadata.get(key, False) is not False:
                 raise PacelineError(f"{key} is not supported")
@@ -128,7 +132,7 @@ def common_config(keys: Keys) -> dict[str, Any]:
         raise PacelineError("there are no weights, or token_embd.weight is missing")
     if embedding.shape[0] > MAX_VOCABULARY_TOKENS:
         raise PacelineError(f"token_embd.weight has more than {MAX_VOCABULARY_TOKENS:,} tokens")
-    config = keys.renamed(**_COMMON)
+    config = {key: _one_if_alike(value) for key, value in keys.renamed(**_COMMON).items()}
     for key in ("max_position_embeddings", "rms_norm_eps"):  # a family would assume one
         if key not in config:
             raise keys.error(_COMMON[key], "is missing")
@@ -142,10 +146,16 @@ def common_config(keys: Keys) -> dict[str, Any]:
     } | config
 
 
+def _one_if_alike(value: Any) -> Any:
+    """Some converters write a size once for each layer."""
+    return value[0] if isinstance(value, list) and len({*value}) == 1 else value
+
+
 def _rope(keys: Keys) -> dict[str, Any]:
     rope = {"rope_theta": 10_000.0} | keys.renamed(**_ROPE)
     kind = keys.get("rope.scaling.type") or ("linear" if rope.get("factor") else "none")
-    if kind not in ("none", "linear", "yarn", "longrope"):
+    is_in_tensors = kind == "longrope" and "rope_factors_short.weight" in keys.contents.tensors
+    if kind not in ("none", "linear", "yarn") and not is_in_tensors:
         raise keys.error("rope.scaling.type", f"is {shown(str(kind))}, which is not supported")
     if kind == "yarn":
         return rope | keys.renamed(**_YARN) | {"rope_type": kind}

@@ -44,7 +44,6 @@ class Tokens:
 
     spellings: list[str]
     types: np.ndarray
-    longest_bytes: int
 
     def ids_of(self, *types: TokenType) -> list[int]:
         return [int(token) for token in np.flatnonzero(np.isin(self.types, types))]
@@ -64,7 +63,7 @@ def read_tokens(contents: Contents) -> Tokens:
     _check(sizes[is_whole].sum(), MAX_ADDED_TOKENS_BYTES, "bytes of added tokens")
     if not (spellings and sizes.all()):
         raise PacelineError(f"{_KEY}tokens is empty, or has a token that is")
-    return Tokens(spellings, types, int(sizes.max()))
+    return Tokens(spellings, types)
 
 
 def read_merges(contents: Contents, tokens: Tokens) -> list[str]:
@@ -161,9 +160,14 @@ def _listed_merges(contents: Contents, tokens: Tokens) -> list[str]:
     """Each is stored with a space between its halves."""
     merges = contents.get(_KEY + "merges", Strings)
     _check(len(merges), MAX_MERGES, "merges")
-    if merges.sizes_bytes.max(initial=0) > tokens.longest_bytes + 1:  # the library would panic
-        raise PacelineError(f"{_KEY}merges has one that is longer than any token")
-    return [half for merge in merges for half in merge.partition(" ")[::2]]
+    known = set(tokens.spellings)
+    halves: list[str] = []
+    for merge in merges:
+        first, _, second = merge.partition(" ")
+        if first + second not in known:  # on which the library may panic
+            raise PacelineError(f'{_KEY}merges has "{shown(merge)}", which makes no token')
+        halves += (first, second)
+    return halves
 
 
 def _scored_merges(contents: Contents, tokens: Tokens) -> list[str]:

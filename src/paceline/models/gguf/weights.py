@@ -92,7 +92,7 @@ _JOINED = {
     "ssm_beta_alpha": ("ssm_beta", "ssm_alpha"),
 }
 _IN_CHECKPOINT = re.compile(r"(?:model\.layers\.(\d+)\.)?(.+?)(\.weight|\.bias)?")
-_IN_CONFIG = ("rope_freqs.", "rope_factors_")
+_IN_CONFIG = "rope_"  # these were read with the metadata
 
 
 def find_weights(
@@ -184,7 +184,7 @@ class _Finder:
     def refuse_the_rest(self, *unused: str) -> None:
         """A bias or a layer left over means that we would compute some other model."""
         for name in sorted(self._tensors.keys() - self._taken):
-            if not name.startswith((*_IN_CONFIG, *unused)):
+            if not name.startswith((_IN_CONFIG, *unused)):
                 raise PacelineError(f"there is a tensor {shown(name)}, which is not supported")
 
 
