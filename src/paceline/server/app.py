@@ -13,16 +13,16 @@ from paceline.engine.engine import Engine
 from paceline.errors import PacelineError
 from paceline.server.http.access import guard
 from paceline.server.http.failures import error_response, refusal
+from paceline.server.monitoring.burst import burst_routes
+from paceline.server.monitoring.health import health_routes
+from paceline.server.monitoring.history import history_routes
+from paceline.server.monitoring.metrics import Metrics
+from paceline.server.monitoring.page import page_routes
 from paceline.server.relay import Relay
 from paceline.server.routes.anthropic import anthropic_routes
 from paceline.server.routes.batches import batch_routes
-from paceline.server.routes.burst import burst_routes
 from paceline.server.routes.decisions import decision_routes
-from paceline.server.routes.health import health_routes
-from paceline.server.routes.history import history_routes
-from paceline.server.routes.metrics import Metrics
 from paceline.server.routes.openai import openai_routes
-from paceline.server.routes.page import page_routes
 from paceline.server.routes.reference import describe_api
 from paceline.server.routes.responses import response_routes
 from paceline.server.routes.tgi import tgi_routes

@@ -9,7 +9,7 @@ from fastapi import FastAPI
 from paceline.errors import PacelineError
 from paceline.server.http.access import guard
 from paceline.server.http.failures import error_response
-from paceline.server.routes.page import page_routes
+from paceline.server.monitoring.page import page_routes
 from paceline.settings import Settings
 
 

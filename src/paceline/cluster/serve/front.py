@@ -32,7 +32,7 @@ from paceline.server.http.access import guard
 from paceline.server.http.body import read_body
 from paceline.server.http.failures import refusal
 from paceline.server.http.request_log import LOGGED_ELSEWHERE, note_ending
-from paceline.server.routes.exposition import Series
+from paceline.server.monitoring.exposition import Series
 from paceline.settings import Settings
 from paceline.timers import timeout
 

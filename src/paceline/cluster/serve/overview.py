@@ -13,8 +13,8 @@ from paceline.cluster.serve.forwarding import REPLICA_HEADER, headers_for, url_f
 from paceline.cluster.serve.roster import Address
 from paceline.server.http.failures import refusal
 from paceline.server.http.responses import json_response
-from paceline.server.routes import exposition
-from paceline.server.routes.exposition import Series, labels_text
+from paceline.server.monitoring import exposition
+from paceline.server.monitoring.exposition import Series, labels_text
 from paceline.timers import timeout
 
 _TIMEOUT_SECONDS = 3.0

@@ -10,8 +10,8 @@ from prometheus_client import CollectorRegistry, ProcessCollector, generate_late
 
 from paceline.engine.engine import Engine
 from paceline.records import BLOCK_TOKENS
-from paceline.server.routes import exposition
-from paceline.server.routes.exposition import Series, labels_text
+from paceline.server.monitoring import exposition
+from paceline.server.monitoring.exposition import Series, labels_text
 
 
 class Metrics:
