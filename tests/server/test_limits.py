@@ -115,6 +115,10 @@ def chat(**fields):
     return [(path, {"messages": HI, **fields}) for path in (CHAT, "/tokenize")]
 
 
+def agents(said, **fields):
+    return to("/v1/responses", input=said, **fields) + to("/v1/messages", messages=said, **fields)
+
+
 def decide(questions=None, state="x"):
     return [(DECIDE, {"model": "m", "state": state, "questions": questions or {"q": NOUL}})]
 
@@ -129,6 +133,7 @@ def to(path, **body):
 
 
 HUGE = 10**6
+TEXT_BLOCK = {"type": "text", "text": "a"}
 BATCH = {"input_file_id": "", "endpoint": TEXT}
 SCORED = {"echo": True, "logprobs": 20, "max_tokens": 0}
 # What the refusal must say, and the requests that get it.
@@ -147,6 +152,9 @@ TOO_BIG = {
     "a word": ("8192", lambda: to(TEXT, prompt="a" * 4 * HUGE) + tgi("1" * 4 * HUGE)),
     "a message": ("8192", lambda: chat(messages=[{"role": "user", "content": "1" * 4 * HUGE}])),
     "messages": ("8192", lambda: chat(messages=HI * 100_000)),
+    "items": ("8192", lambda: agents(HI * 100_000)),
+    "blocks": ("8192", lambda: agents([{"role": "user", "content": [TEXT_BLOCK] * 140_000}])),
+    "agents' tools": ("512", lambda: agents(HI, tools=[{"name": "f"}] * 100_000)),
     "template variables": ("8192", lambda: chat(chat_template_kwargs={"a": "1" * HUGE})),
     "tools": ("128", lambda: chat(tools=[0] * HUGE)),
     "a tool's name": ("128", lambda: chat(tools=tools(1, "a" * HUGE))),

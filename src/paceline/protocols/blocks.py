@@ -6,6 +6,7 @@ Responses calls them items, and Messages content blocks. Each protocol only rena
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
+from itertools import chain
 from typing import Any, Literal
 
 from pydantic_core import from_json
@@ -71,10 +72,10 @@ class BlockReply(ABC):
 
     def event(self, event: Event) -> str:
         """What a stream says of `event`."""
-        return self._written(self._start_once()) + self._written(self._events(event))
+        return "".join(map(named_event, chain(self._start_once(), self._events(event))))
 
     def keep_alive(self) -> str:
-        return self._written(self._start_once()) or self._idle()
+        return "".join(map(named_event, self._start_once())) or self._idle()
 
     def _events(self, event: Event) -> StreamEvents:
         if isinstance(event, Delta):
@@ -125,9 +126,6 @@ class BlockReply(ABC):
     def _mark_the_cut(self, choice: Choice) -> None:
         if self._blocks:
             self._blocks[-1].cut_short = choice.finish_reason == "length"
-
-    def _written(self, events: StreamEvents) -> str:
-        return "".join(map(named_event, events))
 
     @abstractmethod
     def _document(self, completion: Completion) -> dict[str, Any]: ...

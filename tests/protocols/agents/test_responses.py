@@ -162,7 +162,8 @@ def test_custom_and_namespaced_tools_are_called_and_hosted_ones_passed_over(stag
     custom, named = first.output
     assert (custom.type, custom.name, custom.input) == ("custom_tool_call", "patch", '+a "b"\n')
     assert (named.namespace, named.name) == ("sky", "weather")
-    assert "web_search" not in stage.prompt and "start: " in stage.prompt
+    assert "web_search" not in stage.prompt
+    assert "start: " in stage.prompt and "Outdoors." in stage.prompt
     rest = [
         {"type": "custom_tool_call_output", "call_id": custom.call_id, "output": "Patched"},
         {
@@ -318,13 +319,14 @@ IMAGE = {"role": "user", "content": [{"type": "input_image", "image_url": "data:
         ({"input": [{"type": "function_call", "name": "f"}]}, "input.0.call_id"),
         ({"input": [{"id": "msg_unknown"}]}, "input.0"),
         ({"max_output_tokens": 0}, "max_output_tokens"),
+        ({"response_format": {"type": "json_object"}}, "response_format"),
         ({"background": True}, "background"),
         ({"conversation": "conv_1"}, "conversation"),
         ({"tools": [WEATHER, WEATHER]}, "tools"),
         ({"tools": [{"type": "web_search"}], "tool_choice": {"type": "web_search"}}, "tool_choice"),
         ({"text": {"format": {"type": "json_schema", "name": "a"}}}, "text.format"),
     ],
-    ids=range(13),
+    ids=range(14),
 )
 def test_what_would_give_a_wrong_answer_is_refused_by_name(stage, body, field):
     assert refusal(stage, **body)["param"] == field

@@ -209,6 +209,9 @@ def test_no_route_leaves_text_or_the_key_in_logs_metrics_or_run_files(
     replies.append(post("/tokenize", json={"inputs": secret}))
     replies.append(post("/v1/systemone", json={"state": secret, secret: secret}))
     assert [reply.status_code for reply in replies] == [200, 400, 200, 200, 422]
+    assert post("/v1/messages", json=chat | {"system": secret}).status_code == 200
+    stored = post("/v1/responses", json={"input": secret, "max_output_tokens": 2})
+    assert stored.json()["store"]
     assert secret in replies[0].text and secret in replies[1].text
 
     rows = jsonl([{"custom_id": secret, **chat, **echoed}, chat | {"n": secret}, secret])
@@ -222,7 +225,7 @@ def test_no_route_leaves_text_or_the_key_in_logs_metrics_or_run_files(
 
     run = server.http.get("/run")
     told = [f"/requests/{request['id']}" for request in run.json()["requests"]]
-    assert len(told) == 4
+    assert len(told) == 6
     pages = [server.http.get(path).text for path in (*told, "/metrics", "/health", "/info", "/ui")]
     logged = [caplog.text, *(str(getattr(record, "fields", "")) for record in caplog.records)]
     written = "".join([run.text, *pages, *logged])

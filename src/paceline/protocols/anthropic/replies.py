@@ -25,7 +25,7 @@ _DELTAS = {
 def count_tokens(given: Mapping[str, Any], engine: Engine) -> shapes.InputTokens:
     request = MessagesRequest.parse(given)
     served_name(engine, request.model)
-    return {"input_tokens": len(engine.chat.prompt(request.conversation()).tokens)}
+    return {"input_tokens": len(engine.chat.prompt(request.conversation(engine.prompts)).tokens)}
 
 
 class MessageReply(BlockReply):
@@ -37,7 +37,7 @@ class MessageReply(BlockReply):
         self._context_tokens = engine.max_model_len
         self._omits_thoughts = request.thinking.display == "omitted"
         submission = engine.chat.submission(
-            request.conversation(),
+            request.conversation(engine.prompts),
             request.sampling_params(),
             f"msg_{secrets.token_hex(12)}",
             received,

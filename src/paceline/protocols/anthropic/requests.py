@@ -14,6 +14,7 @@ from paceline.engine.inputs.params import (
     SamplingParams,
     SamplingSeed,
 )
+from paceline.engine.inputs.prompts import Prompts
 from paceline.errors import InvalidRequest
 from paceline.protocols.anthropic.content import History, InputMessage, TextBlock
 from paceline.protocols.openai.requests import MAX_USER_CHARACTERS
@@ -22,8 +23,10 @@ from paceline.protocols.wire import Part, listed, refuse_unsupported
 MESSAGES = "/v1/messages"
 COUNT_TOKENS = "/v1/messages/count_tokens"
 
-# State that only Anthropic's servers hold. Beside each are the values that ask for nothing.
-_UNSUPPORTED: dict[str, tuple[Any, ...]] = {"compaction": (), "resumption": (), "thread": ()}
+# State that only Anthropic's servers hold, and OpenAI's keys, which would be silently lost.
+_UNSUPPORTED: dict[str, tuple[Any, ...]] = dict.fromkeys(
+    ("compaction", "resumption", "thread", "response_format", "stop"), ()
+)
 # Hints, and the settings of hosted tools, which are never offered to the model.
 _WITHOUT_EFFECT = (
     *("anthropic_beta", "anthropic_version", "billing_policy", "cache_control", "container"),
@@ -114,10 +117,11 @@ class MessagesRequest(Part):
             stop=self.stop_sequences,
         )
 
-    def conversation(self) -> Conversation:
+    def conversation(self, prompts: Prompts) -> Conversation:
         given = [message for _, message in listed(self.messages, "messages")]
         if not given:
             raise InvalidRequest("messages must have at least one message", "messages")
+        prompts.check_count(len(given), "messages")
         history, choice, thinking = History(self.system, given), self.tool_choice, self.thinking
         messages = history.turns.messages()
         last = messages[-1] if messages else {}

@@ -24,7 +24,7 @@ def translate(
 ) -> ResponseReply:
     """Check and tokenise what `read_object` or `checked_object` gave, or raise `InvalidRequest`."""
     request, toolbox = ResponsesRequest.parse(given), Toolbox()
-    name, items = served_name(engine, request.model), request.items(stored)
+    name, items = served_name(engine, request.model), request.items(stored, engine.prompts)
     conversation = request.conversation(items, toolbox)
     try:
         if request.truncation == "auto":
@@ -54,7 +54,7 @@ def count_tokens(
 ) -> ResponseInputTokens:
     request = ResponsesRequest.parse(given)
     served_name(engine, request.model)
-    conversation = request.conversation(request.items(stored), Toolbox())
+    conversation = request.conversation(request.items(stored, engine.prompts), Toolbox())
     return {
         "object": "response.input_tokens",
         "input_tokens": len(engine.chat.prompt(conversation).tokens),

@@ -9,7 +9,7 @@ from paceline.engine.inputs.submission import Submission
 from paceline.engine.outputs import Completion, Delta
 from paceline.errors import InvalidRequest, PacelineError
 from paceline.models import Tokenizer
-from paceline.protocols.blocks import Block, BlockReply, StreamEvents
+from paceline.protocols.blocks import Block, BlockReply, StreamEvents, named_event
 from paceline.protocols.openai.errors import describe
 from paceline.protocols.openai.replies import chosen_logprobs, scored, timing_object
 from paceline.protocols.openai.shapes import ChosenLogprob
@@ -138,7 +138,7 @@ class ResponseReply(BlockReply):
         """Codex times the wait for an event, and does not count a comment as one."""
         if self._blocks:  # a client might take the empty `output` for the present one
             return KEEP_ALIVE
-        return self._written(iter([self._event("in_progress", response=self._unfinished)]))
+        return named_event(self._event("in_progress", response=self._unfinished))
 
     def _item(self, block: Block) -> shapes.OutputItem:
         item = shapes.OutputItem(
@@ -191,15 +191,12 @@ class ResponseReply(BlockReply):
         return item_id(_ID_KINDS[block.kind], self.id, block.index)
 
     def _of_part(self, block: Block, what: str, **more: object) -> dict[str, Any]:
+        """`what` ends the event's type, which begins with the kind of part."""
         if self._in_summary(block):
             return self._of_item(block, f"reasoning_summary_{what}", summary_index=0, **more)
-        owner = (
-            "content"
-            if what.startswith("part")
-            else "output"
-            if block.kind == "text"
-            else "reasoning"
-        )
+        owner = "output" if block.kind == "text" else "reasoning"
+        if what.startswith("part"):
+            owner = "content"
         return self._of_item(block, f"{owner}_{what}", content_index=0, **more)
 
     def _of_item(self, block: Block, kind: str, **more: object) -> dict[str, Any]:
@@ -217,12 +214,10 @@ def error_event(error: PacelineError, number: int = 0) -> dict[str, Any]:
 
 def _settings(request: ResponsesRequest) -> dict[str, Any]:
     choice = request.tool_choice
-    is_word = choice is None or choice.type == "mode"
+    chosen = choice.mode if choice.type == "mode" else choice.model_dump(exclude_unset=True)
     return {
         **{key: getattr(request, key) for key in _REPEATED},
-        "tool_choice": (choice.mode if choice else "auto")
-        if is_word
-        else choice and choice.model_dump(exclude_unset=True),
+        "tool_choice": chosen,
         "reasoning": {"effort": request.reasoning.effort, "summary": request.reasoning.summary},
         "text": request.text.model_dump(by_alias=True, exclude_none=True),
         "service_tier": "flex" if request.service_tier == "flex" else "default",

@@ -9,6 +9,7 @@ from paceline.constraints import Probability, Temperature, TopK, at_most
 from paceline.engine.decoding.grammar import Grammar, json_grammar
 from paceline.engine.inputs.conversation import MAX_TOOLS, Conversation, Effort
 from paceline.engine.inputs.params import MaxTokens, SamplingParams, SamplingSeed, TopLogprobs
+from paceline.engine.inputs.prompts import Prompts
 from paceline.errors import InvalidRequest
 from paceline.protocols.openai.batches import Metadata
 from paceline.protocols.openai.requests import MAX_USER_CHARACTERS
@@ -20,11 +21,12 @@ from paceline.protocols.wire import Part, listed, refuse_unsupported
 
 RESPONSES = "/v1/responses"
 
-# Beside each key are the values that ask for nothing.
+# To ignore one of these would hide a wrong answer. Beside each are the values that ask for nothing.
 _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "background": (False,),
     "conversation": (),
-    "messages": (),
+    **dict.fromkeys(("messages", "max_tokens", "response_format", "structured_outputs"), ()),
+    "n": (1,),
     "moderation": (),
     "prompt": (),
 }
@@ -33,8 +35,8 @@ _WITHOUT_EFFECT = (
     *("prompt_cache_options", "prompt_cache_retention", "storage_routing", "stream_options"),
 )
 _SAMPLING_KEYS = (
-    *("temperature", "top_p", "top_k", "seed", "stop"),
-    *("presence_penalty", "frequency_penalty", "ignore_eos"),
+    *("temperature", "top_p", "top_k", "min_p", "seed", "stop", "logit_bias"),
+    *("presence_penalty", "frequency_penalty", "repetition_penalty", "ignore_eos"),
 )
 
 
@@ -88,8 +90,8 @@ class ResponsesRequest(Part):
         "disabled", description="`auto` drops the oldest turns of a prompt that is too long."
     )
     tools: Annotated[SkipValidation[list[ResponsesTool]], at_most(MAX_TOOLS)] = Field([])
-    tool_choice: ResponsesToolChoice | None = Field(
-        None, description="Or `auto`, `required`, `none`."
+    tool_choice: ResponsesToolChoice = Field(
+        "auto", validate_default=True, description="Or one of `auto`, `required` and `none`."
     )
     parallel_tool_calls: bool = True
     text: TextOptions = Field({}, validate_default=True)
@@ -101,6 +103,9 @@ class ResponsesRequest(Part):
     stop: SkipValidation[str | list[str] | None] = None
     presence_penalty: SkipValidation[float | None] = None
     frequency_penalty: SkipValidation[float | None] = None
+    repetition_penalty: SkipValidation[float | None] = None
+    min_p: SkipValidation[Probability | None] = None
+    logit_bias: SkipValidation[dict[str, float] | None] = None
     ignore_eos: SkipValidation[bool | None] = None
     top_logprobs: TopLogprobs = 0
     metadata: Metadata | None = None
@@ -128,22 +133,20 @@ class ResponsesRequest(Part):
         logprobs = self.top_logprobs if scored else None
         return SamplingParams(max_tokens=self.max_output_tokens, logprobs=logprobs, **given)
 
-    def items(self, stored: OwnResponses) -> list[tuple[str, dict[str, Any]]]:
+    def items(self, stored: OwnResponses, prompts: Prompts) -> list[tuple[str, dict[str, Any]]]:
         """The whole conversation but its instructions, each item with where it came from."""
-        earlier = (
-            stored.items_through(self.previous_response_id) if self.previous_response_id else []
-        )
-        items = [("previous_response_id", item) for item in earlier]
+        items = []
+        if self.previous_response_id:
+            earlier = stored.items_through(self.previous_response_id)
+            items = [("previous_response_id", item) for item in earlier]
         is_text = isinstance(self.input, str)
         own = [{"role": "user", "content": self.input}] if is_text else self.input
+        if isinstance(own, list) and self.truncation != "auto":
+            prompts.check_count(len(own), "input")
         for place, item in listed(own, "input"):
-            is_reference = kind_of(item) == "item_reference"
-            items.append(
-                (
-                    place,
-                    stored.item(ItemReference.at(place, item).id, place) if is_reference else item,
-                )
-            )
+            if kind_of(item) == "item_reference":
+                item = stored.item(ItemReference.at(place, item).id, place)
+            items.append((place, item))
         return items
 
     def conversation(
@@ -158,7 +161,7 @@ class ResponsesRequest(Part):
             add_item(item, place, turns, toolbox)
         if not (messages := turns.messages()):
             raise InvalidRequest("input must be a string, or a list with a message", "input")
-        choice = self.tool_choice or ResponsesToolChoice(type="mode", mode="auto", tools=[])
+        choice = self.tool_choice
         names_one = choice.type not in ("mode", "allowed_tools")
         return Conversation(
             messages,

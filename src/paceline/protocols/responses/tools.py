@@ -59,15 +59,20 @@ class Toolbox:
 
     def add(self, tools: object, where: str, loaded: bool = False) -> list[str]:
         """Returns their names. Those that the conversation `loaded` replace any of that name."""
-        names = []
+        names: list[str] = []
         for place, given in listed(tools, where):
             outer = ResponsesTool.at(place, given)
-            members, namespace = [(place, given)], ""
-            if outer.type == "namespace":
-                members, namespace = list(listed(outer.tools, f"{place}.tools")), outer.name
-            for member in members:
-                if name := self._add(ResponsesTool.at(*member), namespace, loaded):
-                    names.append(name)
+            is_group = outer.type == "namespace"
+            members = [outer]
+            if is_group:
+                members = [ResponsesTool.at(*one) for one in listed(outer.tools, f"{place}.tools")]
+                for first in members[:1]:  # the model sees no groups, so it reads of this one here
+                    said = filter(None, (outer.description, first.description))
+                    first.description = "\n".join(said) or None
+            added = (
+                self._add(member, outer.name if is_group else "", loaded) for member in members
+            )
+            names += filter(None, added)
         return names
 
     def _add(self, tool: ResponsesTool, namespace: str, loaded: bool) -> str | None:
