@@ -37,6 +37,24 @@ def test_generate_takes_text_ids_or_a_list_of_either(llm, smol):
     assert llm.generate([]) == []
 
 
+def test_chat_takes_tools_and_a_stream_adds_up_to_the_same_call(llm):
+    parameters = {"properties": {"country": {"enum": ["France", "Japan"]}}, "required": ["country"]}
+    tools = [{"type": "function", "function": {"name": "capital", "parameters": parameters}}]
+    options = {"tools": tools, "tool_choice": "required", "parallel_tool_calls": False}
+    params = SamplingParams(temperature=0, max_tokens=40)
+    (choice,) = llm.chat(capital_of("Japan"), params, **options).choices
+    (call,) = choice.tool_calls
+    assert (choice.text, choice.reasoning, choice.finish_reason) == ("", None, "tool_calls")
+    assert (call.name, call.arguments) == ("capital", '{"country": "Japan"}')
+    deltas = llm.stream(capital_of("Japan"), params, **options)
+    assert "".join(piece.arguments for d in deltas for piece in d.tool_calls) == call.arguments
+    result = {"role": "tool", "tool_call_id": call.id, "content": "Tokyo"}
+    messages = [*capital_of("Japan"), choice.message, result]
+    assert llm.chat(messages, GREEDY, tools=tools).cached_tokens > 100
+    with pytest.raises(TypeError, match="no option 'temperature'"):
+        llm.chat(capital_of("Japan"), temperature=0)
+
+
 def test_chat_keeps_the_order_and_agrees_with_the_server(llm, server):
     params = SamplingParams(temperature=0.3, seed=3, max_tokens=12, logprobs=0)
     france, japan = llm.chat([capital_of("France"), capital_of("Japan")], params)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
 from paceline.errors import PacelineError
 from paceline.records import Logprobs, Timing
@@ -57,6 +57,16 @@ class Choice:
     tool_calls: list[ToolCall] = field(default_factory=list)
     reasoning_tokens: int = 0  # how many of `tokens` are the thought, with its markers
     stop_string: str | None = None  # the one that ended it
+
+    @property
+    def message(self) -> dict[str, Any]:
+        """The answer as the conversation's next message."""
+        calls = [
+            {"id": c.id, "type": "function", "function": {"name": c.name, "arguments": c.arguments}}
+            for c in self.tool_calls
+        ]
+        more = {"reasoning": self.reasoning, "tool_calls": calls}
+        return {"role": "assistant", "content": self.text} | {k: v for k, v in more.items() if v}
 
 
 @dataclass(frozen=True, slots=True)

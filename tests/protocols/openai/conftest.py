@@ -36,6 +36,22 @@ def tiny(tool_model):
 
 
 @pytest.fixture(scope="package")
+def thinker(tool_model, tmp_path_factory):
+    """A server whose template opens a thought whatever it is asked. Token 261 closes it."""
+    folder = shutil.copytree(tool_model, tmp_path_factory.mktemp("thinks") / "model")
+    tokenizer = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
+    tokenizer.add_tokens(["<think>", "</think>"])
+    tokenizer.save(str(folder / "tokenizer.json"))
+    thought = (
+        "{% if m.reasoning_content %}<think>\n{{ m.reasoning_content }}\n</think>\n\n{% endif %}"
+    )
+    template = TOOL_TEMPLATE.replace("{{ m.content }}", thought + "{{ m.content }}")
+    (folder / "chat_template.jinja").write_text(template + "<think>\n\n")
+    with contextlib.closing(InProcess(folder, threads=1, quantization="none")) as served:
+        yield served
+
+
+@pytest.fixture(scope="package")
 def favour(tiny):
     """A `logit_bias` towards some characters."""
     encode = tiny.engine.model.tokenizer.encode

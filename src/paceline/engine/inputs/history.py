@@ -72,14 +72,16 @@ class History:
         return _without(message, "tool_calls") | {"content": message["content"] + text}
 
     def _with_thought(self, message: Plain, thinks: bool) -> Plain:
-        if not (thought := message.get("reasoning")):
+        traits, thought, content = self._traits, message.get("reasoning"), message["content"]
+        form = traits.thought
+        if form and content and "tool_calls" in message and not traits.takes_words_with_calls:
+            # Harmony's template refuses both, and Gemma's ends the turn after the results.
+            thought, content = f"{thought}\n\n{content}" if thought else content, ""
+        if not thought:
             return message
-        form, content = self._traits.thought, message["content"]
-        if form and self._traits.wants_thoughts_inline:
+        if form and traits.wants_thoughts_inline:
             inline = self._activate(form.start) + thought + self._activate(form.end)
             return message | {"content": inline + content} if thinks else message
-        if form and form.text_header and content and "tool_calls" in message:
-            thought, content = f"{thought}\n\n{content}", ""  # Harmony's has one place for both
         return message | dict.fromkeys(THOUGHT_KEYS, thought) | {"content": content}
 
 

@@ -82,6 +82,13 @@ class TemplateTraits:
         return "a_call" in self._round_trip
 
     @cached_property
+    def takes_words_with_calls(self) -> bool:
+        """Whether a message may have a thought, text and calls, and the text stays in its turn."""
+        said = dict.fromkeys(THOUGHT_KEYS, "a_thought") | {"content": "a_word"}
+        prompt = self._render([_USER, _CALLING | said, _RESULT], _TOOL)
+        return "a_word" in prompt.partition("a_result")[0]
+
+    @cached_property
     def takes_bare_tools(self) -> bool:
         """Whether a tool may lack a description and parameters."""
         return "a_tool" in self._render([_USER], {"name": "a_tool"})

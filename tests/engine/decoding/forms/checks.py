@@ -1,6 +1,7 @@
 """What must hold for every family, with our own small templates and with the published ones."""
 
 import json
+from dataclasses import replace
 from itertools import takewhile
 
 from paceline.engine.decoding.forms.parser import ReplyParser
@@ -45,12 +46,10 @@ def round_trip_renders(stage, family, asking=ASKING):
     form, before = stage.chat.traits.calls, text[text.index("Weather?") : text.index("Sunny")]
     start = form.opening or form.heads[0].partition("{name}")[0]
     calls = before[before.index(start, before.rfind("No: a < b.") + 1) :]
-    ends = stage.end_tokens | {*stage.tokens("<|tool_response>")[:1]} - {*stage.tokens("<")}
-    tokens = list(takewhile(lambda token: token not in ends, stage.tokens(calls)))
-    if stage.tokenizer.decode(tokens).rstrip().endswith(WORDS):  # Gemma's puts the words last
-        tokens = stage.tokens(stage.tokenizer.decode(tokens).removesuffix(WORDS))
-    no_thought = type(asking)(asking.messages, asking.tools, "required", reasoning_effort="none")
-    again = stage.replay(no_thought, tokens + stage.tokens(stage.end))
+    # The turn ends at an end token. Gemma's runs on into the results.
+    calls = calls.partition(stage.end)[0].partition("<|tool_response>")[0]
+    no_thought = replace(asking, tool_choice="required", reasoning_effort="none")
+    again = stage.replay(no_thought, calls + stage.end)
     assert parsed_calls(again) == parsed_calls(choice)
 
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import cache
 
 from paceline.engine.inputs.conversation import Conversation, Tool
-from tests.engine.decoding.forms.stage import Stage, byte_vocabulary
+from tests.engine.decoding.forms.stage import byte_vocabulary, staged
 
 WEATHER = Tool(
     "weather",
@@ -75,6 +75,12 @@ _INST = "[INST]{{ m.role }}[/INST]%s</s>"
 _HERMES_CALL = (
     "{{ '\\n' if m.content or not loop.first }}<tool_call>\n{{ c | tojson }}\n</tool_call>"
 )
+_TAGS_CALL = (
+    "{{ '\\n\\n' if loop.first and m.content else '\\n' if not loop.first }}"
+    "<tool_call>\n<function={{ c.name }}>\n{% for k, x in c.arguments | items %}"
+    "<parameter={{ k }}>\n{{ x | tojson if x is sequence and x is not string else x }}\n"
+    "</parameter>\n{% endfor %}</function>\n</tool_call>"
+)
 _GEMMA_VALUE = (
     '{% macro v(x) %}{% if x is string %}<|"|>{{ x }}<|"|>{% elif x is sequence %}[{% for y in x %}'
     "{{ v(y) }}{{ ',' if not loop.last }}{% endfor %}]{% else %}{{ x | tojson }}{% endif %}"
@@ -93,7 +99,7 @@ class Family:
     @cache  # noqa: B019 (the families last as long as the tests)
     def stage(self):
         vocabulary = byte_vocabulary(self.special, self.ordinary)
-        return Stage(self.template, vocabulary, self.special[:1])
+        return staged(self.template, vocabulary, self.special[0])
 
 
 _gemma = Family(
@@ -126,18 +132,12 @@ FAMILIES = {
         _THINK + _HERMES,
     ),
     "qwen3.5": Family(
-        template(
-            said=_KEPT,
-            call="{{ '\\n\\n' if loop.first and m.content else '\\n' if not loop.first }}"
-            "<tool_call>\n<function={{ c.name }}>\n{% for k, x in c.arguments | items %}"
-            "<parameter={{ k }}>\n{{ x | tojson if x is sequence and x is not string else x }}\n"
-            "</parameter>\n{% endfor %}</function>\n</tool_call>",
-            start=_SWITCH + "{% else %}<think>\n{% endif %}",
-        ),
+        template(said=_KEPT, call=_TAGS_CALL, start=_SWITCH + "{% else %}<think>\n{% endif %}"),
         _CHATML,
         _QWEN,
         f"{THOUGHT}\n</think>\n\n{_TAGS}",
     ),
+    "qwen3-coder": Family(template(call=_TAGS_CALL), _CHATML, _QWEN, _TAGS),
     "gemma4": _gemma,
     # A GGUF file does not call these markers special.
     "gemma4-gguf": Family(_gemma.template, ("<turn|>", "<|turn>"), _GEMMA, _gemma.reply),

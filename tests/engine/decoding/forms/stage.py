@@ -1,6 +1,7 @@
 """A model with no weights. What it "writes" is given, and goes the way that drawn tokens go."""
 
 import json
+import re
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -32,13 +33,17 @@ def byte_vocabulary(special=(), ordinary=()):
     return backend
 
 
+def staged(template, backend, end):
+    named, size = {"eos_token": end, "bos_token": "<s>"}, backend.get_vocab_size()
+    return Stage(Tokenizer(Vocabulary(Path(), backend, named, {"default": template}), size), size)
+
+
 class Stage:
-    def __init__(self, template, backend, ends, **named):
-        size, end_tokens = backend.get_vocab_size(), frozenset(map(backend.token_to_id, ends))
-        named = {"eos_token": ends[0]} | named
-        self.tokenizer = Tokenizer(Vocabulary(Path(), backend, named, {"default": template}), size)
-        self.description, self.end_tokens = SimpleNamespace(vocab_size=size), end_tokens
-        self.end = ends[0]
+    def __init__(self, tokenizer, vocab_size):
+        self.tokenizer = tokenizer
+        self.description = SimpleNamespace(vocab_size=vocab_size)
+        self.end_tokens = frozenset([tokenizer.end_token])
+        self.end = tokenizer.token_text(tokenizer.end_token)
         self.chat = Chat(self.tokenizer, Prompts(self, 10**6))
 
     @cached_property
@@ -49,20 +54,33 @@ class Stage:
         return self.tokenizer.decode(self.chat.prompt(conversation).tokens)
 
     def tokens(self, reply):
-        return self.tokenizer.encode(reply, add_start=False)
+        """Unlike a prompt's, they have no space that SentencePiece would put before a text."""
+        silent, encode = self.tokenizer.silent_tokens, self.tokenizer.encode_piece
+        runs = re.split(f"({'|'.join(map(re.escape, silent))})", reply)
+        return [t for run in runs if run for t in ([silent[run]] if run in silent else encode(run))]
+
+    def text(self, tokens):
+        spell = self.tokenizer
+        return b"".join(
+            spell.token_bytes(t) or spell.token_text(t).encode() for t in tokens
+        ).decode()
 
     def submission(self, conversation, **params):
         return self.chat.submission(conversation, SamplingParams(**params), "id", 0)
 
     def replay(self, conversation, reply, **params):
         """The choice that a text gives, once its grammar has allowed each of its tokens."""
-        tokens = iter(self.tokens(reply) if isinstance(reply, str) else reply)
+        tokens = self.tokens(reply) if isinstance(reply, str) else list(reply)
 
         def pick(allowed):
-            token = next(tokens, None)
-            if token is not None and allowed is not None and token not in allowed:
-                raise Barred(self.tokenizer.token_text(token))
-            return token
+            if not tokens or allowed is None or tokens[0] in allowed:
+                return tokens.pop(0) if tokens else None
+            # Where the grammar leaves no choice of text, it also chooses how that is cut.
+            rest, forced = self.text(tokens), self.tokenizer.token_text(int(allowed[0]))
+            if len(allowed) > 1 or not rest.startswith(forced):
+                raise Barred(self.tokenizer.token_text(tokens[0]))
+            tokens[:] = self.tokens(rest.removeprefix(forced))
+            return int(allowed[0])
 
         return self.run(self.submission(conversation, **params), pick)
 

@@ -139,7 +139,7 @@ GRANITE = CallForm(
 )
 CALL_FORMS = (
     *(QWEN_TAGS, HERMES, GEMMA, HARMONY, LFM2, GRANITE),
-    *(MISTRAL_LIST, MISTRAL_WITH_IDS, MISTRAL, LLAMA),
+    *(MISTRAL_LIST, MISTRAL, MISTRAL_WITH_IDS, LLAMA),
 )
 
 # What Paceline asks for where the template has none of those. SmolLM2-1.7B is trained on it.
