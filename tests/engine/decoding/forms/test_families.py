@@ -83,6 +83,12 @@ def test_an_empty_list_is_smollm2s_way_to_call_nothing():
     assert (gist(choice), choice.finish_reason) == (("", "Hello.", []), "stop")
 
 
+def test_granite_may_open_its_calls_with_a_tag_that_its_template_does_not_ask_for():
+    family = FAMILIES["granite3"]
+    other = replace(family, reply=family.reply.replace("<|tool_call|>", "<tool_call>"))
+    checks.every_cut_reads_the_same(family.stage(), other)
+
+
 def test_a_control_token_that_is_only_spelled_out_is_text():
     stage = FAMILIES["granite3"].stage()
     spelled = stage.tokenizer.encode_plain("<|tool_call|>[")

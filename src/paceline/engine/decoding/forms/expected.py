@@ -55,7 +55,7 @@ class Expected:
         if form is None:
             return []
         heads = (head.replace(NAME, name) for head in form.heads for name in self.functions)
-        starts = [form.opening] if form.opening else heads
+        starts = form.openings or heads
         return [self.markers.as_read(start).lstrip() for start in starts]
 
     @cached_property

@@ -50,6 +50,11 @@ class CallForm:
     short_ids: bool = False  # whether templates take only ids of nine letters and digits
     # For a template that does not render calls: what gives the form away in a prompt with tools.
     clue: str | None = None
+    other_opening: str = ""  # which the model writes, though its template does not ask for it
+
+    @property
+    def openings(self) -> tuple[str, ...]:
+        return tuple(filter(None, (self.opening, self.other_opening)))
 
 
 THINK_TAGS = ThoughtForm("<think>\n", "\n</think>\n\n")
@@ -136,6 +141,7 @@ GRANITE = CallForm(
     closing="]",
     list_starts=("[",),
     clue="<|tool_call|>",
+    other_opening="<tool_call>",  # Granite 3.1
 )
 CALL_FORMS = (
     *(QWEN_TAGS, HERMES, GEMMA, HARMONY, LFM2, GRANITE),
@@ -160,4 +166,4 @@ def declared_texts() -> Iterator[str]:
     for thought in THOUGHT_FORMS:
         yield from (thought.start, thought.end, thought.text_header)
     for form in CALL_FORMS:
-        yield from (form.opening, *form.heads, *form.tails, form.separator or "", form.closing)
+        yield from (*form.openings, *form.heads, *form.tails, form.separator or "", form.closing)

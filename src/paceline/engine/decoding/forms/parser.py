@@ -35,7 +35,7 @@ class ReplyParser:
         self._opening = self._as_read(thought.opening) if thought else ""
         self._closing = self._as_read(thought.closing) if thought else ""
         form = expected.calls
-        self._calls_opening = self._as_read(form.opening) if form else ""
+        self._call_openings = list(map(self._as_read, form.openings)) if form else []
         self._state: Callable[[], None] = {
             Place.START: self._start,
             Place.THOUGHT: self._thought,
@@ -106,7 +106,8 @@ class ReplyParser:
         if (found := self._starts_with(self._expected.call_starts)) is None:
             return
         if found:
-            self._unread = self._unread.replace(self._calls_opening, "", 1)
+            if self._call_openings:
+                self._take_until(*self._call_openings)
             self._state = self._between_calls
         elif self._expected.must_call:  # cut before it had named a function
             self._unread, self._state = "", self._between_calls
@@ -126,8 +127,8 @@ class ReplyParser:
         if self._expected.text_header:
             said, found = self._take_until(self._closing)
             self._state = self._start if found else self._text
-        elif self._calls_opening and self._expected.text_format is None:
-            said, found = self._take_until(self._calls_opening)
+        elif self._call_openings and self._expected.text_format is None:
+            said, found = self._take_until(*self._call_openings)
             self._state = self._between_calls if found else self._text
         else:
             said, self._unread = self._unread, ""
@@ -166,14 +167,15 @@ class ReplyParser:
         undecided = not self._last and any(marker.startswith(text) for marker in markers)
         return None if undecided else False
 
-    def _take_until(self, marker: str) -> tuple[str, bool]:
-        """The text before `marker`, and whether it has come. Space before a marker is layout."""
-        before, found, after = self._unread.partition(marker)
-        if found:
-            self._unread = after
-            return before.rstrip(_LAYOUT), True
+    def _take_until(self, *markers: str) -> tuple[str, bool]:
+        """The text before any of `markers`, and whether one has come. Space before it is layout."""
+        before = self._unread
+        if found := [(at, marker) for marker in markers if (at := before.find(marker)) >= 0]:
+            at, marker = min(found)
+            self._unread = before[at + len(marker) :]
+            return before[:at].rstrip(_LAYOUT), True
         if not self._last:
-            before = before[: start_of(marker, before)].rstrip(_LAYOUT)
+            before = before[: min(start_of(marker, before) for marker in markers)].rstrip(_LAYOUT)
         self._unread = self._unread[len(before) :]
         return before, False
 

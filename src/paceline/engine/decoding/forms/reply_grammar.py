@@ -60,10 +60,10 @@ class _ReplyGrammar:
             return text
         calls = self._calls()
         if expected.must_call:
-            return f"{self._lark(form.opening)} {calls}"
+            return f"{self._any_of(form.openings)} {calls}"
         if text_format or not form.opening:
-            return rules.rule(f"{self._lark(form.opening)} {calls}", text)
-        words = rules.until(form.opening)
+            return rules.rule(f"{self._any_of(form.openings)} {calls}", text)
+        words = rules.rule(*map(rules.until, form.openings))
         nothing = ""
         if form.may_be_empty:
             nothing = f"({words} {self._any_of(form.list_starts)} {self._lark(form.closing)})*"
