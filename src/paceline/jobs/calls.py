@@ -82,6 +82,6 @@ def seed_of(row: JobRow) -> int:
 def _generation_body(row: JobRow) -> dict[str, Any]:
     overridden = {"service_tier": "flex", "stream": None, "stream_options": None}
     body = checked_object(row.body | overridden)
-    if "seed" not in body:
+    if body.get("seed", -1) == -1:
         body["seed"] = seed_of(row)
     return body

@@ -41,15 +41,18 @@ class Grammar:
     begun: str = ""  # text that the prompt already has of the answer
     thought_limit: "ThoughtLimit | None" = None
 
-    def __post_init__(self) -> None:
-        if len(self.lark) > MAX_GRAMMAR_CHARACTERS:
-            limit = f"the limit of {MAX_GRAMMAR_CHARACTERS} characters"
-            raise InvalidRequest(f"{self.field} is over {limit}", self.field)
+
+def check_length(characters: int, field: str) -> None:
+    if characters > MAX_GRAMMAR_CHARACTERS:
+        limit = f"the limit of {MAX_GRAMMAR_CHARACTERS} characters"
+        raise InvalidRequest(f"{field} is over {limit}", field)
 
 
 def json_grammar(schema: object, field: str) -> Grammar:
     """Any JSON value that is valid under a JSON Schema."""
-    return Grammar(f"start: {json_rule(schema, field)}", field)
+    lark = f"start: {json_rule(schema, field)}"
+    check_length(len(lark), field)
+    return Grammar(lark, field)
 
 
 def regex_grammar(pattern: object, field: str) -> Grammar:

@@ -11,7 +11,10 @@ from paceline.engine.decoding.thought_limit import ThoughtLimit
 from paceline.errors import InvalidRequest
 from paceline.models import Model
 
-_LIMITS = llguidance.LLParserLimits(verbose_errors=False)  # or an error would quote the answer
+_LIMITS = llguidance.LLParserLimits(
+    verbose_errors=False,  # or an error would quote the answer
+    max_items_in_row=10_000,  # each of 512 tools can start a call in a dozen ways
+)
 _MAX_REASON_CHARACTERS = 200
 
 
@@ -82,8 +85,8 @@ class GrammarMatcher:
             if self._limit:
                 self._limit.push(token)
         self.allowed = self._matcher.compute_bitmask()
-        if self._limit and (closing := self._limit.forced()):
-            self.allowed = _only(closing[0], self.allowed)
+        if self._limit and (closing := self._limit.forced()) is not None:
+            self.allowed = _only(closing, self.allowed)
         self.seconds = max(time.thread_time() - began, 0.9 * self.seconds)
         # A matcher that has failed allows the end token, which would pass a fragment off as valid.
         if self._matcher.is_error():

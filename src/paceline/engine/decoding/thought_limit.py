@@ -1,6 +1,7 @@
 """Closes a thought that has used up its tokens, so that the answer follows.
 
-llguidance can bound a rule's tokens itself, but its matcher can then no longer be rolled back.
+llguidance can bound a rule's tokens itself, but that slows its parser, and keeps it from merging
+the subgrammars of a format and of the tools.
 """
 
 import copy
@@ -20,7 +21,7 @@ class ThoughtLimit:
         self._closing = closing
         self._place_after = place_after
         self._tokens: list[int] = []
-        self._answered_by: int | None = None  # a count of tokens by which the answer had begun
+        self._is_over = False
 
     def copy(self) -> Self:
         twin = copy.copy(self)
@@ -28,22 +29,18 @@ class ThoughtLimit:
         return twin
 
     def push(self, token: int) -> None:
-        self._tokens.append(token)
+        if not self._is_over:
+            self._tokens.append(token)
 
-    def rollback(self, count: int) -> None:
-        del self._tokens[len(self._tokens) - count :]
-        if self._answered_by is not None and self._answered_by > len(self._tokens):
-            self._answered_by = None
-
-    def forced(self) -> list[int]:
-        """The tokens that must come next, which are what is left of the closing, or else none."""
+    def forced(self) -> int | None:
+        """The next token of the closing, if the thought must close."""
         tokens = self._tokens
-        if len(tokens) < self._max_tokens or self._answered_by is not None:
-            return []
+        if len(tokens) < self._max_tokens or self._is_over:
+            return None
         place = self._place_after(tokens)
         if place is Place.ANSWER:
-            self._answered_by = len(tokens)
+            self._is_over, self._tokens = True, []
         if place is not Place.THOUGHT:
-            return []
+            return None
         lengths = range(len(self._closing) - 1, 0, -1)
-        return self._closing[next((n for n in lengths if tokens[-n:] == self._closing[:n]), 0) :]
+        return self._closing[next((n for n in lengths if tokens[-n:] == self._closing[:n]), 0)]

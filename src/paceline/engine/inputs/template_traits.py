@@ -85,7 +85,7 @@ class TemplateTraits:
     def takes_words_with_calls(self) -> bool:
         """Whether a message may have a thought, text and calls, and the text stays in its turn."""
         said = dict.fromkeys(THOUGHT_KEYS, "a_thought") | {"content": "a_word"}
-        prompt = self._render([_USER, _CALLING | said, _RESULT], _TOOL)
+        prompt = self._render([_USER, {**_CALLING, **said}, _RESULT], _TOOL)
         return "a_word" in prompt.partition("a_result")[0]
 
     @cached_property

@@ -6,7 +6,7 @@ import jsonschema
 import pytest
 
 from paceline.engine.decoding.grammar import json_grammar
-from paceline.engine.inputs.conversation import Conversation, Tool
+from paceline.engine.inputs.conversation import MAX_TOOLS, Conversation, Tool
 from paceline.errors import InvalidRequest
 from tests.engine.decoding.forms import checks
 from tests.engine.decoding.forms.families import ASKING, CITY, FAMILIES, THOUGHT, WEATHER
@@ -67,6 +67,12 @@ def test_a_format_under_auto_gives_that_or_calls(family):
     assert parsed_calls(stage.replay(asking, calls + stage.end))[0][1]["city"] == CITY
     with pytest.raises(Barred):
         stage.replay(asking, header + "Words")
+
+
+def test_the_most_tools_fit_in_the_form_that_is_longest_to_write():
+    many = [Tool(f"mcp__some_server__tool_{n}") for n in range(MAX_TOOLS - 2)]
+    family = FAMILIES["gpt-oss"]
+    checks.reply_is_read(family.stage(), family, replace(ASKING, tools=[*ASKING.tools, *many]))
 
 
 def test_only_allowed_tools_are_called_though_all_are_shown():

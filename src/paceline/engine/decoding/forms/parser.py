@@ -116,11 +116,11 @@ class ReplyParser:
 
     def _header(self) -> None:
         """Harmony's text follows the name of its channel, of which there are several."""
-        end = self._as_read(self._expected.text_header).rpartition("final")[2]
+        start, _, end = self._as_read(self._expected.text_header).partition("final")
         _, found, text = self._unread.partition(end)
-        if found:
+        if found and self._starts_with([start]):
             self._unread, self._state = text, self._text
-        elif len(self._unread) > _LONGEST_HEADER:
+        elif self._starts_with([start]) is False or len(self._unread) > _LONGEST_HEADER:
             self._state = self._text
 
     def _text(self) -> None:

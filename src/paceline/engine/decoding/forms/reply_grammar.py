@@ -9,7 +9,12 @@ from paceline.engine.decoding.forms.expected import Expected, Function, Place
 from paceline.engine.decoding.forms.families import NAME
 from paceline.engine.decoding.forms.markers import lark_piece, literal
 from paceline.engine.decoding.forms.rules import ANY_TEXT, Rules
-from paceline.engine.decoding.grammar import MAX_GRAMMAR_CHARACTERS, Grammar, json_rule
+from paceline.engine.decoding.grammar import (
+    MAX_GRAMMAR_CHARACTERS,
+    Grammar,
+    check_length,
+    json_rule,
+)
 from paceline.engine.decoding.schemas import Unenforceable
 from paceline.errors import InvalidRequest
 
@@ -19,26 +24,26 @@ _ANY_OBJECT = Function({"type": "object"}, strict=False)
 
 
 def reply_grammar(expected: Expected) -> Grammar:
-    lark = _ReplyGrammar(expected).lark()
-    if len(lark) > MAX_GRAMMAR_CHARACTERS:  # a tool that is not strict must fail no request
+    built = _ReplyGrammar(expected)
+    if built.schema_characters > MAX_GRAMMAR_CHARACTERS:  # only a strict tool may fail a request
         loose = {name: f if f.strict else _ANY_OBJECT for name, f in expected.functions.items()}
-        lark = _ReplyGrammar(replace(expected, functions=loose)).lark()
+        built = _ReplyGrammar(replace(expected, functions=loose))
+    check_length(built.schema_characters, "tools")
     fields = ["tools"] if expected.calls else []
     fields += [expected.text_format.field] if expected.text_format else []
-    return Grammar(lark, " or ".join(fields) or "reasoning_effort", expected.free_text)
+    return Grammar(built.lark, " or ".join(fields) or "reasoning_effort", expected.free_text)
 
 
 class _ReplyGrammar:
     def __init__(self, expected: Expected) -> None:
         self._expected = expected
         self._rules = Rules(expected.markers)
-        self._lark = expected.markers.lark
+        self._marker = expected.markers.lark
         # Whether free text competes with the markers at the start of the reply and of its answer.
         self._among_text = expected.free_text and not expected.text_header
-
-    def lark(self) -> str:
+        self.schema_characters = 0  # the rest is bounded by the number of tools
         start = f"start: {self._thought()} {self._answer()}"
-        return "\n".join([start, *self._rules.lines])
+        self.lark = "\n".join([start, *self._rules.lines])
 
     def _thought(self) -> str:
         form, place = self._expected.thought, self._expected.begins_at
@@ -52,7 +57,7 @@ class _ReplyGrammar:
     def _answer(self) -> str:
         expected, rules, form = self._expected, self._rules, self._expected.calls
         has_begun = expected.begins_at is Place.TEXT
-        header = "" if has_begun else self._lark(expected.text_header)
+        header = "" if has_begun else self._marker(expected.text_header)
         text_format = expected.text_format
         body = text_format.lark.removeprefix("start: ") if text_format else rules.terminal(ANY_TEXT)
         text = f"{header} {rules.rule(body)}"
@@ -66,7 +71,7 @@ class _ReplyGrammar:
         words = rules.rule(*map(rules.until, form.openings))
         nothing = ""
         if form.may_be_empty:
-            nothing = f"({words} {self._any_of(form.list_starts)} {self._lark(form.closing)})*"
+            nothing = f"({words} {self._any_of(form.list_starts)} {self._marker(form.closing)})*"
         return f"{nothing} {rules.rule(f'{words} {calls}', text)}"
 
     def _calls(self) -> str:
@@ -76,26 +81,28 @@ class _ReplyGrammar:
         call = self._rules.rule(*(self._call(*item) for item in expected.functions.items()))
         more = ""
         if form.separator is not None and expected.parallel_calls:
-            more = f"({self._lark(form.separator)} {call})*"
-        return f"{self._any_of(form.list_starts)} {call} {more} {self._lark(form.closing)}"
+            more = f"({self._marker(form.separator)} {call})*"
+        return f"{self._any_of(form.list_starts)} {call} {more} {self._marker(form.closing)}"
 
     def _any_of(self, texts: tuple[str, ...]) -> str:
-        return self._rules.rule(*map(self._lark, texts)) if any(texts) else ""
+        return self._rules.rule(*map(self._marker, texts)) if any(texts) else ""
 
     def _call(self, name: str, function: Function) -> str:
         form = self._expected.calls
         assert form
-        write = self._lark if form.opening else self._first
+        write = self._marker if form.opening else self._first
         heads = self._rules.rule(*(write(head.replace(NAME, name)) for head in form.heads))
-        return f"{heads} {self._arguments(name, function)} {self._any_of(form.tails)}"
+        before = len(self._rules.lines)
+        arguments = self._arguments(name, function)
+        self.schema_characters += sum(map(len, self._rules.lines[before:]))
+        return f"{heads} {arguments} {self._any_of(form.tails)}"
 
     def _arguments(self, name: str, function: Function) -> str:
         assert self._expected.calls
         notation, lenient = self._expected.calls.arguments, not function.strict
         if notation == "json":
-            return self._rules.rule(
-                json_rule(function.schema, "tools", lenient, f"the tool {name}")
-            )
+            of = "" if lenient else f"the tool {name}"  # nameless, equal schemas are one rule
+            return self._rules.rule(json_rule(function.schema, "tools", lenient, of))
         schema = SchemaBranches(function.schema, lenient)
         try:
             return ArgumentGrammar(self._rules, notation, schema, name).arguments()
