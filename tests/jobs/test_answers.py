@@ -27,6 +27,15 @@ def test_rows_with_the_same_start_run_together(tiny_model, serve):
     assert cached == (32 - 8) * 96  # in the file's order, each would be evicted before its turn
 
 
+def test_a_seed_of_minus_one_is_each_rows_own(engine):
+    given = rows(["a"] * 3, seed=-1, max_tokens=12, temperature=5, ignore_eos=True)
+    first, again = (
+        {r.body["choices"][0]["text"] for r in run(engine, some)} for some in [[*given]] * 2
+    )
+    assert len(first) == 3
+    assert first == again
+
+
 def test_the_batch_stays_full_while_rows_remain(engine):
     run(engine, rows(map(str, range(40)), max_tokens=20, ignore_eos=True))
     sizes = [len(step) for step in engine._loop.runner.steps]

@@ -15,7 +15,7 @@ import tokenizers
 
 from paceline.models import load_model
 from paceline.models.gguf.contents import read_contents
-from paceline.models.gguf.vocabulary import read_tokens, read_vocabulary
+from paceline.models.gguf.vocabulary import read_merges, read_tokens, read_vocabulary
 from tests.engine.decoding.forms import checks
 from tests.engine.decoding.forms.families import ASKING, FAMILIES
 from tests.engine.decoding.forms.stage import Barred, Stage, staged
@@ -49,7 +49,8 @@ _OWN_ENDS = {"r1-distill": _R1_END, "smollm2": "<|end|>"}
 @cache
 def _vocabulary(path):
     contents = read_contents([path])
-    return read_vocabulary(contents, read_tokens(contents), path).backend.to_str()
+    tokens = read_tokens(contents)
+    return read_vocabulary(contents, tokens, read_merges(contents, tokens), path).backend.to_str()
 
 
 def _stage(folder, template, name, vocabulary):
