@@ -9,6 +9,7 @@ import argparse
 import json
 import sys
 import time
+from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from http.client import HTTPConnection
@@ -25,6 +26,11 @@ QUESTIONS = [
     "Does the message mention an order number?",
 ]
 NEW_QUESTION = "Should a person look at this today?"
+CHOICE = {
+    "type": "choice",
+    "instructions": "What is the topic of this request?",
+    "criteria": dict.fromkeys(["banking", "car", "food", "travel", "work"]),
+}
 CLIENTS = (1, 4, 8)
 
 # The machine's speed drifts, so whatever is compared takes turns.
@@ -46,8 +52,11 @@ class Texts:
 
 
 def decide(port: int, text: str, questions: list[str]) -> float:
+    return timed(port, text, {one: {"type": "noul", "instructions": one} for one in questions})
+
+
+def timed(port: int, text: str, asked: Mapping[str, object]) -> float:
     """The seconds that one request takes, as its client sees them."""
-    asked = {question: {"type": "noul", "instructions": question} for question in questions}
     body = json.dumps({"model": "jev-latest", "state": text, "questions": asked})
     began = time.perf_counter()
     with closing(HTTPConnection("127.0.0.1", port)) as connection:
@@ -60,16 +69,18 @@ def decide(port: int, text: str, questions: list[str]) -> float:
 
 
 def sharing(port: int, texts: Texts) -> list[bool]:
-    one, three, again = [], [], []
+    one, three, again, choice = [], [], [], []
     for _ in range(RATIO_ROUNDS):
         text = texts.fresh(LONG_TOKENS)
         one.append(decide(port, text, QUESTIONS[:1]))
         again.append(decide(port, text, [NEW_QUESTION]))
         three.append(decide(port, texts.fresh(LONG_TOKENS), QUESTIONS))
+        choice.append(timed(port, texts.fresh(LONG_TOKENS), {"topic": CHOICE}))
     print(f"| On a text of {LONG_TOKENS} tokens | Median ms | Against one | Bound |")
     print("|---|---|---|---|")
     print(f"| One question | {1000 * median(one):.0f} | | |")
     rows = [("Three questions", three, 1.35), ("A new question, the text cached", again, 0.3)]
+    rows.append(("A choice of five options", choice, 2.0))
     kept = []
     for name, seconds, bound in rows:
         ratio = median(own / alone for own, alone in zip(seconds, one, strict=True))

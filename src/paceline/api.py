@@ -111,6 +111,8 @@ class LLM:
         """Answer named questions about a text or some JSON data, as `POST /v1/systemone` does."""
         request = DecisionRequest.of({"state": state, "questions": questions})
         decision = Decision(request, self._engine, uuid.uuid4().hex, time.monotonic())
+        if prior := decision.prior():
+            decision.take_prior(self._complete([prior])[0])
         return dict(decision.reply(self._complete([decision.submission])[0]))
 
     def close(self) -> None:

@@ -6,7 +6,7 @@ from paceline.errors import StepFailed
 from paceline.jobs import answers
 from paceline.jobs.answers import answer_rows
 from paceline.jobs.calls import seed_of
-from paceline.jobs.rows import COMPLETIONS, JobRow
+from paceline.jobs.rows import COMPLETIONS, DECISIONS, JobRow
 from tests.serving import wait_until
 
 
@@ -93,3 +93,12 @@ def test_a_seed_comes_from_the_id_and_body_and_never_changes():
 
 
 SEED = 0x988C3F3C9F3E0AC9  # the start of the SHA-256 of ["a",{"n":2,"prompt":"x"}]
+
+
+def test_rows_with_one_question_ask_about_the_blank_text_once(engine):
+    questions = {"q": {"type": "choice", "criteria": {"a": None, "b": None}}}
+    bodies = [{"state": f"Text {n}", "questions": questions} for n in range(4)]
+    rows = [JobRow(n, n, str(n), DECISIONS, body) for n, body in enumerate(bodies, 1)]
+    results = [result for some in answer_rows(rows, engine, 8) for result in some]
+    assert [result.status for result in results] == [200] * 4
+    assert sum(engine.stats.request_prompt_tokens.counts) == 4 + 1

@@ -46,7 +46,7 @@ def test_a_strangers_file_is_left_alone(tmp_path, contents):
         (lambda own: own + b"my notes", "line 2: this is not a result"),
         (lambda own: own + b'{"mine": 1}', "line 2: this is not a result"),
         (lambda own: own + own, "line 2: this is not a result, or repeats one"),
-        (lambda own: own.replace(b'"version":1', b'"version":2'), "later version"),
+        (lambda own: own.replace(b'"version":2', b'"version":3'), "later version"),
         (lambda own: own.replace(b'"row":1', b'"row":4'), "does not hold results"),
     ],
 )

@@ -14,7 +14,7 @@ from paceline.engine.inputs.chat import Chat
 from paceline.engine.inputs.prompts import Prompts
 from paceline.errors import InvalidRequest
 from paceline.models import RenderBudget, load_model, template
-from paceline.protocols.decisions.prompt import Encoder
+from paceline.protocols.decisions.readers.prompt import Encoder
 from tests.routes import spelled
 from tests.serving import PATIENCE_SECONDS, wait_until
 

@@ -5,6 +5,7 @@ from collections.abc import Generator, Iterable, Iterator
 from queue import Empty, SimpleQueue
 
 from paceline.engine.engine import Engine
+from paceline.engine.inputs.submission import Submission
 from paceline.engine.outputs import Completion, Report
 from paceline.errors import Aborted, InvalidRequest, Overloaded, PacelineError, StepFailed
 from paceline.jobs.calls import PreparedRow, failure, prepare
@@ -89,9 +90,16 @@ class _Window:
 
     def submit(self, call: PreparedRow) -> bool:
         sequences = call.submission.sequences
-        if (self.calls and sequences > self._free_sequences) or not self._send(call):
+        if self.calls and sequences > self._free_sequences:
             return False
-        self.calls[call.submission.id] = call
+        call.prior = prior = call.decision.prior() if call.decision else None
+        if prior and any(_asks_the_same(prior, other.prior) for other in self.calls.values()):
+            return False  # the engine will soon remember it
+        if prior:
+            self._engine.check(call.submission)  # later, a refusal would stop the whole job
+        if not self._send(call):
+            return False
+        self.calls[call.running.id] = call
         self._free_sequences -= sequences
         return True
 
@@ -108,7 +116,13 @@ class _Window:
         results = []
         for request_id, ending in report:
             call = self.calls[request_id]
-            if isinstance(ending, Completion | InvalidRequest):  # a grammar can fail midway
+            if isinstance(ending, Completion) and call.decision and call.prior:
+                call.decision.take_prior(ending)
+                call.prior, call.tries = None, 0
+                self.calls[call.submission.id] = self.calls.pop(request_id)
+                if not self._send(call):
+                    self._to_repeat.append(call)
+            elif isinstance(ending, Completion | InvalidRequest):  # a grammar can fail midway
                 del self.calls[request_id]
                 self._free_sequences += call.submission.sequences
                 results.append(call.result(ending))
@@ -119,13 +133,17 @@ class _Window:
         return results
 
     def _send(self, call: PreparedRow) -> bool:
-        call.submission.received = time.monotonic()  # its timing leaves out the wait in the file
+        call.running.received = time.monotonic()  # its timing leaves out the wait in the file
         try:
-            self._engine.submit(call.submission, self._listener)
+            self._engine.submit(call.running, self._listener)
         except Overloaded:
             return False  # others have filled the queue; the next turn tries again
         call.tries += 1
         return True
+
+
+def _asks_the_same(prior: Submission, other: Submission | None) -> bool:
+    return other is not None and (prior.prompt, prior.branches) == (other.prompt, other.branches)
 
 
 def require_engine(engine: Engine) -> None:

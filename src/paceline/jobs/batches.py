@@ -12,6 +12,7 @@ from paceline.config import EngineConfig
 from paceline.engine.engine import Engine
 from paceline.errors import DiskTrouble, InUse, InvalidRequest, PacelineError, Unavailable
 from paceline.jobs.answers import require_engine
+from paceline.jobs.earlier_results import check_earlier_results
 from paceline.jobs.results import ResultCounts, ResultFile, parse_result
 from paceline.jobs.rows import JobRow, request_rows
 from paceline.jobs.runner import model_mark, run_job
@@ -170,6 +171,7 @@ class Batches:
         job = run_job(source, results, self._engine, max_sequences(self._engine.config))
         reported_at = time.monotonic()
         try:
+            check_earlier_results(source, results)
             with closing(job):
                 for _ in job:
                     if time.monotonic() - reported_at >= REPORT_SECONDS:

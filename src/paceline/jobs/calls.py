@@ -32,7 +32,13 @@ class PreparedRow:
     row: JobRow
     submission: Submission
     render: Callable[[Completion], Mapping[str, Any]]
+    decision: Decision | None = None
+    prior: Submission | None = None  # while that of the decision is running
     tries: int = 0
+
+    @property
+    def running(self) -> Submission:
+        return self.prior or self.submission
 
     def result(self, ending: Completion | InvalidRequest) -> Result:
         if isinstance(ending, InvalidRequest):
@@ -48,7 +54,7 @@ def prepare(row: JobRow, engine: Engine) -> PreparedRow | Result:
         if row.url == DECISIONS:
             request, request_id = DecisionRequest.of(row.body), secrets.token_hex(12)
             decision = Decision(request, engine, request_id, time.monotonic(), background=True)
-            return PreparedRow(row, decision.submission, decision.reply)
+            return PreparedRow(row, decision.submission, decision.reply, decision)
         if row.url == RESPONSES:
             # A row must give the same result on any run, so it neither reads nor leaves a response.
             body, nothing = (

@@ -20,7 +20,7 @@ from paceline.errors import PacelineError
 from paceline.jobs.rows import Result
 from paceline.protocols.wire import to_json
 
-VERSION = 1
+VERSION = 2
 
 _SYNC_SECONDS = 1.0  # the most work that a power cut can undo; a killed process loses none
 _NOT_DONE = -1
@@ -77,6 +77,7 @@ class ResultFile:
         self.rows = rows
         self.counts = ResultCounts()
         self.model: ModelMark | None = None
+        self.of_version_1 = bytearray(rows)  # 1 for each row whose result is
         self._input_digest = input_digest
         self._offsets = array("q", [_NOT_DONE]) * rows  # of each row's line
         self._size = 0  # up to the end of the last whole result
@@ -230,6 +231,7 @@ class ResultFile:
             if result.number < 1 or self.has(result.number) or not line.endswith(b"\n"):
                 raise ValueError
             self._note(result, len(line))
+            self.of_version_1[result.number - 1] = mark["version"] == 1 and not result.failed
         except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
             if not self._size:
                 raise self._refusal("exists, and does not hold results of Paceline") from None

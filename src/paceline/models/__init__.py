@@ -2,13 +2,16 @@
 
 from paceline.models.description import ModelDescription
 from paceline.models.model import Model, load_model
-from paceline.models.template import RenderBudget
+from paceline.models.sources.decision_config import DecisionConfig
+from paceline.models.template import ChatTemplate, RenderBudget
 from paceline.models.tokenizer import Detokenizer, Tokenizer
 from paceline.models.weights.checkpoint import Checkpoint
 from paceline.models.weights.tensors import Tensor
 
 __all__ = [
+    "ChatTemplate",
     "Checkpoint",
+    "DecisionConfig",
     "Detokenizer",
     "Model",
     "ModelDescription",

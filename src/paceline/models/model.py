@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from paceline.models.description import ModelDescription
+from paceline.models.sources.decision_config import DecisionConfig
 from paceline.models.sources.folder import read_folder
 from paceline.models.sources.hub import Check
 from paceline.models.sources.identity import Identity
@@ -25,6 +26,7 @@ class Model:
     tokenizer: Tokenizer
     end_tokens: frozenset[int]
     sampling_defaults: Mapping[str, float]  # by the names that a request uses
+    decision_config: DecisionConfig | None = None  # if it was trained for decisions
 
 
 def load_model(id_or_folder: str | os.PathLike[str], before_download: Check | None = None) -> Model:
@@ -41,6 +43,7 @@ def load_model(id_or_folder: str | os.PathLike[str], before_download: Check | No
         tokenizer,
         frozenset(t for t in (*source.end_tokens, tokenizer.end_token) if t is not None),
         source.sampling_defaults,
+        source.decision_config,
     )
 
 

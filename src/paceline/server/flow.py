@@ -14,7 +14,7 @@ from starlette.responses import Response
 from paceline.engine.engine import Engine
 from paceline.engine.inputs.submission import Submission
 from paceline.engine.outputs import Choice, Completion, Delta, Event
-from paceline.errors import Overloaded
+from paceline.errors import Overloaded, PacelineError
 from paceline.protocols.wire import KEEP_ALIVE, read_object
 from paceline.records import Logprobs
 from paceline.server.http.body import read_body
@@ -78,6 +78,8 @@ class Exchange:
     event: Callable[[Event], str] | None = None  # for a stream
     stream_headers: Mapping[str, str] = field(default_factory=dict)
     keep_alive: Callable[[], str] = lambda: KEEP_ALIVE
+    # What the engine must have run before `submission`, and who takes its completion.
+    first: tuple[Submission, Callable[[Completion], None]] | None = None
 
 
 class Translated(Protocol):
@@ -131,6 +133,13 @@ class Flow:
         if submission.grammar:  # a short schema can still be slow to compile
             compile = self._engine.compiler.compile
             submission.matcher = await unless_client_leaves(request, compile(submission.grammar))
+        if exchange.first:
+            first, take = exchange.first
+            reserve(footprint_bytes(first))
+            ending = await wait_for_ending(self._relay, self._relay.open(first), request)
+            if not isinstance(ending, Completion):
+                return _failed(request, first, ending)
+            take(ending)
         inbox = self._relay.open(submission)
         if submission.stream:
             assert exchange.event
@@ -140,9 +149,7 @@ class Flow:
             )
         ending = await wait_for_ending(self._relay, inbox, request)
         if not isinstance(ending, Completion):
-            response = error_response(request.scope, ending)
-            response.headers["X-Request-Id"] = submission.id  # by which /requests tells its story
-            return response
+            return _failed(request, submission, ending)
         return await self._write(lambda: exchange.whole(ending), ending.choices)
 
     async def _render(self, event: Callable[[Event], str], events: list[Event]) -> str:
@@ -155,6 +162,12 @@ class Flow:
             return work()
         with self._relay.writing():
             return await asyncio.wrap_future(_reply_worker.submit(work))
+
+
+def _failed(request: Request, submission: Submission, error: PacelineError) -> Response:
+    response = error_response(request.scope, error)
+    response.headers["X-Request-Id"] = submission.id  # by which /requests tells its story
+    return response
 
 
 def _logprobs(part: Choice | Delta) -> int:

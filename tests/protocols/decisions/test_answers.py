@@ -5,7 +5,7 @@ import pytest
 
 from paceline.protocols.decisions import DecisionRequest
 from paceline.protocols.decisions.answers import answer
-from paceline.protocols.decisions.labels import find_forks, probabilities
+from paceline.protocols.decisions.readers.labels import find_forks, probabilities
 
 
 def question(kind, criteria):
@@ -17,7 +17,7 @@ def question(kind, criteria):
     ("shares", "choice", "confidence"),
     [([0.7, 0.2, 0.1], "a", 0.55), ([1 / 3] * 3, "a", 0), ([0, 0, 1], "c", 1)],
 )
-def test_a_choice_is_the_first_likeliest_option(shares, choice, confidence):
+def test_a_choice_is_the_likeliest_option(shares, choice, confidence):
     assert answer(question("choice", dict.fromkeys("abc")), shares) == {
         "type": "choice",
         "choice": choice,
@@ -38,6 +38,10 @@ def test_a_score_is_the_expected_level(shares, score, confidence):
         "probabilities": dict(zip("012", shares, strict=True)),
         "confidence": pytest.approx(confidence),
     }
+
+
+def test_a_tie_is_settled_alike_in_any_order():
+    assert answer(question("choice", dict.fromkeys("cba")), [0.4, 0.4, 0.2])["choice"] == "b"
 
 
 def test_answers_are_read_only_where_they_part():

@@ -3,12 +3,13 @@
 import json
 import math
 import shutil
+from itertools import permutations
 
 import pytest
 
 from paceline import LLM, InvalidRequest, SamplingParams
 from paceline.protocols.decisions import Decision, DecisionRequest
-from paceline.protocols.decisions.prompt import FRAME, word
+from paceline.protocols.decisions.readers.prompt import FRAME, word
 from paceline.records import BLOCK_TOKENS
 from tests.serving import Gate
 
@@ -106,7 +107,7 @@ def test_the_two_parts_make_the_prompt_that_the_chat_template_would(llm, smol, s
     asked = DecisionRequest.of({"state": state, "questions": questions}).questions.values()
     for question, branch, labels in zip(asked, submission.branches, submission.labels, strict=True):
         wording = word(question)
-        content = FRAME.format(state=state, question=wording.question)
+        content = FRAME.format(state=state, question=wording.questions[0])
         whole = smol.tokenizer.encode_chat([{"role": "user", "content": content}])
         for label, answer in zip(labels, wording.answers, strict=True):
             expected = whole + smol.tokenizer.encode(answer)
@@ -115,8 +116,7 @@ def test_the_two_parts_make_the_prompt_that_the_chat_template_would(llm, smol, s
 
 def next_words(llm, smol, state, question, reply):
     """What ordinary generation says of the likeliest tokens to follow the start of a reply."""
-    (asked,) = DecisionRequest.of({"state": state, "questions": {"q": question}}).questions.values()
-    content = FRAME.format(state=state, question=word(asked).question)
+    content = FRAME.format(state=state, question=question)
     tokenizer = smol.tokenizer
     prompt = tokenizer.encode_chat([{"role": "user", "content": content}]) + tokenizer.encode(reply)
     (choice,) = llm.generate(prompt, SamplingParams(max_tokens=1, logprobs=20)).choices
@@ -125,24 +125,95 @@ def next_words(llm, smol, state, question, reply):
 
 def test_a_noul_is_the_models_own_odds_of_yes_against_no(llm, smol):
     question = QUESTIONS["refund"]
-    odds = next_words(llm, smol, TEXT, question, "According to the text, the answer is")
+    asked = question["instructions"]
+    odds = next_words(llm, smol, TEXT, asked, "According to the text, the answer is")
     expected = odds[" yes"] / (odds[" yes"] + odds[" no"])
     assert llm.decide(TEXT, {"q": question})["answers"]["q"]["noul"] == pytest.approx(expected)
 
 
-def test_each_option_gets_the_models_own_odds_of_its_name(llm, smol):
+def test_a_choice_is_the_mean_odds_over_its_orders_less_those_of_a_blank_text(llm, smol):
+    def mean_odds(state):
+        product = [1, 1, 1]
+        for order in ("dark blue, dark green, red", "dark green, red, dark blue",
+                      "red, dark blue, dark green"):  # fmt: skip
+            asked = f"What colour is the car?\nOptions: {order}"
+            first, second = (
+                next_words(llm, smol, state, asked, reply) for reply in ("Answer:", "Answer: dark")
+            )
+            dark = first[" dark"] / (first[" dark"] + first[" red"])
+            blue = second[" blue"] / (second[" blue"] + second[" green"])
+            shares = (dark * blue, 1 - dark, dark * (1 - blue))
+            product = [so_far * p ** (1 / 3) for so_far, p in zip(product, shares, strict=True)]
+        return product
+
     criteria = dict.fromkeys(["dark blue", "red", "dark green"])
     question = {"type": "choice", "instructions": "What colour is the car?", "criteria": criteria}
-    first, second = (
-        next_words(llm, smol, "The car is red.", question, reply)
-        for reply in ("Answer:", "Answer: dark")
-    )
-    dark = first[" dark"] / (first[" dark"] + first[" red"])
-    blue = second[" blue"] / (second[" blue"] + second[" green"])
+    pairs = zip(mean_odds("The car is red."), mean_odds("N/A"), strict=True)
+    ratios = [odds / of_blank**0.75 for odds, of_blank in pairs]
     answer = llm.decide("The car is red.", {"q": question})["answers"]["q"]
-    assert answer["probabilities"] == pytest.approx(
-        {"dark blue": dark * blue, "red": 1 - dark, "dark green": dark * (1 - blue)}
+    assert list(answer["probabilities"].values()) == pytest.approx(
+        [r / sum(ratios) for r in ratios]
     )
+
+
+@pytest.fixture(scope="module")
+def tiny(tiny_model):
+    with gated(tiny_model(), threads=1) as llm:
+        yield llm
+
+
+def answered(llm, kind, criteria, state=TEXT):
+    return llm.decide(state, {"q": {"type": kind, "criteria": criteria}})["answers"]["q"]
+
+
+def test_every_order_of_the_options_gives_the_same_bits(tiny):
+    options = {"a": "first", "ab": None, "b, c": "third", "d": None}
+    first, *others = (
+        answered(tiny, "choice", dict(order)) for order in permutations(options.items())
+    )
+    assert all(other == first for other in others)
+    assert len(set(first["probabilities"].values())) == 4
+
+
+def test_a_scale_that_is_turned_round_gives_the_mirrored_answer(tiny):
+    up, down = (answered(tiny, "score", levels) for levels in (["x", "y", "z"], ["z", "y", "x"]))
+    assert [*up["probabilities"].values()] == [*down["probabilities"].values()][::-1]
+    assert up["score"] == pytest.approx(2 - down["score"])
+    assert up["score"] != pytest.approx(1)
+
+
+def test_yes_and_no_take_turns_at_being_described_first():
+    noul = {"type": "noul", "instructions": "So?", "criteria": {"true": "aye", "false": "nay"}}
+    request = DecisionRequest.of({"state": "x", "questions": {"q": noul}})
+    assert word(request.questions["q"]).questions == [
+        "So?\n(no means: nay)\n(yes means: aye)",
+        "So?\n(yes means: aye)\n(no means: nay)",
+    ]
+
+
+def test_the_blank_text_is_computed_once_for_a_question(tiny):
+    questions = {"q": {"type": "choice", "instructions": "Once?", "criteria": {"a": "", "b": ""}}}
+    extra = []
+    for state in ("One", "Two"):
+        reply, computed = counted(tiny, state, questions)
+        extra.append(computed - reply["usage"]["input_tokens"] + reply["usage"]["cached_tokens"])
+    assert extra[0] > extra[1] == 0
+
+
+def test_a_choice_may_have_255_options(tiny):
+    names = [a + b for a in "abc" for b in map(chr, range(33, 118))]
+    there, back = (answered(tiny, "choice", dict.fromkeys(order)) for order in (names, names[::-1]))
+    assert there == back
+    assert (len(there["probabilities"]), sum(there["probabilities"].values())) == (
+        255,
+        pytest.approx(1),
+    )
+
+
+def test_five_options_on_a_text_of_190_tokens_cost_few_tokens(llm):
+    criteria = dict.fromkeys(["bank", "car", "food", "travel", "work"], "a description " * 8)
+    made = prepared(llm, "word " * 190, {"q": {"type": "choice", "criteria": criteria}})
+    assert made.prompt_tokens <= 1.3 * (len(made.prompt) + len(made.branches[0]))
 
 
 def test_criteria_reach_the_prompt_and_control_tokens_stay_text(llm, smol):

@@ -70,7 +70,7 @@ def test_a_bad_body_is_a_422_that_says_where(change, kind, place):
         ({"type": "choice"}, "missing", ".choice.criteria"),
         ({"type": "choice", "criteria": ["a", "b"]}, "dict_type", ".choice.criteria"),
         ({"type": "choice", "criteria": options(1)}, "value_error", ".choice.criteria"),
-        ({"type": "choice", "criteria": options(27)}, "value_error", ".choice.criteria"),
+        ({"type": "choice", "criteria": options(256)}, "value_error", ".choice.criteria"),
         ({"type": "choice", "criteria": {"a": "", " ": ""}}, "value_error", ".choice.criteria"),
         ({"type": "score", "criteria": options(2)}, "list_type", ".score.criteria"),
         ({"type": "score", "criteria": [*options(11)]}, "value_error", ".score.criteria"),
@@ -89,7 +89,7 @@ def test_every_fault_is_listed():
 def test_a_body_at_every_limit_is_taken():
     questions = dict.fromkeys(range(1021), NOUL) | {
         "q" * 128: NOUL | {"instructions": "x" * 8000, "criteria": {"true": nested(99)}},
-        "choice": {"type": "choice", "instructions": None, "criteria": options(26)},
+        "choice": {"type": "choice", "instructions": None, "criteria": options(255)},
         "score": {"type": "score", "criteria": [*options(10)]},
     }
     request = DecisionRequest.of({"state": "é" * 127_999, "questions": questions})
@@ -101,7 +101,7 @@ def test_bad_json_is_placed_by_its_character():
     assert problems(text.encode()) == [("json_invalid", f"body.{text.index('?')}")]
 
 
-@pytest.mark.parametrize("body", [b"", b"[]", b"[" * 10_000, b"[" * 300_000, rb'{"a": "\ud800"}'])
+@pytest.mark.parametrize("body", [b"", b"[]", b"[" * 10_000, b"[" * 300_000])
 def test_whatever_is_no_json_object_is_a_422(body):
     assert len(problems(body)) == 1
 

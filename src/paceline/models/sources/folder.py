@@ -11,6 +11,7 @@ from paceline.constraints import checked
 from paceline.errors import PacelineError
 from paceline.models import files
 from paceline.models.families import read_description
+from paceline.models.sources.decision_config import read_decision_config
 from paceline.models.sources.identity import Identity
 from paceline.models.sources.source import SAMPLING_DEFAULTS, Source, Vocabulary
 from paceline.models.weights.checkpoint import open_checkpoint, with_stored_types
@@ -27,8 +28,9 @@ def read_folder(model: str, folder: Path) -> Source:
         files.require(files.TOKENIZER, files.names_in(folder), model)
         vocabulary = _read_vocabulary(folder)
         ends, defaults = _read_end_tokens(folder), _read_sampling_defaults(folder)
+        decisions = read_decision_config(folder)
     description = with_stored_types(description, checkpoint)
-    return Source(folder, identity, description, checkpoint, vocabulary, ends, defaults)
+    return Source(folder, identity, description, checkpoint, vocabulary, ends, defaults, decisions)
 
 
 def _read_vocabulary(folder: Path) -> Vocabulary:

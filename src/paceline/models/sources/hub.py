@@ -19,6 +19,8 @@ _OPTIONAL = (
     files.SPECIAL_TOKENS,
     files.CHAT_TEMPLATE,
     files.TOOL_TEMPLATE,
+    files.DECISION_CONFIG,
+    files.DECISION_TEMPLATE,
 )
 _LISTING_SECONDS = 30
 _MENDING_SECONDS = 3  # short, since the launch goes on without an answer

@@ -18,10 +18,11 @@ from paceline.models import files
 from paceline.models.sources import cache
 
 _TOKENIZER_FILES = (files.TOKENIZER, files.TOKENIZER_CONFIG, files.CHAT_TEMPLATE)
-_IN_FINGERPRINT = (files.CONFIG, *_TOKENIZER_FILES, files.TOOL_TEMPLATE)
+_DECISION_FILES = (files.DECISION_CONFIG, files.DECISION_TEMPLATE)
+_IN_FINGERPRINT = (files.CONFIG, *_TOKENIZER_FILES, files.TOOL_TEMPLATE, *_DECISION_FILES)
 
 # Stored results hold a job's digest, so these three and their order must never change.
-_IN_JOB_DIGEST = (files.CONFIG, files.GENERATION_CONFIG, *_TOKENIZER_FILES)
+_IN_JOB_DIGEST = (files.CONFIG, files.GENERATION_CONFIG, *_TOKENIZER_FILES, *_DECISION_FILES)
 _SAMPLES = 512
 _SAMPLE_BYTES = 1024
 

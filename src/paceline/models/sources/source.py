@@ -9,6 +9,7 @@ import tokenizers
 
 from paceline.constraints import Probability, RepetitionPenalty, Temperature, TopK
 from paceline.models.description import ModelDescription
+from paceline.models.sources.decision_config import DecisionConfig
 from paceline.models.sources.identity import Identity
 from paceline.models.weights.checkpoint import Checkpoint
 
@@ -41,3 +42,4 @@ class Source:
     vocabulary: Vocabulary
     end_tokens: set[int]  # besides the vocabulary's `eos_token`
     sampling_defaults: dict[str, float]
+    decision_config: DecisionConfig | None = None

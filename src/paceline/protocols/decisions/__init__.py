@@ -2,6 +2,7 @@
 
 request = DecisionRequest.parse(body)                       # needs no model
 decision = Decision(request, engine, request_id, received)
+decision.take_prior(completion)                             # of `decision.prior()`, if any
 reply = decision.reply(completion)                          # of `decision.submission`
 status, refusal = errors.describe(error)                    # if any of those raised
 """

@@ -8,18 +8,20 @@ def answer(question: AnyQuestion, probabilities: list[float]) -> Answer:
     """`probabilities` are of no and yes, or of the question's criteria in their order."""
     if isinstance(question, NoulQuestion):
         return {"type": "noul", "noul": probabilities[1]}
-    count = len(probabilities)
-    likeliest = probabilities.index(max(probabilities))
+    count, highest = len(probabilities), max(probabilities)
     if isinstance(question, ChoiceQuestion):
         names = list(question.criteria)
+        # A tie is settled by name, so that the order of the options settles nothing.
+        tied = (name for name, p in zip(names, probabilities, strict=True) if p == highest)
         return {
             "type": "choice",
-            "choice": names[likeliest],
+            "choice": min(tied),
             "probabilities": dict(zip(names, probabilities, strict=True)),
             # 0 if every option is as likely as the next, and 1 if one is certain.
-            "confidence": _clamp((probabilities[likeliest] - 1 / count) / (1 - 1 / count)),
+            "confidence": _clamp((highest - 1 / count) / (1 - 1 / count)),
         }
     # The same for a scale, where a near miss counts for less than a far one.
+    likeliest = probabilities.index(highest)
     spread = sum(p * abs(level - likeliest) for level, p in enumerate(probabilities))
     even_spread = sum(abs(level - (count - 1) / 2) for level in range(count)) / count
     return {

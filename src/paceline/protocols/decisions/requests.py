@@ -26,7 +26,7 @@ from paceline.protocols.wire import checked_object, read_object
 MAX_STATE_BYTES = 256_000
 MAX_QUESTIONS = 1024
 MAX_ID_CHARACTERS = 128
-MAX_OPTIONS = 26
+MAX_OPTIONS = 255
 MAX_LEVELS = 10
 MAX_TEXT_CHARACTERS = 8000  # of one instruction, option or level
 MAX_DEPTH = 100

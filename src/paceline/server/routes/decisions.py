@@ -29,4 +29,9 @@ def _exchange(engine: Engine, body: bytes, received: float) -> Exchange:
     request_id = f"decision-{secrets.token_hex(12)}"
     decision = Decision(DecisionRequest.parse(body), engine, request_id, received)
     headers = {"X-Request-Id": request_id, "X-TypeSafe-Request-Id": request_id}
-    return Exchange(decision.submission, lambda done: timed_response(decision.reply(done), headers))
+    prior = decision.prior()
+    return Exchange(
+        decision.submission,
+        lambda done: timed_response(decision.reply(done), headers),
+        first=(prior, decision.take_prior) if prior else None,
+    )

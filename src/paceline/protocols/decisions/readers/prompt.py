@@ -23,31 +23,46 @@ FRAME = "{state}\n\nQuestion: {question}"
 # No or Yes", it leans to no. This way neither label is named first, or at all.
 _LEAD_IN = "According to the text, the answer is"
 
+_MOST_ORDERS = 5  # of a choice's options; each costs their names' tokens again
+
 
 @dataclass(frozen=True, slots=True)
 class Wording:
-    question: str
-    answers: list[str]  # each as the model's reply would begin
+    questions: list[str]  # one for each order of the criteria
+    answers: list[str]  # each as the model's reply would begin, in the order that they were given
 
 
 def word(question: AnyQuestion) -> Wording:
+    """A small model leans to whatever it is shown first, so the criteria take turns there."""
     asked = as_text(question.instructions)
     asked += "?" if asked[-1:].isalnum() else ""
     if isinstance(question, NoulQuestion):
         criteria = question.criteria or NoulCriteria()
-        # With "no" named last, a small model leans to it.
         meanings = {"no": as_text(criteria.false), "yes": as_text(criteria.true)}
         lines = [f"({label} means: {meaning})" for label, meaning in meanings.items() if meaning]
-        question_text = "\n".join([asked or "Is this true?", *lines])
-        return Wording(question_text, [f"{_LEAD_IN} no", f"{_LEAD_IN} yes"])
+        texts = ["\n".join([asked or "Is this true?", *order]) for order in _rotations(lines)]
+        return Wording(texts, [f"{_LEAD_IN} no", f"{_LEAD_IN} yes"])
+    lines = [asked or "Which fits the text best?"]
     if isinstance(question, ChoiceQuestion):
         options = {name.strip(): as_text(meaning) for name, meaning in question.criteria.items()}
+        names, orders = list(options), _rotations(sorted(options))
+        # Descriptions can be long, so they stand once, ahead of what differs between the orders.
+        lines += [f"- {name}: {options[name]}" for name in orders[0] if options[name]]
     else:
-        options = {as_text(level): "" for level in question.criteria}
+        names = [as_text(level) for level in question.criteria]
+        orders = [names, names[::-1]]  # in any other, it would no longer be a scale
+    separator = "\n- " if any("," in name or "\n" in name for name in names) else ", "
+    opening = "\n".join([*lines, "Options:"]) + separator.lstrip(",")
     # An option is answered by its name. Letters for them were right less often.
-    lines = [f"- {name}: {means}" if means else f"- {name}" for name, means in options.items()]
-    question_text = "\n".join([asked or "Which fits the text best?", "Options:", *lines])
-    return Wording(question_text, [f"Answer: {name}" for name in options])
+    answers = [f"Answer: {name}" for name in names]
+    return Wording([opening + separator.join(order) for order in orders], answers)
+
+
+def _rotations(items: list[str]) -> list[list[str]]:
+    """Each of a few items takes every place once. Many are turned by even steps."""
+    count = min(max(len(items), 1), _MOST_ORDERS)
+    starts = (turn * len(items) // count for turn in range(count))
+    return [items[start:] + items[:start] for start in starts]
 
 
 class Encoder:
@@ -71,10 +86,13 @@ class Encoder:
         return self._encode("-", question)[self._before_cut :]
 
     def _encode(self, state: str, question: str) -> list[int]:
-        message = {"role": "user", "content": FRAME.format(state=state, question=question)}
-        try:
-            # The answer is read where its text begins, so any thought is closed first.
-            conversation = Conversation([message], reasoning_effort="none")
-            return self._chat.prompt(conversation, self._budget).tokens
-        except InvalidRequest as error:
-            raise InvalidRequest(f"a decision is put to the model as a chat, but {error}") from None
+        return chat_tokens(self._chat, FRAME.format(state=state, question=question), self._budget)
+
+
+def chat_tokens(chat: Chat, content: str, budget: RenderBudget) -> list[int]:
+    """One message of the user's. The answer is read where its text begins, so thinking is off."""
+    try:
+        conversation = Conversation([{"role": "user", "content": content}], reasoning_effort="none")
+        return chat.prompt(conversation, budget).tokens
+    except InvalidRequest as error:
+        raise InvalidRequest(f"a decision is put to the model as a chat, but {error}") from None

@@ -22,7 +22,8 @@ class Fork:
 def find_forks(answers: Sequence[list[int]]) -> list[Fork]:
     """The answers must differ from one another."""
     forks = []
-    undecided = [(0, list(range(len(answers))))]
+    # Sorted, so that the readouts are the same whatever order the answers are in.
+    undecided = [(0, sorted(range(len(answers)), key=answers.__getitem__))]
     while undecided:
         depth, group = undecided.pop()
         onward: defaultdict[int, list[int]] = defaultdict(list)
