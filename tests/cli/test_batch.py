@@ -98,6 +98,8 @@ def test_it_refuses_the_results_of_another_input_or_model(batch, tiny_model):
 
 def test_a_job_that_cannot_start_says_why_and_leaves_nothing(batch):
     assert "cannot read in.jsonl" in batch().error
+    assert "out.csv cannot hold them" in batch(output="out.csv").error
+    assert "need --prompt" in batch(options="--max-tokens 5").error
     assert batch([]).error == "paceline: in.jsonl has no row to run"
     assert "no row to run; line 1: not valid JSON" in batch(["id,text", "1,Hi"]).error
     assert "neither a folder" in batch(sampled_rows(1), options="--model ./no/such").error
@@ -159,9 +161,9 @@ def test_progress_gives_this_runs_rate_and_the_time_left(monkeypatch, capsys, te
     monkeypatch.setenv("TERM", "xterm")
     monkeypatch.setenv("COLUMNS", "120")
     monkeypatch.setattr(report, "time", SimpleNamespace(monotonic=iter([0, 20]).__next__))
-    with report.progress(total=1000, done_before=500) as show:
-        show(ResultCounts(completed=599, failed=1))
-    assert "600 of 1,000 rows, 1 failed, 5 rows/s, 0:01:20 left" in capsys.readouterr().err
+    with report.progress(1000, ResultCounts(completed=500)) as show:
+        show(ResultCounts(completed=600, failed=1), None)
+    assert "601 of 1,000 rows, 1 failed, 5.05 rows/s, 0:01:20 left" in capsys.readouterr().err
 
 
 def test_results_of_version_1_resume(paceline, smol):
@@ -172,3 +174,31 @@ def test_results_of_version_1_resume(paceline, smol):
     lines = Path("out.jsonl").read_text().splitlines()
     assert lines[:3] == stored
     assert answers(lines[3])[0][1][0]["text"] == " four, five"
+
+
+def test_results_of_version_2_resume(paceline, smol):
+    shutil.copytree(SAMPLES / "results-v2", ".", dirs_exist_ok=True)
+    stored = Path("out.jsonl").read_text()
+    outcome = paceline(f"batch in.jsonl -o out.jsonl --model {smol.name}")
+    assert outcome.line("Rows:") == "2 answered, 0 failed (1 from an earlier run)."
+    assert Path("out.jsonl").read_text().startswith(stored)
+
+
+@pytest.mark.parametrize(
+    ("kept", "refused"), [([0, 1, 2], False), ([0, 1], False), ([1, 2], False), ([0, 2], True)]
+)
+def test_a_choice_of_version_1_is_never_mixed_with_new_decisions(batch, kept, refused):
+    choice = {
+        "state": "Ugh",
+        "questions": {"q": {"type": "choice", "criteria": {"a": "", "b": ""}}},
+    }
+    batch([choice, {"state": "Ugh", "questions": QUESTIONS}, CHAT])
+    out = Path("out.jsonl")
+    lines = out.read_text().replace('"version":2', '"version":1').splitlines(keepends=True)
+    out.write_text(stored := "".join(lines[at] for at in kept))
+    error = batch().error
+    if refused:
+        assert "decisions of an earlier Paceline" in error
+        assert out.read_text() == stored
+    else:
+        assert (error, out.read_text().count("\n")) == (None, 3)

@@ -14,11 +14,12 @@ from hypothesis import strategies as st
 
 from paceline.engine.launch import launch
 from paceline.errors import PacelineError
-from paceline.jobs.decisions import DecisionJob
 from paceline.jobs.results import ResultFile, parse_result
 from paceline.jobs.rows import request_rows
 from paceline.jobs.runner import run_job
 from paceline.jobs.source import Source
+from paceline.jobs.tables.decisions import decision_job
+from paceline.jobs.tables.job import Job
 from paceline.settings import Settings
 from tests.job_files import QUESTIONS, jsonl, parsed
 
@@ -90,10 +91,10 @@ def outcome(engine, data, open_job):
             assert [result.number for result in ordered] == [*range(1, source.count + 1)]
             statuses = [result.status for result in ordered]
             assert set(statuses) <= {200, 400}  # a bug would be 500
-            if not isinstance(job, DecisionJob) or (job.is_single and statuses == [400]):
+            if not isinstance(job, Job) or (job.is_single and statuses == [400]):
                 return statuses, None
-            job.scores(results)
-            return statuses, b"".join(job.answers(results)).decode("utf-8-sig")
+            job.report(results)
+            return statuses, b"".join(job.output(results, None)).decode("utf-8-sig")
 
 
 @seeded
@@ -106,7 +107,12 @@ def test_damage_costs_no_request_above_it(engine, data):
 @seeded
 @given(damaged(json_texts, above=jsonl(ROWS)))
 def test_damage_costs_no_decision_above_it(engine, data):
-    statuses, text = outcome(engine, data, lambda path: DecisionJob(path, None, [], []))
+    statuses, text = outcome(engine, data, decision_job)
+    if text is None:  # a true answer that does not fit is all that may stop the whole job
+        with TemporaryDirectory() as folder, pytest.raises(PacelineError, match="true answer"):
+            Path(folder, "in").write_bytes(data)
+            decision_job(Path(folder, "in"))
+        return
     answered = [list(row.get("answers", ())) for row in parsed(text)]
     assert answered[:4] == [[], [], ["angry"], ["angry", "c"]]
     assert len(answered) == len(statuses)
@@ -116,7 +122,7 @@ def test_damage_costs_no_decision_above_it(engine, data):
 @given(damaged(json_texts))
 @example(json.dumps(ROWS[2]).encode())
 def test_a_file_that_is_damaged_anywhere_meets_no_bug(engine, data):
-    statuses, _ = outcome(engine, data, lambda path: DecisionJob(path, None, [], []))
+    statuses, _ = outcome(engine, data, decision_job)
     assert statuses == [200] or data != json.dumps(ROWS[2]).encode()
 
 
@@ -124,10 +130,10 @@ def test_a_file_that_is_damaged_anywhere_meets_no_bug(engine, data):
 @given(damaged(st.just(TABLE)))
 @example(TABLE.encode())
 def test_a_table_comes_back_rectangular_and_with_no_formula(engine, data):
-    _, table = outcome(engine, data, lambda path: DecisionJob(path, "text", ["late=Late?"], []))
+    _, table = outcome(engine, data, lambda path: decision_job(path, "text", ["verdict=Late?"]))
     assert table or data != TABLE.encode()
     if table:
-        delimiter = table.partition("late")[0][-1]
+        delimiter = table.partition("verdict")[0][-1]
         cells = list(csv.reader(io.StringIO(table, newline=""), delimiter=delimiter))
         assert len(set(map(len, cells))) == 1
         assert not any(cell.lstrip().startswith("=") for row in cells for cell in row)

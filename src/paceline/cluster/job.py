@@ -10,24 +10,27 @@ from dataclasses import replace
 from paceline.cluster.ray.session import ray_session
 from paceline.cluster.ray.shares import prepare_locally
 from paceline.engine.launch import launch
+from paceline.jobs.earlier_results import check_earlier_results
 from paceline.jobs.report import progress, summary
 from paceline.jobs.results import ResultFile
 from paceline.jobs.runner import own_window, run_job
 from paceline.jobs.source import Source
+from paceline.jobs.time_left import Underway
 from paceline.settings import Settings
 
 
 def finish_job(source: Source, results: ResultFile, model: str, settings: Settings) -> list[str]:
     """Run the rows that are left, and give the summary's lines."""
     logging.basicConfig(format="%(message)s")
+    check_earlier_results(source, results)
     before = replace(results.counts)
     settings = replace(settings, preset=settings.preset or "offline", served_model_name=None)
     try:
         with _job(source, results, model, settings) as job:
             began = time.monotonic()
-            with closing(job), progress(source.count, before.done) as show:
-                for _ in job:
-                    show(results.counts)
+            with closing(job), progress(source.count, before) as show:
+                for underway in job:
+                    show(results.counts, underway)
             seconds = time.monotonic() - began
     except KeyboardInterrupt:
         print(f"Stopped after {results.counts.done:,} of {source.count:,} rows.", file=sys.stderr)
@@ -38,7 +41,7 @@ def finish_job(source: Source, results: ResultFile, model: str, settings: Settin
 @contextmanager
 def _job(
     source: Source, results: ResultFile, model: str, settings: Settings
-) -> Iterator[Generator[None, None, None]]:
+) -> Iterator[Generator[Underway | None, None, None]]:
     if not settings.uses_ray:
         with closing(launch(model, settings)) as engine:
             yield run_job(source, results, engine, own_window(engine))

@@ -1,8 +1,8 @@
-"""What a job tells the person who runs it: its progress, its summary and its accuracy."""
+"""What a job tells the person who runs it: its progress and its summary."""
 
 import sys
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
 
@@ -10,8 +10,8 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 
 from paceline.errors import PacelineError
-from paceline.jobs.accuracy import Score
 from paceline.jobs.results import ResultCounts
+from paceline.jobs.time_left import Underway, seconds_left
 
 _LOG_SECONDS = 10  # between lines of progress, where there is no terminal
 
@@ -24,24 +24,26 @@ def fail_if_rows_did(counts: ResultCounts) -> None:
 
 
 @contextmanager
-def progress(total: int, done_before: int) -> Iterator[Callable[[ResultCounts], None]]:
+def progress(
+    total: int, before: ResultCounts
+) -> Iterator[Callable[[ResultCounts, Underway | None], None]]:
     console = Console(stderr=True)
     columns = BarColumn(), TextColumn("{task.description}")
     began = logged_at = time.monotonic()
     with Progress(
         *columns, console=console, transient=True, disable=not console.is_terminal
     ) as bar:
-        task = bar.add_task("", total=total, completed=done_before)
+        task = bar.add_task("", total=total, completed=before.done)
 
-        def show(counts: ResultCounts) -> None:
+        def show(counts: ResultCounts, underway: Underway | None) -> None:
             nonlocal logged_at
             now = time.monotonic()
             text = f"{counts.done:,} of {total:,} rows"
             if counts.failed:
                 text += f", {counts.failed:,} failed"
-            if rate := (counts.done - done_before) / (now - began):
-                left = timedelta(seconds=round((total - counts.done) / rate))
-                text += f", {_figure(rate)} rows/s, {left} left"
+            if left := seconds_left(total, before, counts, underway, now - began):
+                rate = (counts.done - before.done) / (now - began)
+                text += f", {_figure(rate)} rows/s, {timedelta(seconds=round(left))} left"
             bar.update(task, completed=counts.done, description=text)
             if bar.disable and now - logged_at >= _LOG_SECONDS:
                 print(text, file=sys.stderr)
@@ -66,28 +68,6 @@ def summary(before: ResultCounts, after: ResultCounts, seconds: float) -> list[s
     if after.cut_short:
         lines.append(f"Rows cut short by max_tokens or the context: {after.cut_short:,}.")
     return lines
-
-
-def accuracy_lines(scores: Mapping[str, Score], columns: Mapping[str, str]) -> Iterator[str]:
-    for name, score in scores.items():
-        against = f"column {columns[name]!r}" if name in columns else "the expected answers"
-        yes = f", {score.rows[True]:,} of them yes" if score.probabilities else ""
-        yield f"\n{name!r} against {against}: {score.rows.total():,} rows{yes}"
-        if (accuracy := score.balanced_accuracy) is None:
-            yield "  no score, which needs rows with at least two different true answers"
-        else:
-            yield f"  balanced accuracy  {accuracy:.1%}" + (" at threshold 0.5" if yes else "")
-        if ranking := score.ranking():
-            yield f"  AUC                {ranking.auc:.3f}"
-            yield (
-                f"  best threshold     {ranking.best_threshold:.6g}, with a balanced accuracy of "
-                f"{ranking.best_balanced_accuracy:.1%} on these same rows"
-            )
-        if score.unreadable:
-            yield (
-                f"  left out           {score.unreadable:,}, whose true answer this question "
-                f"cannot have; the first is on line {score.first_unreadable_line}"
-            )
 
 
 def _figure(rate: float) -> str:

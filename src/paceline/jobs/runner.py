@@ -7,11 +7,12 @@ from paceline.engine.engine import Engine
 from paceline.jobs.answers import answer_rows
 from paceline.jobs.results import ModelMark, ResultFile
 from paceline.jobs.source import Source
+from paceline.jobs.time_left import Underway
 
 
 def run_job(
     source: Source, results: ResultFile, engine: Engine, max_sequences: int
-) -> Generator[None, None, None]:
+) -> Generator[Underway, None, None]:
     """Yields after each write, and at least once a second. Closing it withdraws the open rows."""
     results.use_model(model_mark(engine))
     undone = (row for row in source.rows() if not results.has(row.number))
@@ -19,7 +20,8 @@ def run_job(
         for finished in answers:
             if finished:
                 results.append(finished)
-            yield
+            tokens = engine.stats.prefill_tokens + engine.stats.output_tokens
+            yield Underway(engine.open_requests, tokens)
 
 
 def own_window(engine: Engine) -> int:

@@ -4,7 +4,7 @@ import pytest
 from openai.types.chat import ChatCompletionChunk
 
 from paceline.engine.inputs.conversation import Conversation
-from paceline.protocols.decisions.prompt import Encoder
+from paceline.protocols.decisions.readers.prompt import Encoder
 
 HI = [{"role": "user", "content": "hi"}]
 END, CLOSING = "2", "261"
