@@ -6,7 +6,8 @@ find_package(Threads REQUIRED)
 add_library(kernels STATIC
   cache.cpp decoder.cpp dispatch.cpp embedding.cpp model.cpp pool.cpp sampler.cpp workspace.cpp
   blocks/feed_forward.cpp blocks/paged_attention.cpp blocks/per_layer_inputs.cpp
-  blocks/recurrence.cpp blocks/routing.cpp isa/portable.cpp weights/ggml.cpp
+  blocks/recurrence.cpp blocks/routing.cpp isa/portable.cpp
+  weights/feedback.cpp weights/ggml.cpp weights/input_samples.cpp weights/rounding.cpp
   weights/superblock.cpp)
 set_target_properties(kernels PROPERTIES POSITION_INDEPENDENT_CODE ON CXX_VISIBILITY_PRESET hidden)
 target_compile_features(kernels PUBLIC cxx_std_17)

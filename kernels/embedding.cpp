@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstring>
 
+#include "weights/hadamard.h"
 #include "weights/superblock.h"
 
 namespace paceline {
@@ -20,6 +21,11 @@ void read_row(const Matrix& matrix, int row, int size, float* out) {
   float weights[kSuperblock];
   for (int first = 0; first < size; first += kSuperblock) {
     read_superblock(matrix.format, matrix.inputs, first, row % kWidth, panel, weights);
+    for (int at = 0; matrix.input_scales && at < std::min(kSuperblock, size - first);
+         at += kGroup) {
+      hadamard(weights + at);
+      for (int i = at; i < at + kGroup; ++i) weights[i] *= matrix.input_scales[first + i];
+    }
     std::copy_n(weights, std::min(kSuperblock, size - first), out + first);
   }
 }

@@ -57,6 +57,8 @@ enum class Format {
   kInt5,
 };
 
+class InputSamples;
+
 struct PanelPlace {
   int64_t offset;  // from the matrix's data
   int64_t format;
@@ -69,6 +71,10 @@ struct Matrix {
   const std::byte* data;
   // Only for a matrix that fuses tensors of several block formats, which all take one operand.
   const PanelPlace* places = nullptr;
+  // A block format is rotated if it has these. Activations are multiplied by them before the
+  // Hadamard transform, and weights were divided, so an input that matters has finer weights.
+  const float* input_scales = nullptr;
+  InputSamples* samples = nullptr;  // where to record its operands, while int4 is being packed
 };
 
 // CPUs without a dot-product instruction are 1.5 times as fast if they accumulate in 16 bits. One
@@ -127,7 +133,13 @@ struct BlockLayout {
   int zero;  // the code of a weight of 0, unless the biases are stored
 };
 
-// A block of activations.
+// Codes below 8 bits also accumulate in 16-bit lanes, a chain for each scale. For 6-bit codes that
+// is a pair from each of 4 quads. The scale of the activations keeps the positive ones in such a
+// chain from adding up to more than this, and the negative ones too, which it seldom has to do.
+// Rounding can add 4. The chain of 5-bit codes is twice as long, and they are half as large.
+constexpr int kMaxOneSidedSum = 516;
+static_assert((kMaxOneSidedSum + 4) * 63 <= INT16_MAX);
+
 struct QuantizedBlock {
   int8_t values[kBlock];
   float scale;

@@ -131,8 +131,8 @@ struct Kernels {
 
   // Packs 16 rows of `inputs` weights.
   void (*pack)(Format format, const float* rows, int inputs, std::byte* panel);
-  // Quantizes a row of activations for an int8 matrix, and copies it for any other.
-  void (*prepare_operand)(Format format, const float* row, int inputs, std::byte* operand);
+  // Quantizes a row of activations for a quantized matrix, and copies it for any other.
+  void (*prepare_operand)(const Matrix& matrix, const float* row, std::byte* operand);
   void (*multiply)(const Product& product);
 
   // RMS norm of `size` values. The padding holds zeros.

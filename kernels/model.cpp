@@ -111,6 +111,7 @@ void check_block(const Experts& block, int hidden) {
     // Their rows share one array of operands.
     require(expert.intermediate_size == first.intermediate_size &&
                 expert.gate_up.matrix.format == first.gate_up.matrix.format &&
+                expert.gate_up.matrix.input_scales == first.gate_up.matrix.input_scales &&
                 expert.down.matrix.format == first.down.matrix.format,
             "a layer's experts must all have one size and format");
   }

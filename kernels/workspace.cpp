@@ -1,5 +1,7 @@
 #include "workspace.h"
 
+#include "weights/input_samples.h"
+
 namespace paceline {
 namespace {
 
@@ -69,6 +71,10 @@ void Workspace::run_cuts(const Output& output) {
   for (Cut& cut : cuts_) {
     const Matrix& matrix = cut.group.linear->matrix;
     const int rows = cut.group.rows;
+    if (matrix.samples) {
+      matrix.samples->record(reinterpret_cast<QuantizedBlock*>(operands[cut.group.first_row]),
+                             rows);
+    }
     const int fitting = kTaskBytes / panel_bytes(matrix.format, matrix.inputs);
     cut.task_panels = round_up(std::max(1, std::min(fitting, matrix.panels / wanted)), 2);
     const int runs = divide_up(matrix.panels, cut.task_panels);

@@ -69,7 +69,7 @@ class Workspace {
     for_each_row(rows, [&](int row, int thread) {
       float* values = source(row, thread);
       std::fill(values + size, values + matrix.inputs, 0.0f);
-      kernels.prepare_operand(matrix.format, values, matrix.inputs, operands[row]);
+      kernels.prepare_operand(matrix, values, operands[row]);
     });
     add_elapsed(timings.rest);
   }

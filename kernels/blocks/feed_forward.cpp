@@ -37,7 +37,7 @@ void FeedForward::add(const Experts& block, const Input& input, const Residual& 
     expert_outputs_.reserve(rows, stride);
     route(block, input, first, count);
     multiply_experts(block, &Mlp::gate_up, {Epilogue::kGate, inner_, 1, any_expert.activation});
-    prepare_down_operand(any_expert, rows);
+    prepare_down_operands(block, count);
     multiply_experts(block, &Mlp::down, {Epilogue::kStore, expert_outputs_});
     work_.for_each_row(count, [&](int token, int) {
       const auto add_output = [&](const float* output, float weight) {
@@ -71,7 +71,8 @@ void FeedForward::add(const MlpAndExperts& block, const Input& input, const Resi
 void FeedForward::multiply_mlp(const Mlp& mlp, int rows, const Output& output) {
   inner_.reserve(rows, mlp.down.matrix.inputs);
   work_.multiply(mlp.gate_up, rows, {Epilogue::kGate, inner_, 1, mlp.activation});
-  prepare_down_operand(mlp, rows);
+  work_.prepare_operand(mlp.down, rows, mlp.intermediate_size,
+                        [&](int row, int) { return inner_[row]; });
   work_.multiply(mlp.down, rows, output);
 }
 
@@ -94,7 +95,7 @@ void FeedForward::route(const Experts& block, const Input& input, int first_toke
   work_.for_each_row(tokens, [&](int token, int thread) {
     std::byte* operand = operands[routing_.choice(token, 0).row];
     const float* values = work_.normalized(input.hidden[first_token + token], input.norm, thread);
-    work_.kernels.prepare_operand(gate_up.format, values, gate_up.inputs, operand);
+    work_.kernels.prepare_operand(gate_up, values, operand);
     for (int rank = 1; rank < block.experts_per_token; ++rank) {
       std::copy_n(operand, operands.stride(), operands[routing_.choice(token, rank).row]);
     }
@@ -113,9 +114,19 @@ void FeedForward::multiply_experts(const Experts& block, Linear Mlp::* linear,
   work_.multiply(groups_, output);
 }
 
-void FeedForward::prepare_down_operand(const Mlp& mlp, int rows) {
-  work_.prepare_operand(mlp.down, rows, mlp.intermediate_size,
-                        [&](int row, int) { return inner_[row]; });
+// Each expert may scale its inputs in its own way.
+void FeedForward::prepare_down_operands(const Experts& block, int tokens) {
+  const int per_token = block.experts_per_token, size = block.experts.front().intermediate_size;
+  const Matrix& any = block.experts.front().down.matrix;
+  work_.operands.reserve(tokens * per_token, operand_bytes(any.format, any.inputs));
+  work_.for_each_row(tokens * per_token, [&](int i, int) {
+    const Routing::Choice& choice = routing_.choice(i / per_token, i % per_token);
+    float* values = inner_[choice.row];
+    std::fill(values + size, values + any.inputs, 0.0f);
+    work_.kernels.prepare_operand(block.experts[choice.expert].down.matrix, values,
+                                  work_.operands[choice.row]);
+  });
+  work_.add_elapsed(work_.timings.rest);
 }
 
 }  // namespace paceline

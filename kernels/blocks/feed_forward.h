@@ -20,7 +20,7 @@ class FeedForward {
   void multiply_mlp(const Mlp& mlp, int rows, const Output& output);
   void route(const Experts& block, const Input& input, int first_token, int tokens);
   void multiply_experts(const Experts& block, Linear Mlp::* linear, const Output& output);
-  void prepare_down_operand(const Mlp& mlp, int rows);
+  void prepare_down_operands(const Experts& block, int tokens);
 
   Workspace& work_;
   Routing routing_;

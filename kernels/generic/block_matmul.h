@@ -11,7 +11,7 @@ namespace paceline {
 namespace {
 
 constexpr int kRowsAtOnce = 96;  // their sums lie on the stack
-constexpr int kMinRowsToUnpack = 2 * Int8::kRows;
+constexpr int kMinRowsToUnpack = 3 * Int8::kRows;
 
 struct SuperblockScales {
   alignas(kCacheLine) float scales[2 * kSuperblockBlocks][kWidth];
@@ -102,10 +102,10 @@ struct Unpacked {
   }
 };
 
-// How to multiply codes of kBits. A 16-bit lane holds 128 >> kBits pairs of their products.
+// How to multiply codes of kBits. Their sums are widened after each run of kRun quads.
 template <int kBits>
 struct Dot : Int8 {
-  static constexpr int kRun = kQuadsPerRun > kChainQuads ? kBlockQuads : 128 >> kBits;
+  static constexpr int kRun = kBlockQuads;
   static PACELINE_INLINE Weights weights(BitVector codes) { return from_codes(codes); }
   static PACELINE_INLINE Sums start(const QuantizedBlock&) { return Sums{}; }
 };

@@ -18,12 +18,16 @@ PACELINE_INLINE Floats butterfly(Floats x) {
   return multiply_add(x, signs, shuffle_xor<kDistance>(x));
 }
 
+PACELINE_INLINE Group load_group(const float* from) {
+  return {load(from), load(from + kWidth), load(from + 2 * kWidth), load(from + 3 * kWidth)};
+}
+
 // The Hadamard transform, unscaled: a product of two such groups is kGroup times too large.
-PACELINE_INLINE Group load_hadamard(const float* from) {
-  const auto within = [&](int i) PACELINE_LAMBDA {
-    return butterfly<8>(butterfly<4>(butterfly<2>(butterfly<1>(load(from + i * kWidth)))));
+PACELINE_INLINE Group hadamard(const Group& x) {
+  const auto within = [&](Floats values) PACELINE_LAMBDA {
+    return butterfly<8>(butterfly<4>(butterfly<2>(butterfly<1>(values))));
   };
-  const Floats a = within(0), b = within(1), c = within(2), d = within(3);
+  const Floats a = within(x.a), b = within(x.b), c = within(x.c), d = within(x.d);
   return {(a + b) + (c + d), (a - b) + (c - d), (a + b) - (c + d), (a - b) - (c - d)};
 }
 
@@ -63,7 +67,7 @@ PACELINE_INLINE Group round_to_bytes(const Group& x, float scale, int8_t* bytes)
 }
 
 PACELINE_INLINE void quantize_activations(const float* values, QuantizedGroup& out) {
-  const Group x = load_hadamard(values);
+  const Group x = hadamard(load_group(values));
   // AVX2 saturates each pair of products, so the sum of a pair has to fit in a byte as well.
   const Floats peaks = largest(x, [](Floats v) PACELINE_LAMBDA {
     return greater(magnitude(v), magnitude(v + shuffle_xor<1>(v)));
@@ -85,8 +89,12 @@ PACELINE_INLINE void quantize_activations(const float* values, QuantizedGroup& o
 }
 
 PACELINE_INLINE void quantize_block(Floats first, Floats second, QuantizedBlock& out) {
-  const float peak = reduce_max(greater(magnitude(first), magnitude(second)));
-  const float scale = greater(1e-18f, peak * (1.0f / 127));
+  const auto least_scale = [](Floats x) PACELINE_LAMBDA {
+    const Floats twice_one_side = chain_sums(magnitude(x)) + magnitude(chain_sums(x));
+    return greater(magnitude(x) * broadcast(1.0f / 127),
+                   twice_one_side * broadcast(0.5f / kMaxOneSidedSum));
+  };
+  const float scale = greater(1e-18f, reduce_max(greater(least_scale(first), least_scale(second))));
   const Floats inverse = broadcast(1 / scale);
   float rounded[kBlock];
   const auto round_and_sum = [&](Floats values, int half) PACELINE_LAMBDA {
@@ -104,14 +112,23 @@ PACELINE_INLINE void quantize_block(Floats first, Floats second, QuantizedBlock&
   out.offset = __builtin_convertvector(sum * -kWeightBias - Vector{}, IntVector)[0];
 }
 
-void prepare_operand(Format format, const float* row, int inputs, std::byte* operand) {
-  if (has_blocks(format)) {
-    auto* blocks = reinterpret_cast<QuantizedBlock*>(operand);
-    for (int i = 0; i < inputs; i += kBlock) {
-      quantize_block(load(row + i), load(row + i + kWidth), blocks[i / kBlock]);
+void prepare_blocks(const Matrix& matrix, const float* row, QuantizedBlock* blocks) {
+  for (int i = 0; i < matrix.inputs; i += kGroup, blocks += 2) {
+    Group x = load_group(row + i);
+    if (matrix.input_scales) {
+      const Group by = load_group(matrix.input_scales + i);
+      x = hadamard({x.a * by.a, x.b * by.b, x.c * by.c, x.d * by.d});
     }
-    return;
+    quantize_block(x.a, x.b, blocks[0]);
+    quantize_block(x.c, x.d, blocks[1]);
   }
+}
+
+void prepare_operand(const Matrix& matrix, const float* row, std::byte* operand) {
+  const Format format = matrix.format;
+  const int inputs = matrix.inputs;
+  if (has_blocks(format))
+    return prepare_blocks(matrix, row, reinterpret_cast<QuantizedBlock*>(operand));
   if (format != Format::kInt8) {
     __builtin_memcpy(operand, row, inputs * sizeof(float));
     return;
@@ -122,7 +139,7 @@ void prepare_operand(Format format, const float* row, int inputs, std::byte* ope
 
 // Writes one output's part of a group: a scale, and four bytes in each quad.
 void quantize_weights(const float* values, Bfloat& scale, std::byte* quads) {
-  const Group x = load_hadamard(values);
+  const Group x = hadamard(load_group(values));
   const Floats peaks = largest(x, [](Floats v) PACELINE_LAMBDA { return magnitude(v); });
   const float least = min_scale(x, peaks, kMaxWeightNorm);
   const uint32_t rounded_up = (read<uint32_t>(&least) + 0xffff) & 0xffff0000;

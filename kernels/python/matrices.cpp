@@ -1,12 +1,15 @@
 #include "matrices.h"
 
+#include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
 
 #include <algorithm>
 #include <cmath>
 
 #include "../buffer.h"
 #include "../weights/ggml.h"
+#include "../weights/rounding.h"
 #include "fields.h"
 
 namespace nb = nanobind;
@@ -25,17 +28,28 @@ std::byte* panel_at(const Array<uint8_t, 2>& panels, size_t panel) {
   return reinterpret_cast<std::byte*>(panels.data()) + panel * panels.shape(1);
 }
 
-// Returns false if a weight is not a number, or so large that its square is not.
+// False if a weight is not a number, or so large that its square is not.
+bool are_usable(const Array<const float, 2>& rows) {
+  int unusable = 0;
+  for (size_t i = 0, size = rows.size(); i < size; ++i) {
+    unusable |= !(std::fabs(rows.data()[i]) < 1e15f);
+  }
+  return !unusable;
+}
+
+const float* checked_scales(const Array<const float, 1>& scales, int inputs) {
+  require(scales.size() == size_t(inputs), "there must be a scale for each input");
+  return scales.data();
+}
+
+// Each of these three returns false if the weights are not usable.
+
 bool pack(Array<const float, 2> rows, Format format, Array<uint8_t, 2> panels) {
   const size_t outputs = rows.shape(0), inputs = rows.shape(1), padded = round_up(inputs, kGroup);
   require(!has_blocks(format), "floats cannot be packed in this format");
   check_panels(panels, format, outputs, inputs);
   nb::gil_scoped_release released;
-  int unusable = 0;
-  for (size_t i = 0, size = rows.size(); i < size; ++i) {
-    unusable |= !(std::fabs(rows.data()[i]) < 1e15f);
-  }
-  if (unusable) return false;
+  if (!are_usable(rows)) return false;
   std::vector<float> staged(kWidth * padded);
   for (size_t panel = 0; panel < panels.shape(0); ++panel) {
     for (size_t r = 0, row = panel * kWidth; r < kWidth; ++r, ++row) {
@@ -66,6 +80,19 @@ bool pack_ggml_rows(Array<const uint8_t, 2> rows, int columns, Format format,
   return true;
 }
 
+bool pack_rounded(Array<const float, 2> rows, Format format, Array<uint8_t, 2> panels,
+                  std::optional<Array<const float, 1>> input_scales, const Feedback* feedback) {
+  const int outputs = rows.shape(0), columns = rows.shape(1), inputs = round_up(columns, kGroup);
+  require(can_round_to(format), "floats cannot be rounded to this format");
+  require(!feedback || feedback->inputs() == inputs, "the feedback is for another matrix");
+  check_panels(panels, format, outputs, columns);
+  const float* scales = input_scales ? checked_scales(*input_scales, inputs) : nullptr;
+  nb::gil_scoped_release released;
+  if (!are_usable(rows)) return false;
+  round_rows(format, rows.data(), outputs, columns, scales, feedback, panel_at(panels, 0));
+  return true;
+}
+
 void multiply(nb::handle packed, Array<const float, 2> rows, Array<float, 2> outputs,
               const std::string& instruction_set) {
   const Kernels& kernels = kernels_named(instruction_set);
@@ -76,7 +103,7 @@ void multiply(nb::handle packed, Array<const float, 2> rows, Array<float, 2> out
   Rows<std::byte> operands;
   operands.reserve(rows.shape(0), operand_bytes(matrix.format, matrix.inputs));
   for (size_t row = 0; row < rows.shape(0); ++row) {
-    kernels.prepare_operand(matrix.format, &rows(row, 0), matrix.inputs, operands[row]);
+    kernels.prepare_operand(matrix, &rows(row, 0), operands[row]);
   }
   kernels.multiply({matrix, 0, matrix.panels, operands[0], int(rows.shape(0)), Epilogue::kStore, 1,
                     outputs.data(), outputs.shape(1)});
@@ -90,7 +117,7 @@ const PanelPlace* read_places(nb::handle from, const Matrix& matrix, size_t byte
   const auto* places = reinterpret_cast<const PanelPlace*>(array.data());
   for (int panel = 0; panel < matrix.panels; ++panel) {
     const auto [offset, format] = places[panel];
-    require(format >= int(Format::kQ4_0) && format <= int(Format::kMXFP4) && offset >= 0 &&
+    require(format >= int(Format::kQ4_0) && format <= int(Format::kInt5) && offset >= 0 &&
                 offset + panel_bytes(Format(format), matrix.inputs) <= bytes,
             "a panel lies outside its matrix");
   }
@@ -112,6 +139,15 @@ Matrix read_matrix(nb::handle from) {
             "a matrix's panels do not fit its format and inputs");
   } else {
     matrix.places = read_places(from, matrix, stored.size());
+  }
+  if (!from.attr("input_scales").is_none()) {
+    matrix.input_scales =
+        checked_scales(borrowed<const float, 1>(from, "input_scales"), matrix.inputs);
+  }
+  if (!from.attr("samples").is_none()) {
+    matrix.samples = field<InputSamples*>(from, "samples");
+    require(has_blocks(matrix.format) && matrix.samples->inputs() == matrix.inputs,
+            "the samples are for another matrix");
   }
   return matrix;
 }
@@ -143,6 +179,23 @@ void bind_matrices(nb::module_& module) {
       .value("MXFP4", Format::kMXFP4)
       .value("INT4", Format::kInt4)
       .value("INT5", Format::kInt5);
+  nb::class_<InputSamples>(module, "InputSamples")
+      .def("__init__",
+           [](InputSamples* self, int inputs, int capacity) {
+             require(inputs > 0 && inputs % kGroup == 0 && capacity >= 0, "a size is out of range");
+             new (self) InputSamples(inputs, capacity);
+           })
+      .def_prop_ro("seen", &InputSamples::seen)
+      .def_prop_ro("squares", &InputSamples::squares);
+  nb::class_<Feedback>(module, "Feedback")
+      .def("__init__",
+           [](Feedback* self, const InputSamples& samples, Array<const float, 1> input_scales) {
+             const float* scales = checked_scales(input_scales, samples.inputs());
+             nb::gil_scoped_release released;
+             new (self) Feedback(fastest(), samples, scales);
+           });
+  module.def("pack_rounded", pack_rounded, "rows"_a, "format"_a, "panels"_a.noconvert(),
+             "input_scales"_a.none(), "feedback"_a.none());
   module.def("panel_bytes", panel_bytes);
   module.def("pack", pack, "rows"_a, "format"_a, "panels"_a.noconvert());
   module.def("pack_ggml", pack_ggml_rows, "rows"_a, "columns"_a, "format"_a,

@@ -28,6 +28,14 @@ class Format(enum.Enum):
     INT4 = 12
     INT5 = 13
 
+class InputSamples:
+    seen: int
+    squares: list[float]
+    def __init__(self, inputs: int, capacity: int, /) -> None: ...
+
+class Feedback:
+    def __init__(self, samples: InputSamples, input_scales: NDArray[np.float32], /) -> None: ...
+
 class Reading:
     token: int
     logprob: float
@@ -60,6 +68,13 @@ class Decoder:
 def instruction_sets() -> list[str]: ...
 def panel_bytes(format: Format, inputs: int, /) -> int: ...
 def pack(rows: NDArray[np.float32], format: Format, panels: NDArray[np.uint8]) -> bool: ...
+def pack_rounded(
+    rows: NDArray[np.float32],
+    format: Format,
+    panels: NDArray[np.uint8],
+    input_scales: NDArray[np.float32] | None,
+    feedback: Feedback | None,
+) -> bool: ...
 def pack_ggml(
     rows: NDArray[np.uint8], columns: int, format: Format, panels: NDArray[np.uint8]
 ) -> bool: ...

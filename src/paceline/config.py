@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 PolicyName = Literal["deadline", "continuous", "waiting-ratio", "static"]
 Preset = Literal["chat", "offline"]
-Quantization = Literal["int8", "none"]
+Quantization = Literal["int8", "int4", "none"]
 
 DEFAULT_TTFT_SECONDS = 1.0
 DEFAULT_GAP_SECONDS = 0.1

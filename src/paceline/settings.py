@@ -102,9 +102,9 @@ class Settings:
         "N", "Compute threads. Default: the CPUs granted to this process."
     )
     quantization: types.Quantization | None = _option(
-        "int8|none",
-        "How weights are stored; none computes in float32. Default int8. "
-        "A GPU takes only none, and computes in bfloat16.",
+        "int8|int4|none",
+        "How weights are stored. Default int8; int4 is smaller, faster and less exact; none "
+        "computes in float32. A GPU takes only none, and computes in bfloat16.",
     )
     max_num_seqs: constraints.Count | None = _option(
         "N", "Seats: sequences that run at once. Default 64; 256 on a GPU.", "--max-batch-size"

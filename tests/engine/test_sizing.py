@@ -44,6 +44,7 @@ def test_the_context_is_never_more_than_the_cache_holds(fit):
     ("granted_mib", "given", "advice"),
     [
         (256, {}, "256 MiB is granted; use a smaller model or more memory"),
+        (330, {}, r"in int8, 2\d\d MiB in int4 and .* --quantization int4 or more"),
         (420, {"quantization": "none"}, "--quantization int8"),
         (1024, {"kv_cache_tokens": 10**6}, "--kv-cache-tokens 1000000 needs .* give at most"),
         (1024, {"max_model_len": 8193}, "--max-model-len 8193 is more than the 8192"),

@@ -10,6 +10,9 @@
 #include <random>
 
 #include "../../kernels/decoder.h"
+#include "../../kernels/weights/ggml.h"
+#include "../../kernels/weights/rounding.h"
+#include "../../kernels/weights/superblock.h"
 
 namespace paceline {
 extern const Kernels kAvx512Vnni, kAvxVnni, kPortable;
@@ -77,6 +80,8 @@ class RandomModel {
   Norm norm(int size) { return {values(size, 1), 1e-5f}; }
 
   Embedding embedding(int size) {
+    if (has_blocks(format_))
+      return {Embedding::Type::kMatrix, nullptr, 0, matrix(kVocabulary, size)};
     const std::vector<float>& table = tables_.emplace_back(values(kVocabulary * size, 1));
     return {Embedding::Type::kFloat32, reinterpret_cast<const std::byte*>(table.data()),
             sizeof(float) * kVocabulary * size};
@@ -164,6 +169,19 @@ class RandomModel {
       std::copy_n(values(inputs, 0.2f).begin(), inputs, &rows[row * padded]);
     }
     std::byte* data = packed.emplace_back(panels * bytes).data();
+    if (has_blocks(format_)) {  // rotated, and fitted to a few inputs
+      const Matrix plain{format_, padded, panels, data};
+      InputSamples samples(padded, 3);
+      std::vector<QuantizedBlock> operand(padded / kBlock);
+      for (int row = 0; row < 5; ++row) {
+        kernels_.prepare_operand(plain, values(padded, 1).data(),
+                                 reinterpret_cast<std::byte*>(operand.data()));
+        samples.record(operand.data(), 1);
+      }
+      const Feedback feedback(kPortable, samples, input_scales_.data());
+      round_rows(format_, rows.data(), outputs, padded, input_scales_.data(), &feedback, data);
+      return {format_, padded, panels, data, nullptr, input_scales_.data()};
+    }
     for (int panel = 0; panel < panels; ++panel) {
       kernels_.pack(format_, &rows[panel * kWidth * padded], padded, data + panel * bytes);
     }
@@ -174,6 +192,7 @@ class RandomModel {
   const Format format_;
   std::mt19937 random_{1};
   std::deque<std::vector<float>> tables_;
+  const std::vector<float> input_scales_ = std::vector<float>(kSuperblock, 0.1f);
 };
 
 // Two sequences' blocks of every kind, which lie interleaved. All that is not theirs is NaN.
@@ -223,7 +242,7 @@ class TwoSequences {
 // Every logprob after every token. A second sequence keeps the first one company.
 std::vector<float> logprobs(const Kernels& kernels, Format format, int threads, int chunk) {
   const RandomModel random(kernels, format);
-  TwoSequences sequences(random.model, format == Format::kInt8);
+  TwoSequences sequences(random.model, format == Format::kInt8 || has_blocks(format));
   Pool pool(threads);
   Decoder decoder(random.model, sequences.memory(), kernels, pool);
   std::vector<int> labels(kVocabulary);
@@ -265,6 +284,60 @@ void check_format(const std::vector<const Kernels*>& all, Format format, float t
   }
 }
 
+// Random bytes hold every code. The activations are whole numbers, which their scales leave exact.
+void check_ggml_type(const std::vector<const Kernels*>& all, Format format) {
+  constexpr int kRows = 101;
+  const int columns = ggml_row_bytes(format, 352) ? 352 : 512, inputs = round_up(columns, kGroup);
+  const size_t row_bytes = ggml_row_bytes(format, columns), stride = operand_bytes(format, inputs);
+  std::mt19937 random(1);
+  std::vector<uint8_t> stored(kWidth * row_bytes);
+  std::vector<std::byte> panel(panel_bytes(format, inputs)), operands(kRows * stride);
+  for (size_t at = 0; at < stored.size(); at += row_bytes) {
+    do std::generate_n(&stored[at], row_bytes, [&] { return random(); });
+    while (!pack_ggml(format, &stored[at], 1, columns, panel.data()));
+  }
+  pack_ggml(format, stored.data(), kWidth, columns, panel.data());
+  const Matrix matrix{format, inputs, 1, panel.data()};
+  std::vector<float> rows(kRows * inputs), weights(kWidth * inputs), fused;
+  for (size_t i = 0; i < rows.size(); ++i) rows[i] = i % kBlock ? int(random() % 111) - 55 : 127;
+  for (int output = 0; output < kWidth; ++output) {
+    for (int first = 0; first < inputs; first += kSuperblock) {
+      read_superblock(format, inputs, first, output, panel.data(),
+                      &weights[output * inputs + first]);
+    }
+  }
+  for (const Kernels* kernels : all) {
+    for (int r = 0; r < kRows; ++r)
+      kernels->prepare_operand(matrix, &rows[r * inputs], &operands[r * stride]);
+    const auto product = [&](int count) {
+      std::vector<float> sums(count * kWidth);
+      kernels->multiply(
+          {matrix, 0, 1, operands.data(), count, Epilogue::kStore, 1, sums.data(), kWidth});
+      return sums;
+    };
+    const std::vector<float> whole = product(kRows);
+    bool exact = true;
+    for (int i = 0; i < kRows * kWidth; ++i) {
+      double sum = 0, size = 0;
+      for (int k = 0; k < inputs; ++k) {
+        const double term =
+            double{rows[i / kWidth * inputs + k]} * weights[i % kWidth * inputs + k];
+        sum += term, size += std::fabs(term);
+      }
+      exact &= std::fabs(whole[i] - sum) <= 1e-5 * size;
+    }
+    expect(exact, kernels->name, "changes the values of a ggml type");
+    if (fused.empty()) fused = whole;
+    expect(kernels == &kPortable || whole == fused, kernels->name,
+           "has other bits for a ggml type");
+    for (int count = 1; count < 10; ++count) {
+      const std::vector<float> few = product(count);
+      expect(std::equal(few.begin(), few.end(), whole.begin()), kernels->name,
+             "has bits for a ggml type that depend on the batch");
+    }
+  }
+}
+
 // Plain writes, so that ThreadSanitizer sees any task that overlaps another job.
 void check_pool() {
   Pool pool(4);
@@ -293,6 +366,10 @@ int main() {
   check_format(all, Format::kFloat32, 1e-4f);
   check_format(all, Format::kBfloat16, 1e-4f);
   check_format(all, Format::kInt8, 0.05f);  // a last bit can tip a rounding to 8 bits
+  check_format(all, Format::kInt5, 0.05f);
+  for (int format = int(Format::kQ4_0); format <= int(Format::kMXFP4); ++format) {
+    check_ggml_type(all, Format(format));
+  }
   for (const Kernels* kernels : all) std::printf("%s ", kernels->name);
   std::puts(failures ? "FAILED" : "ok");
   return failures != 0;

@@ -191,7 +191,10 @@ def test_so_is_one_that_is_too_large(hub, edit, monkeypatch):
     monkeypatch.setattr(sizing, "granted_memory_bytes", lambda: 16 * 2**30)
     sizes = {"hidden_size": 2048, "num_hidden_layers": 48, "vocab_size": 151_936}
     edit(hub.folder / "config.json", model_type="qwen3_moe", architectures=..., **sizes)
-    with pytest.raises(PacelineError, match=r"about 29.0 GiB .* int8 and 55.4 GiB .* 16.0 GiB is"):
+    with pytest.raises(
+        PacelineError,
+        match=r"about 29.0 GiB .* int8, 16.\d GiB in int4 and 55.4 GiB .* 16.0 GiB is",
+    ):
         LLM(MODEL)
     assert hub.downloads() == ["tiny", "config.json"]
 

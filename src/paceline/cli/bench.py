@@ -56,13 +56,14 @@ def bench(
     """
     from paceline.capacity.loadgen.load import LoadGenerator
     from paceline.capacity.reports.knee_report import knee_report
-    from paceline.capacity.reports.output import check_output, progress_bar, save_and_print
+    from paceline.capacity.reports.output import check_output, save_and_print
     from paceline.capacity.reports.report import report
     from paceline.capacity.reports.text import printable
     from paceline.capacity.studies.bench import Bench
     from paceline.capacity.studies.budget import budget_of
     from paceline.capacity.studies.source import server_at
     from paceline.constraints import PositiveDuration, checked
+    from paceline.progress import progress_bar
 
     remote = server_at(url, traffic.api_key)
     if no_stream and gap:
@@ -78,7 +79,7 @@ def bench(
             remote, study.workload, study.budget, model=model, stream=not no_stream, timeout=seconds
         ) as generator,
         _on_interrupt(generator.stop),
-        progress_bar(log_stages=True) as stage,
+        progress_bar("{title}: up to {total:,} requests") as stage,
     ):
         run = study.run(generator, stage)
     if run is None:

@@ -42,8 +42,9 @@ def plan(
     several, such as --max-num-seqs 8,16, is searched among those.
     """
     from paceline.capacity.reports.knee_report import plan_report
-    from paceline.capacity.reports.output import check_output, progress_bar, save_and_print
+    from paceline.capacity.reports.output import check_output, save_and_print
     from paceline.capacity.studies.plan import Planning
+    from paceline.progress import progress_bar
 
     planning = Planning(
         traffic,

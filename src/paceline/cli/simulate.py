@@ -38,9 +38,10 @@ def simulate(
     Give a WORKLOAD file, or describe traffic with --rate or --clients. An option with several
     values, such as --policy static,continuous or --max-num-seqs 1,3, compares them side by side.
     """
-    from paceline.capacity.reports.output import check_output, progress_bar, save_and_print
+    from paceline.capacity.reports.output import check_output, save_and_print
     from paceline.capacity.reports.report import report
     from paceline.capacity.studies.sweep import Sweep
+    from paceline.progress import progress_bar
 
     sweep = Sweep(traffic, {"noise": noise, "acceptance": acceptance}, typed, cost)
     paths = sweep.output_paths(output) if output else []

@@ -13,6 +13,7 @@ from paceline.models import Model, load_model
 from paceline.models.weights.checkpoint import quantized_types
 from paceline.runners import (
     EXACT_TYPES,
+    INT4_SOURCE_TYPES,
     Runner,
     cache_bytes_per_token,
     open_draft_runner,
@@ -84,9 +85,16 @@ def summary(engine: Engine) -> list[str]:
 
 
 def _weights_text(engine: Engine) -> str:
-    if engine.config.quantization == "none":
+    quantization, description = engine.config.quantization, engine.model.description
+    if quantization == "none":
         return "float32 arithmetic"
-    exact = [dtype for dtype in quantized_types(engine.model.description) if dtype in EXACT_TYPES]
+    stored = quantized_types(description)
+    if quantization == "int4":
+        coarse = ", ".join(dtype for dtype in stored if dtype not in INT4_SOURCE_TYPES)
+        return (
+            f"int4 weights, except that {coarse} is not rounded again" if coarse else "int4 weights"
+        )
+    exact = [dtype for dtype in stored if dtype in EXACT_TYPES]
     return f"weights as stored ({', '.join(exact)})" if exact else "int8 weights"
 
 

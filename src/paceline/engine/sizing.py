@@ -1,13 +1,14 @@
 """Fills in the settings that depend on the model and on what this process has been granted."""
 
 from dataclasses import replace
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 from paceline.config import DRAFT_QUANTIZATION, EngineConfig, Quantization, SchedulerConfig
 from paceline.errors import PacelineError
 from paceline.machine import granted_cpus, granted_memory_bytes
 from paceline.models import Model, ModelDescription
 from paceline.models.sources.hub import Check
+from paceline.models.weights.checkpoint import quantized_types
 from paceline.records import BLOCK_TOKENS, CacheLayout
 from paceline.runners import (
     Runner,
@@ -133,16 +134,24 @@ def _cpu_cache_tokens(
     free_tokens = (granted - needed_bytes(quantization, 0)) // token_bytes
     least_tokens = cache_tokens_for(config, layout, _least_cache_tokens(config, context))
     if free_tokens < least_tokens:
-        int8, none = needed_bytes("int8", least_tokens), needed_bytes("none", least_tokens)
-        advice = ", --quantization int8" if int8 <= granted else ""
-        raise PacelineError(
-            f"this model needs about {size_text(int8)} of memory in int8 and "
-            f"{size_text(none)} unquantized, and {size_text(granted)} is granted; "
-            f"use a smaller model{advice} or more memory"
-        )
+        needed = {choice: needed_bytes(choice, least_tokens) for choice in get_args(Quantization)}
+        raise PacelineError(_too_large(model, needed, granted))
     _check_given_cache(config, token_bytes, free_tokens, f"the {size_text(granted)} granted")
     share_tokens = min(free_tokens, max(least_tokens, granted // 4 // token_bytes))
     return _cache_tokens(config, cache_tokens_for(config, layout, context), share_tokens)
+
+
+def _too_large(model: ModelDescription, needed: dict[str, int], granted: int) -> str:
+    default = "as stored" if quantized_types(model) else "in int8"
+    sizes = [f"{size_text(needed['int8'])} of memory {default}"]
+    if needed["int4"] < needed["int8"]:  # a file that has few bits already gains nothing
+        sizes.append(f"{size_text(needed['int4'])} in int4")
+    fitting = [choice for choice in ("int8", "int4") if needed[choice] <= granted]
+    advice = f", --quantization {fitting[0]}" if fitting else ""
+    return (
+        f"this model needs about {', '.join(sizes)} and {size_text(needed['none'])} unquantized, "
+        f"and {size_text(granted)} is granted; use a smaller model{advice} or more memory"
+    )
 
 
 def _draft_cache_tokens(config: SchedulerConfig, context: int, draft: ModelDescription) -> int:

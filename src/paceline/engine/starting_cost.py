@@ -26,7 +26,7 @@ from paceline.telemetry.profile import read_saved, saved_path
 _PROBE_TOKENS = {"cpu": 24, "cuda": 1024}
 _PROBE_SECONDS = 0.1
 # Attention multiplies floats in short runs, which is slower than the weights' long integer ones.
-_ATTENTION_SLOWDOWN = {"int8": 2.5, "none": 1.3}
+_ATTENTION_SLOWDOWN = {"int8": 2.5, "int4": 2.3, "none": 1.3}
 
 _TOKENS_PER_EXPERT = 8  # in the chunk, for the same reason as its length
 _DRAFT_SHARE = 0.4

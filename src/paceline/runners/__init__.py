@@ -8,7 +8,7 @@ from paceline.models import Model, ModelDescription
 from paceline.models.rope import for_context
 from paceline.records import CacheLayout, Step, StepResult
 from paceline.runners.cpu import runner as cpu_runner
-from paceline.runners.cpu.formats import EXACT_TYPES
+from paceline.runners.cpu.formats import EXACT_TYPES, INT4_SOURCE_TYPES
 from paceline.runners.cpu.packing import bytes_per_weight, packed_bytes
 from paceline.runners.cpu.runner import cache_layout
 from paceline.runners.gpu.choice import choose_device
@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "EXACT_TYPES",
+    "INT4_SOURCE_TYPES",
     "Runner",
     "bytes_per_weight",
     "cache_bytes_per_token",

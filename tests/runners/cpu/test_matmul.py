@@ -19,7 +19,13 @@ def product(weights, rows, format, instruction_set):
     assert _native.pack(weights.astype(np.float32), format, panels)
     result = np.empty((len(rows), outputs), np.float32)
     matrix = SimpleNamespace(
-        format=format, inputs=inputs, panels=len(panels), stored=panels.reshape(-1), places=None
+        format=format,
+        inputs=inputs,
+        panels=len(panels),
+        stored=panels.reshape(-1),
+        places=None,
+        input_scales=None,
+        samples=None,
     )
     _native.multiply(matrix, rows.astype(np.float32), result, instruction_set)
     return result

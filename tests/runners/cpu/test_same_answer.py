@@ -26,7 +26,7 @@ def alone(runner, tokens):
     return results
 
 
-@pytest.mark.parametrize("quantization", ["int8", "none"])
+@pytest.mark.parametrize("quantization", ["int8", "int4", "none"])
 def test_any_batch_gives_the_bits_of_a_run_alone(model, quantization):
     rng = random.Random(0)
     sequences = [[rng.randrange(320) for _ in range(size)] for size in (530, 260, 129, 40, 17, 3)]

@@ -1,12 +1,8 @@
-"""Where a study's progress and results go: the terminal, and run files."""
+"""Where a study's results go: the terminal, and run files."""
 
-import contextlib
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
-
-from rich.console import Console
-from rich.progress import Progress
 
 from paceline.errors import PacelineError
 from paceline.telemetry.run import Run
@@ -30,26 +26,3 @@ def save_and_print(files: Mapping[Path, Run], report: str) -> None:
             print("Wrote " + "\n      ".join(map(str, files)) + "\n", file=sys.stderr)
     finally:
         print(report, flush=True)
-
-
-@contextlib.contextmanager
-def progress_bar(
-    log_stages: bool = False,
-) -> Iterator[Callable[[str, int | None], Callable[[int], object]]]:
-    """Gives a function that starts a stage of so many units, and returns how to count them.
-
-    With no terminal there is no bar, and `log_stages` prints a line for each stage instead.
-    """
-    console = Console(stderr=True)
-    with Progress(
-        console=console, transient=True, refresh_per_second=4, disable=not console.is_terminal
-    ) as bar:
-        task = bar.add_task("", total=None)
-
-        def stage(title: str, total: int | None) -> Callable[[int], object]:
-            if log_stages and bar.disable:
-                print(f"{title}: up to {total:,} requests", file=sys.stderr)
-            bar.reset(task, description=title, total=total)
-            return lambda done: bar.update(task, completed=done)
-
-        yield stage

@@ -89,7 +89,7 @@ def cluster_share(settings: Settings, nodes: Sequence[Mapping[str, float]]) -> S
         has_gpus = any("GPU" in node for node in nodes)  # even if they are all in use
         device = (
             "cuda"
-            if has_gpus and not settings.draft_model and settings.quantization != "int8"
+            if has_gpus and not settings.draft_model and settings.quantization in (None, "none")
             else "cpu"
         )
 

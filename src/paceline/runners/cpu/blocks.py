@@ -21,7 +21,8 @@ from paceline.models.description import (
     ShortConvolution,
     Weight,
 )
-from paceline.runners.cpu.matrices import Packer, Vector
+from paceline.runners.cpu.matrices import Matrix
+from paceline.runners.cpu.packer import Packer, Vector
 
 
 class PackedNorm:
@@ -69,9 +70,11 @@ class PackedConvolution:
 
 
 class PackedMlp:
-    def __init__(self, block: Mlp, packer: Packer) -> None:
+    def __init__(self, block: Mlp, packer: Packer, same_operand_as: Matrix | None = None) -> None:
         self.description = block
-        self.gate_up = packer.matrix(block.gate, block.up, alternate=True)
+        self.gate_up = packer.matrix(
+            block.gate, block.up, alternate=True, same_operand_as=same_operand_as
+        )
         if block.gate_up_bias:  # from alternating values to alternating panels
             pairs = packer.vector(block.gate_up_bias)[: 2 * block.intermediate_size].reshape(-1, 2)
             panels = [_padded(half).reshape(-1, PANEL_OUTPUTS) for half in pairs.T]
@@ -89,7 +92,8 @@ class PackedExperts:
         self.router_bias = _vector(block.router_bias, packer)
         self.router_norm = _norm(block.router_norm, packer)
         self.expert_scales = _vector(block.expert_scales, packer)
-        self.experts = [PackedMlp(expert, packer) for expert in block.experts]
+        first = PackedMlp(block.experts[0], packer)
+        self.experts = [first, *(PackedMlp(e, packer, first.gate_up) for e in block.experts[1:])]
 
 
 class PackedMlpAndExperts:

@@ -9,14 +9,11 @@ from numpy.typing import NDArray
 
 from paceline import _native
 from paceline._native import GROUP_INPUTS, PANEL_OUTPUTS, Format
-from paceline.config import Quantization
-from paceline.models import Checkpoint, Tensor
-from paceline.models.description import Weight
+from paceline.models import Tensor
 from paceline.models.weights.tensors import FLOAT_TYPES
-from paceline.runners.cpu.formats import matrix_formats, table_format
 from paceline.runners.cpu.memory import Bytes
 
-Vector = NDArray[np.float32]
+PackRows = Callable[[Tensor, slice, Format, Bytes], bool]  # false for weights that are not numbers
 
 _PIECE_WEIGHTS = 1 << 19  # read at a time, so that loading needs little beyond the packed size
 _ALIGNMENT_BYTES = 64  # a cache line
@@ -26,10 +23,12 @@ class Matrix:
     """Tensors that take the same input, fused so that one product serves them all."""
 
     stored: Bytes  # once the matrix has its place in memory
+    input_scales: NDArray[np.float32] | None = None  # these two are int4's
+    samples: _native.InputSamples | None = None
 
     def __init__(self, parts: list[Tensor], formats: list[Format], alternate: bool = False) -> None:
         """With `alternate`, the parts take turns, panel by panel."""
-        self._parts, self._formats = parts, formats
+        self.parts, self._formats = parts, formats
         self.format = formats[0]
         self.inputs = _count(parts[0].shape[1], GROUP_INPUTS) * GROUP_INPUTS
         counts = [_count(part.shape[0], PANEL_OUTPUTS) for part in parts]
@@ -49,29 +48,33 @@ class Matrix:
 
     def fillers(self, memory: Bytes) -> Iterator[Callable[[], None]]:
         """Calls that each pack a piece of the matrix into `memory`, on any thread."""
+        return self.pieces(memory, _pack_rows)
+
+    def pieces(self, memory: Bytes, pack_rows: PackRows) -> Iterator[Callable[[], None]]:
         step, all_offsets = max(1, _PIECE_WEIGHTS // (PANEL_OUTPUTS * self.inputs)), self._offsets()
-        for index in range(len(self._parts)):
+        for index in range(len(self.parts)):
             offsets = all_offsets[self._owners == index]
             for first in range(0, len(offsets), step):
                 rows = slice(first * PANEL_OUTPUTS, (first + step) * PANEL_OUTPUTS)
-                yield partial(self._pack, index, rows, offsets[first : first + step], memory)
+                yield partial(
+                    self._pack, pack_rows, index, rows, offsets[first : first + step], memory
+                )
 
     def _offsets(self) -> NDArray[np.int64]:
         sizes = np.array(self._panel_bytes, np.int64)[self._owners]
         return np.cumsum(sizes) - sizes
 
-    def _pack(self, index: int, rows: slice, offsets: NDArray[np.int64], memory: Bytes) -> None:
-        tensor, format = self._parts[index], self._formats[index]
+    def _pack(
+        self,
+        pack_rows: PackRows,
+        index: int,
+        rows: slice,
+        offsets: NDArray[np.int64],
+        memory: Bytes,
+    ) -> None:
+        tensor, format = self.parts[index], self._formats[index]
         panels = np.empty((len(offsets), self._panel_bytes[index]), np.uint8)
-        if tensor.dtype == format.name:
-            usable = _native.pack_ggml(tensor.stored_rows(rows), tensor.shape[1], format, panels)
-        elif format == Format.Q8_0:
-            usable = _native.pack_ggml(
-                _as_q8_0(tensor.read(rows), self.inputs), self.inputs, format, panels
-            )
-        else:
-            usable = _native.pack(tensor.read(rows), format, panels)
-        if not usable:
+        if not pack_rows(tensor, rows, format, panels):
             raise tensor.not_numbers()
         for offset, panel in zip(offsets, panels, strict=True):
             memory[offset : offset + panel.size] = panel
@@ -103,53 +106,21 @@ class FloatTable:
             table[rows] = self._tensor.read(rows).view(np.uint8)
 
 
-Embedding = Matrix | FloatTable
+def _pack_rows(tensor: Tensor, rows: slice, format: Format, panels: Bytes) -> bool:
+    if tensor.dtype == format.name:
+        return _native.pack_ggml(tensor.stored_rows(rows), tensor.shape[1], format, panels)
+    values = tensor.read(rows)
+    if format == Format.Q8_0:
+        values = np.pad(values, ((0, 0), (0, -values.shape[1] % GROUP_INPUTS)))
+        return _native.pack_ggml(_as_q8_0(values), values.shape[1], format, panels)
+    if format == Format.INT5:
+        return _native.pack_rounded(values, format, panels, None, None)
+    return _native.pack(values, format, panels)
 
 
-class Packer:
-    """Makes the matrices, tables and vectors of blocks, and lists those that need a place."""
-
-    def __init__(self, checkpoint: Checkpoint, quantization: Quantization) -> None:
-        self._checkpoint, self._quantization = checkpoint, quantization
-        self.matrices: list[Matrix] = []
-        self.tables: list[Embedding] = []
-
-    def matrix(self, *parts: Weight, alternate: bool = False, exact: bool = False) -> Matrix:
-        tensors = [self._checkpoint[part] for part in parts]
-        formats = matrix_formats(
-            [t.dtype for t in tensors], "none" if exact else self._quantization
-        )
-        self.matrices.append(Matrix(tensors, formats, alternate))
-        return self.matrices[-1]
-
-    def embedding(self, weight: Weight) -> Embedding:
-        tensor = self._checkpoint[weight]
-        format = table_format(tensor.dtype, self._quantization)
-        self.tables.append(FloatTable(tensor) if format is None else Matrix([tensor], [format]))
-        return self.tables[-1]
-
-    def embedding_and_output(self, embedding: Weight, output: Weight) -> tuple[Embedding, Matrix]:
-        """Quantized rows that are tied serve as both."""
-        table = self.embedding(embedding)
-        tied = self._checkpoint[embedding] is self._checkpoint[output]
-        if tied and isinstance(table, Matrix) and self._quantization != "none":
-            return table, table
-        return table, self.matrix(output)
-
-    def vector(self, *parts: Weight) -> Vector:
-        return np.concatenate([_vector(self._checkpoint[part]) for part in parts])
-
-
-def _vector(tensor: Tensor) -> Vector:
-    values = tensor.read().T.ravel()  # a convolution's weights become [tap][channel]
-    if not np.isfinite(values).all():
-        raise tensor.not_numbers()
-    return np.pad(values, (0, -len(values) % PANEL_OUTPUTS))
-
-
-def _as_q8_0(values: NDArray[np.float32], columns: int) -> Bytes:
+def _as_q8_0(values: NDArray[np.float32]) -> Bytes:
     """Rows in ggml's blocks: a float16 scale, and then 32 signed bytes."""
-    blocks = np.pad(values, ((0, 0), (0, columns - values.shape[1]))).reshape(len(values), -1, 32)
+    blocks = values.reshape(len(values), -1, 32)
     with np.errstate(all="ignore"):  # what is not a number shows in the scales
         scales = (np.abs(blocks).max(axis=2, keepdims=True) / 127).astype(np.float16)
         codes = np.nan_to_num(blocks / scales).round().clip(-127, 127).astype(np.int8)

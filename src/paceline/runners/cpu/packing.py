@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from operator import call
 from pathlib import Path
 
 import numpy as np
@@ -12,8 +13,10 @@ from paceline.models import Checkpoint, Model, ModelDescription, Tensor
 from paceline.models.description import weights_in
 from paceline.models.weights.tensors import Floats, Indices, Storage
 from paceline.runners.cpu.blocks import PackedLayer, PackedNorm, PackedPerLayerEmbedding
-from paceline.runners.cpu.matrices import Embedding, Matrix, Packer
+from paceline.runners.cpu.int4.matrix import Int4Matrix
+from paceline.runners.cpu.int4.passes import pack_twice
 from paceline.runners.cpu.memory import Bytes, reserve
+from paceline.runners.cpu.packer import Embedding, Packer
 from paceline.runners.cpu.weight_cache import Packed, cached
 
 _MAX_THREADS = 8  # each holds a piece, and more would only wait for the disk
@@ -28,7 +31,7 @@ class PackedWeights:
     def __init__(
         self, description: ModelDescription, checkpoint: Checkpoint, quantization: Quantization
     ) -> None:
-        packer = Packer(checkpoint, quantization)
+        packer = Packer(description, checkpoint, quantization)
         self.description = description
         self.layers = [PackedLayer(layer, packer) for layer in description.layers]
         self.final_norm = PackedNorm(description.final_norm, packer)
@@ -41,30 +44,39 @@ class PackedWeights:
         self._parts = [*packer.matrices, *packer.tables]
         self.size = sum(part.size for part in self._parts)
 
-    def divide(self, memory: Bytes) -> Iterator[tuple[Matrix | Embedding, Bytes]]:
+    def divide(self, memory: Bytes) -> Iterator[tuple[Embedding, Bytes]]:
         ends = np.cumsum([part.size for part in self._parts])
         return zip(self._parts, np.split(memory, ends[:-1]), strict=True)
+
+    def place(self, memory: Bytes) -> None:
+        for part, place in self.divide(memory):
+            part.place(place)
 
 
 def packed_weights(model: Model, quantization: Quantization, threads: int) -> PackedWeights:
     with model.identity.unchanged():
         weights = PackedWeights(model.description, model.checkpoint, quantization)
-    threads = min(threads, _MAX_THREADS)
+    packers = min(threads, _MAX_THREADS)
 
     def pack() -> Bytes:
         memory = reserve(weights.size, "the weights")
         fillers = [
             filler for part, place in weights.divide(memory) for filler in part.fillers(place)
         ]
-        with model.identity.unchanged(), ThreadPoolExecutor(threads) as pool:
-            list(pool.map(lambda fill: fill(), fillers))
+        with model.identity.unchanged(), ThreadPoolExecutor(packers) as pool:
+            if any(isinstance(matrix, Int4Matrix) for matrix in weights.matrices):
+                weights.place(memory)
+                pack_twice(weights, fillers, model, pool, threads)
+                # They must let go of `memory`, or it would still be there beside the cached file.
+                weights.place(reserve(weights.size, "the weights"))
+            else:
+                list(pool.map(call, fillers))
         return memory
 
     weights.memory = cached(
-        model.identity.cache_folder(), quantization, weights.size, pack, threads
+        model.identity.cache_folder(), quantization, weights.size, pack, packers
     )
-    for part, place in weights.divide(weights.memory.bytes):
-        part.place(place)
+    weights.place(weights.memory.bytes)
     return weights
 
 

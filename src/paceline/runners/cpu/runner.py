@@ -28,8 +28,8 @@ def cache_layout(description: ModelDescription, quantization: Quantization) -> C
 def _native_layout(
     description: ModelDescription, quantization: Quantization
 ) -> _native.CacheLayout:
-    """Keys and values are float16 beside int8 weights, and float32 otherwise."""
-    return _native.CacheLayout(description.mixers, half=quantization == "int8")
+    """Keys and values are float16 beside quantized weights, and float32 otherwise."""
+    return _native.CacheLayout(description.mixers, half=quantization != "none")
 
 
 def _instruction_set() -> str:
@@ -64,7 +64,7 @@ class CpuRunner:
         self._decoder = _native.Decoder(
             weights,
             cache=reserve(blocks * BLOCK_TOKENS * token_bytes, "the KV cache (--kv-cache-tokens)"),
-            half_cache=quantization == "int8",
+            half_cache=quantization != "none",
             instruction_set=self.instruction_set,
             threads=self._pool,
         )

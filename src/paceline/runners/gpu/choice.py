@@ -35,8 +35,8 @@ def choose_device(
 def _obstacle(settings: Settings, model: ModelDescription | None) -> str | None:
     if not _is_gpu_visible():
         return "no NVIDIA GPU is visible; check nvidia-smi and CUDA_VISIBLE_DEVICES"
-    if settings.quantization == "int8":
-        return "--quantization int8 is for the CPU; leave it out to use the GPU"
+    if settings.quantization not in (None, "none"):
+        return f"--quantization {settings.quantization} is for the CPU; leave it out to use the GPU"
     if settings.draft_model:
         return "--draft-model is for the CPU; leave it out to use the GPU"
     if model and (missing := missing_block(model)):
