@@ -7,6 +7,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from paceline.cluster.serve.affinity import affinity_of
 from paceline.cluster.serve.overview import ReplicaResponse, labelled, metrics
+from paceline.protocols.responses.store import OwnResponses, ResponseStore, item_id
 from paceline.scheduling.routing import Memory
 
 LONG = "All happy queues are alike. " * 100
@@ -58,6 +59,17 @@ def test_a_billing_line_and_a_cache_mark_do_not_hide_a_shared_start():
         return {"system": [billing, {"type": "text", "text": "s" * 400}], "messages": [said]}
 
     assert saved_tokens(asked(1, cache_control={"type": "ephemeral"}), asked(2)) == 200
+
+
+def test_a_request_that_refers_to_a_stored_response_names_its_replica():
+    def holder(path="/v1/responses", **body):
+        return affinity_of(path, json.dumps(body).encode()).holder
+
+    stored = OwnResponses(ResponseStore("ab12xy89"), "key").new_id()
+    item = {"id": item_id("msg", stored, 1)}
+    assert holder(previous_response_id=stored) == holder(f"/v1/responses/{stored}") == "ab12xy89"
+    assert holder(input=[{"role": "user", "content": "Hi"}, item]) == "ab12xy89"
+    assert holder(input=[item | {"role": "assistant", "content": "Sent in full"}]) == ""
 
 
 def test_token_ids_have_a_shared_start_too():

@@ -10,7 +10,7 @@ from paceline.scheduling.routing import Memory
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")  # importing Ray gives many
 
 
-def ranking(**unhealthy):
+def ranking(holder="", **unhealthy):
     """Of replicas of which `busy` has a request open."""
     from paceline.cluster.serve.router import AffinityRouter
 
@@ -25,7 +25,7 @@ def ranking(**unhealthy):
         )
         for name, is_unhealthy in unhealthy.items()
     ]
-    ranks = asyncio.run(router.choose_replicas(replicas, Mock(args=[[]])))
+    ranks = asyncio.run(router.choose_replicas(replicas, Mock(args=[[], holder])))
     return [replica.replica_id.unique_id for (replica,) in ranks]
 
 
@@ -33,3 +33,8 @@ def test_an_unwell_replica_gets_nothing_however_idle_unless_all_are_unwell():
     assert ranking(busy=False, idle=False) == ["idle", "busy"]
     assert ranking(busy=False, idle=True) == ["busy"]
     assert ranking(busy=True, idle=True) == ["idle", "busy"]
+
+
+def test_the_holder_of_a_stored_response_gets_its_request_while_it_lives():
+    assert ranking("busy", busy=False, idle=False) == ["busy"]
+    assert ranking("gone", busy=False, idle=False) == ["idle", "busy"]
