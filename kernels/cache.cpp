@@ -17,7 +17,7 @@ Kind kind_of(const MixerShape& shape) {
 }
 
 std::vector<size_t> item_bytes(const AttentionShape& shape, bool half) {
-  const size_t value_bytes = half ? sizeof(Half) : sizeof(float);
+  const size_t value_bytes = half ? sizeof(int16_t) : sizeof(float);
   return std::vector<size_t>(shape.kv_layer ? 0 : shape.kv_heads,
                              2 * kWidth * round_up(shape.head_dim, kWidth) * value_bytes);
 }

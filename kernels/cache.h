@@ -10,7 +10,7 @@ namespace paceline {
 struct CacheMemory {
   std::byte* data;
   size_t bytes;
-  bool half;  // whether keys and values are float16. Recurrent state is always float32
+  bool half;  // whether keys and values have 16 bits. Recurrent state is always float32
 };
 
 // An item is what a kernel reads as one run of bytes, so it cannot straddle two blocks.

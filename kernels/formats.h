@@ -35,6 +35,11 @@ struct Half {
   uint16_t bits;
 };
 
+// Two 16-bit integers, which one dot-product instruction takes together.
+struct Pair {
+  int16_t first, second;
+};
+
 struct Bfloat {
   uint16_t bits;
 };

@@ -44,10 +44,13 @@ struct Product {
 
 // One head of one layer in the KV cache. In each block it holds keys as [value][position]
 // and then values as [position][value], so that both of attention's products run along lanes.
+//
+// In 16 bits they are integers, which x86 multiplies twice as fast as floats. The outer index then
+// counts Pairs. generic/pairs.h says how they are scaled.
 struct CacheHead {
   std::byte* base;
   size_t block_bytes;
-  bool half;  // float16, or else float32
+  bool half;  // 16 bits, or else float32
   int head_dim;
   int width;  // head_dim, rounded up to whole vectors
 };
@@ -85,9 +88,15 @@ struct Attention {
   const float* queries;  // [token][query head that shares this cache head][width]
   int position, tokens, queries_per_token;
   int first_segment, end_segment;
-  float* partials;  // one for each query
-  float* scratch;   // kSegment floats and a partial for each query
+  float* partials;        // one for each query
+  float* scratch;         // attention_scratch_floats
+  const Attention* next;  // the task whose first keys this one prefetches
 };
+
+// For each query: its scores, its weights and itself as Pairs, and 8 single numbers.
+static constexpr size_t attention_scratch_floats(int queries, int width) {
+  return size_t(round_up(queries, kWidth)) * (kSegment + (kSegment + width) / 2 + 8);
+}
 
 // The recurrent kernels take a few tokens of one sequence, and carry a state from `from` to `to`,
 // which may be the same place. They go a token at a time, so a prompt and a single new token have

@@ -8,7 +8,7 @@ from typing import Literal
 from benchmarks.harness.client import Reply
 from paceline.models import ModelDescription
 
-_CACHED_VALUE_BYTES = 2  # float16
+_CACHED_VALUE_BYTES = 2
 _LARGE_PARAMETERS = 250e6  # in the layers, for each token
 
 Counts = Literal["decode", "output", "prompt"]

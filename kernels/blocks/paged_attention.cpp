@@ -105,7 +105,7 @@ void PagedAttention::plan(const AttentionShape& shape) {
   }
   queries_.reserve(shape.heads * tokens_.size(), width_);
   partials_.reserve(size_t{1} * shape.kv_heads * partials_per_head_, partial_floats(width_));
-  scratch_.reserve(threads, kTileTokens * queries_per_token_ * (kSegment + partial_floats(width_)));
+  scratch_.reserve(threads, attention_scratch_floats(kTileTokens * queries_per_token_, width_));
 }
 
 void PagedAttention::plan_tile(int first_token, int tokens, bool by_segment) {
@@ -147,8 +147,10 @@ void PagedAttention::rope_and_store_kv(const SelfAttention& block, int layer, co
   const float scale = query_scale(block, position);
   for (int kv_head = 0; kv_head < shape_.kv_heads; ++kv_head) {
     for (int q = 0; q < queries_per_token_; ++q, queries += block.query_stride()) {
+      float* query = queries_[(kv_head * tokens_.size() + token) * queries_per_token_ + q];
       kernels.rope(normalized(queries, block.query_norm, scratch), cos_sin, pairs, head_dim, scale,
-                   queries_[(kv_head * tokens_.size() + token) * queries_per_token_ + q]);
+                   query);
+      std::fill(query + head_dim, query + width_, 0.0f);  // a layer of another size wrote here
     }
   }
   if (block.shape.kv_layer) return;
@@ -168,16 +170,25 @@ void PagedAttention::rope_and_store_kv(const SelfAttention& block, int layer, co
 }
 
 void PagedAttention::attend(int layer) {
-  work_.pool.run(tasks_.size(), [&](int index, int thread) {
-    const Task& task = tasks_[index];
+  const auto work_of = [&](const Task& task, int thread, const Attention* next) -> Attention {
     const Token& first = tokens_[task.first_token];
-    work_.kernels.attend(
-        {cache_.head(shape_, layer, task.kv_head),
-         cache_.table(*first.row, shape_, layer, task.kv_head), shape_.window,
-         queries_[(task.kv_head * tokens_.size() + task.first_token) * queries_per_token_],
-         first.position, task.tokens, queries_per_token_, task.first_segment, task.end_segment,
-         partials_[size_t{1} * task.kv_head * partials_per_head_ + task.first_partial],
-         scratch_[thread]});
+    return {cache_.head(shape_, layer, task.kv_head),
+            cache_.table(*first.row, shape_, layer, task.kv_head),
+            shape_.window,
+            queries_[(task.kv_head * tokens_.size() + task.first_token) * queries_per_token_],
+            first.position,
+            task.tokens,
+            queries_per_token_,
+            task.first_segment,
+            task.end_segment,
+            partials_[size_t{1} * task.kv_head * partials_per_head_ + task.first_partial],
+            scratch_[thread],
+            next};
+  };
+  // A thread takes its tasks in order, unless another has taken the next one.
+  work_.pool.run(tasks_.size(), [&](size_t index, int thread) {
+    const Attention next = work_of(tasks_[std::min(index + 1, tasks_.size() - 1)], thread, nullptr);
+    work_.kernels.attend(work_of(tasks_[index], thread, &next));
   });
 }
 

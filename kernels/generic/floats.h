@@ -75,13 +75,6 @@ PACELINE_INLINE void store(float* to, Floats values) {
   for (int p = 0; p < kParts; ++p) write(to + p * kLanes, values.part[p]);
 }
 
-PACELINE_INLINE void store(Half* to, Floats values) {
-  const Floats largest = broadcast(65504.0f);  // an infinity would turn a weight of 0 into NaN
-  values = greater(if_less(values, largest, values, largest), broadcast(-65504.0f));
-  PACELINE_UNROLL
-  for (int p = 0; p < kParts; ++p) narrow(to + p * kLanes, values.part[p]);
-}
-
 // For arrays with no padding, of which `left` values remain. Lanes past the end read as 0.
 PACELINE_INLINE Floats load_up_to(const float* from, int left) {
   if (left >= kWidth) return load(from);

@@ -141,12 +141,18 @@ void multiply_floats(const Product& product) {
   for (int panel = product.first_panel; panel < product.end_panel; ++panel) {
     const auto* weights = reinterpret_cast<const Weight*>(panel_in(product.matrix, panel));
     in_tiles<kTileRows>(0, product.rows, [&](auto size, int first) {
-      Tile<size.value, 1> tile;
-      const auto column = [&](int) { return weights; };
-      const auto ahead = [&](int) { return address_of(weights) + size.value * kPrefetchBytes; };
-      tile.add(rows + size_t{1} * first * inputs, inputs, column, kWidth, inputs, ahead);
-      float sums[size.value * kWidth];
-      tile.store_to(sums, kWidth);
+      float sums[size.value * kWidth] = {};
+      // One long sum would lose more to rounding, the larger it grew, than short ones added up.
+      for (int group = 0; group < inputs; group += kGroup) {
+        Tile<size.value, 1> tile;
+        for (int i = group; i < lesser(group + kGroup, inputs); ++i) {
+          const Weight* column = weights + i * kWidth;
+          prefetch(address_of(column) + size.value * kPrefetchBytes);
+          tile.add(rows + size_t{1} * first * inputs + i, inputs, [&](int) { return column; });
+        }
+        tile.each([&](Floats sum, int r, int)
+                      PACELINE_LAMBDA { store(sums + r * kWidth, load(sums + r * kWidth) + sum); });
+      }
       epilogue(product, panel, first, size.value, sums);
     });
   }

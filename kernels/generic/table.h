@@ -2,13 +2,14 @@
 //
 //   kFloatsInRegisters           how many sums of 16 floats a tile may hold
 //   multiply_add, max_lanes      on a Vector
-//   widen, narrow                between a Vector and Half or Bfloat
-//   Int8::kRows                  rows in an int8 tile
-//   Int8::load                   a quad of weights for each of a Vector's outputs
-//   Int8::from_codes             the same from unsigned codes of fewer than 8 bits
-//   Int8::begin, add, end        the sums of a run of kQuadsPerRun quads
-//   FullRangeInt8                as Int8, for weights and activations whose norms have no bound
-//   look_up                      each byte of a BitVector in a table of 16
+//   widen                        to a Vector, from Half or Bfloat
+//   load_pairs                   a Pair for each of a Vector's lanes, in the order that suits
+//   dot_pairs dot_pairs                    adds each lane's dot product with one Pair, which is in
+//   every lane Int8::kRows                  rows in an int8 tile Int8::load                   a
+//   quad of weights for each of a Vector's outputs Int8::from_codes             the same from
+//   unsigned codes of fewer than 8 bits Int8::begin, add, end        the sums of a run of
+//   kQuadsPerRun quads FullRangeInt8                as Int8, for weights and activations whose
+//   norms have no bound look_up                      each byte of a BitVector in a table of 16
 #pragma once
 
 #include "attention.h"

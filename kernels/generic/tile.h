@@ -1,7 +1,7 @@
-// A tile of float products, held in registers. Attention and unquantized matrices both use it.
+// A tile of products, held in registers. Attention and unquantized matrices both use it.
 #pragma once
 
-#include "floats.h"
+#include "pairs.h"
 
 namespace paceline {
 namespace {
@@ -29,29 +29,24 @@ constexpr int tile_columns(int rows) {
   return fitting < 1 ? 1 : fitting > 4 ? 4 : fitting;
 }
 
-template <int kRows, int kColumns>
+// Sums is Floats for products of floats, and Integers for those of Pairs.
+template <int kRows, int kColumns, class Sums = Floats>
 struct Tile {
-  Floats sums[kRows][kColumns];
+  Sums sums[kRows][kColumns];
 
   PACELINE_INLINE Tile() {
-    each([](Floats& sum, int, int) PACELINE_LAMBDA { sum = Floats{}; });
+    each([](Sums& sum, int, int) PACELINE_LAMBDA { sum = Sums{}; });
   }
 
-  // sums[r][c] += left[r][k] * column(c)[k], for each k in order. For each vector that it reads
-  // from a column, it prefetches one that is needed later, counting up from prefetch_from(c).
-  template <class Column, class PrefetchFrom>
-  PACELINE_INLINE void add(const float* left, size_t left_stride, Column column,
-                           size_t column_stride, int depth, PrefetchFrom prefetch_from) {
-    for (int k = 0; k < depth; ++k) {
+  // sums[r][c] += left[r] * column(c)
+  template <class Left, class Column>
+  PACELINE_INLINE void add(const Left* left, size_t left_stride, Column column) {
+    PACELINE_UNROLL
+    for (int c = 0; c < kColumns; ++c) {
+      const Sums right = load(column(c));
       PACELINE_UNROLL
-      for (int c = 0; c < kColumns; ++c) {
-        const auto* from = column(c) + k * column_stride;
-        prefetch(prefetch_from(c) + k * kWidth * sizeof *from);
-        const Floats right = load(from);
-        PACELINE_UNROLL
-        for (int r = 0; r < kRows; ++r) {
-          sums[r][c] = multiply_add(broadcast(left[r * left_stride + k]), right, sums[r][c]);
-        }
+      for (int r = 0; r < kRows; ++r) {
+        sums[r][c] = multiply_add(broadcast(left[r * left_stride]), right, sums[r][c]);
       }
     }
   }
@@ -63,11 +58,6 @@ struct Tile {
       PACELINE_UNROLL
       for (int c = 0; c < kColumns; ++c) body(sums[r][c], r, c);
     }
-  }
-
-  PACELINE_INLINE void store_to(float* out, size_t stride) {
-    each([&](Floats sum, int r, int c)
-             PACELINE_LAMBDA { store(out + r * stride + c * kWidth, sum); });
   }
 };
 

@@ -5,6 +5,11 @@
 namespace paceline {
 namespace {
 
+PACELINE_INLINE IntVector dot_pairs(IntVector sums, IntVector pairs, IntVector pair) {
+  const __m256i products = _mm256_madd_epi16(__m256i(pairs), __m256i(pair));
+  return opaque(IntVector(BitVector(sums) + BitVector(products)));
+}
+
 // Sums stay in 16 bits for a whole chain (formats.h). They may wrap on the way, but the result
 // fits.
 struct Int8 {

@@ -26,8 +26,10 @@ PACELINE_INLINE Vector widen(const Bfloat* from) {
   return Vector(BitVector(_mm512_maskz_cvtepu16_epi32(kAll, read<__m256i>(from))) << 16);
 }
 
-PACELINE_INLINE void narrow(Half* to, Vector values) {
-  write(to, _mm512_maskz_cvtps_ph(kAll, values, _MM_FROUND_TO_NEAREST_INT));
+PACELINE_INLINE IntVector load_pairs(const Pair* from) { return read<IntVector>(from); }
+
+PACELINE_INLINE IntVector dot_pairs(IntVector sums, IntVector pairs, IntVector pair) {
+  return IntVector(_mm512_dpwssd_epi32(__m512i(sums), __m512i(pairs), __m512i(pair)));
 }
 
 PACELINE_INLINE BitVector look_up(const uint8_t* table, BitVector indices) {

@@ -21,9 +21,7 @@ PACELINE_INLINE Vector widen(const Bfloat* from) {
   return Vector(BitVector(_mm256_cvtepu16_epi32(read<__m128i>(from))) << 16);
 }
 
-PACELINE_INLINE void narrow(Half* to, Vector values) {
-  write(to, _mm256_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT));
-}
+PACELINE_INLINE IntVector load_pairs(const Pair* from) { return read<IntVector>(from); }
 
 PACELINE_INLINE BitVector look_up(const uint8_t* table, BitVector indices) {
   const __m256i both = _mm256_broadcastsi128_si256(read<__m128i>(table));

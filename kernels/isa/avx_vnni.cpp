@@ -5,6 +5,10 @@
 namespace paceline {
 namespace {
 
+PACELINE_INLINE IntVector dot_pairs(IntVector sums, IntVector pairs, IntVector pair) {
+  return IntVector(_mm256_dpwssd_avx_epi32(__m256i(sums), __m256i(pairs), __m256i(pair)));
+}
+
 struct Int8 {
   static constexpr int kRows = 6, kQuadsPerRun = kGroup / kQuad;
   using Weights = __m256i;

@@ -28,13 +28,13 @@ PACELINE_INLINE Vector widen(const Half* from) {
   return Vector((bits & 0x8000) << 16 | (bits & 0x7fff) << 13) * 0x1p112f;
 }
 
-// Adding 2^13 times a value's leading power of two rounds away the bits that a half lacks.
-PACELINE_INLINE void narrow(Half* to, Vector values) {
-  const BitVector bits = BitVector(values);
-  const Vector rounder = max_lanes(Vector(bits & 0x7f800000) * 0x1p13f, Vector{} + 0.5f);
-  const Vector rounded = (Vector(bits & 0x7fffffff) + rounder) - rounder;
-  const BitVector halves = (bits >> 16 & 0x8000) | BitVector(rounded * 0x1p-112f) >> 13;
-  write(to, __builtin_convertvector(halves, Narrow));
+PACELINE_INLINE IntVector load_pairs(const Pair* from) { return read<IntVector>(from); }
+
+// A masked position may hold anything, so the sum is unsigned, for which wrapping is defined.
+PACELINE_INLINE IntVector dot_pairs(IntVector sums, IntVector pairs, IntVector pair) {
+  const auto first = [](IntVector both) { return IntVector(BitVector(both) << 16) >> 16; };
+  return IntVector(BitVector(sums) + BitVector(first(pairs) * first(pair)) +
+                   BitVector((pairs >> 16) * (pair >> 16)));
 }
 
 PACELINE_INLINE BitVector look_up(const uint8_t* table, BitVector indices) {

@@ -338,6 +338,64 @@ void check_ggml_type(const std::vector<const Kernels*>& all, Format format) {
   }
 }
 
+// How far one query's attention over a 16-bit cache is from the exact result, as a share of the
+// largest value. fill(position, index) gives the keys and values, and at position -1 the query.
+template <class Fill>
+double attention_error(const Kernels& kernels, Fill fill) {
+  constexpr int kDim = 64, kPositions = 300, kBlocks = divide_up(kPositions, kWidth);
+  constexpr size_t kBlockBytes = 2 * kWidth * kDim * sizeof(int16_t);
+  std::vector<std::byte> memory(kBlocks * kBlockBytes, std::byte{0xff});
+  const CacheHead cache{memory.data(), kBlockBytes, true, kDim, kDim};
+  std::vector<int> blocks(kBlocks);
+  std::iota(blocks.begin(), blocks.end(), 0);
+  std::vector<float> query(kDim), key(kDim), value(kDim);
+  for (int i = 0; i < kDim; ++i) query[i] = fill(-1, i).first;
+  std::vector<double> exact(kDim);
+  double total = 0, largest = 0, error = 0;
+  for (int position = 0; position < kPositions; ++position) {
+    for (int i = 0; i < kDim; ++i) std::tie(key[i], value[i]) = fill(position, i);
+    kernels.store_kv(cache, position / kWidth, position % kWidth, key.data(), value.data());
+    const double weight = std::exp(std::inner_product(key.begin(), key.end(), query.begin(), 0.0));
+    total += weight;
+    for (int i = 0; i < kDim; ++i) {
+      exact[i] += weight * value[i];
+      largest = std::max<double>(largest, std::fabs(value[i]));
+    }
+  }
+  std::vector<float> partial(partial_floats(kDim)), scratch(attention_scratch_floats(1, kDim));
+  const Attention work{
+      cache, {blocks.data(), 0, 1},           kNoWindow,      query.data(),   kPositions - 1, 1, 1,
+      0,     divide_up(kPositions, kSegment), partial.data(), scratch.data(), &work};
+  kernels.attend(work);
+  kernels.merge_partials(partial.data(), 1, 0, kDim, value.data());
+  for (int i = 0; i < kDim; ++i) error += std::fabs(value[i] - exact[i] / total) / kDim;
+  return error / largest;
+}
+
+void check_integer_attention(const Kernels& kernels) {
+  const auto check = [&](const char* fault, auto fill) {
+    // At worst, equal weights of 2,828 and equal values of 4,720 each round half a step one way.
+    expect(attention_error(kernels, fill) < 3e-4, kernels.name, fault);
+  };
+  std::mt19937 random(1);
+  std::normal_distribution<float> normal;
+  for (const float size : {1e-4f, 1.0f, 1e6f}) {
+    check("attends to random keys wrongly", [&](int position, int) {
+      const float key = normal(random) * (position < 0 ? 0.25f / size : size);
+      return std::pair{key, normal(random) * size};
+    });
+  }
+  // Keys along the query, and equal weights on equal values, give the largest sums that can be.
+  check("overflows a sum of weighted values", [](int, int) { return std::pair{0.25f, -2.0f}; });
+  for (const int spread : {1, 2, 64}) {
+    check("overflows a score", [&](int position, int i) {
+      const float key = (position % 2 ? 1 : 0.9f) * (1 + position / 1000.0f) / std::sqrt(spread);
+      return std::pair{i < spread ? key : 0, position % 2 ? 1.0f : -1.0f};
+    });
+  }
+  check("fails on zeros", [](int position, int) { return std::pair{0.0f, float(position % 2)}; });
+}
+
 // Plain writes, so that ThreadSanitizer sees any task that overlaps another job.
 void check_pool() {
   Pool pool(4);
@@ -363,6 +421,7 @@ int main() {
   }
 #endif
   check_pool();
+  for (const Kernels* kernels : all) check_integer_attention(*kernels);
   check_format(all, Format::kFloat32, 1e-4f);
   check_format(all, Format::kBfloat16, 1e-4f);
   check_format(all, Format::kInt8, 0.05f);  // a last bit can tip a rounding to 8 bits

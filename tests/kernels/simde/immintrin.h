@@ -18,9 +18,6 @@ static inline Result on_both_halves(Input input, Convert convert) {
   return result;
 }
 
-#undef _mm512_maskz_cvtps_ph
-#define _mm512_maskz_cvtps_ph(mask, x, mode) \
-  on_both_halves<__m256i, __m256>(x, [](__m256 half) { return _mm256_cvtps_ph(half, mode); })
 #define _mm512_maskz_cvtph_ps(mask, x) \
   on_both_halves<__m512, __m128i>(x, [](__m128i half) { return _mm256_cvtph_ps(half); })
 #define _mm512_maskz_cvtepu16_epi32(mask, x) \
@@ -36,3 +33,5 @@ static inline __m512 fused_multiply_add(__m512 a, __m512 b, __m512 c) {
 
 #undef _mm256_dpbusd_avx_epi32
 #define _mm256_dpbusd_avx_epi32 simde_mm256_dpbusd_epi32
+#undef _mm256_dpwssd_avx_epi32
+#define _mm256_dpwssd_avx_epi32 simde_mm256_dpwssd_epi32

@@ -28,7 +28,7 @@ def cache_layout(description: ModelDescription, quantization: Quantization) -> C
 def _native_layout(
     description: ModelDescription, quantization: Quantization
 ) -> _native.CacheLayout:
-    """Keys and values are float16 beside quantized weights, and float32 otherwise."""
+    """Keys and values have 16 bits beside quantized weights, and float32 otherwise."""
     return _native.CacheLayout(description.mixers, half=quantization != "none")
 
 
