@@ -178,7 +178,7 @@ class Gate:
 
 
 class InProcess(Served):
-    """A server on a thread of this process."""
+    """A server on a thread of this process. It has no drafts, so that a step is one token."""
 
     def __init__(self, model, drain_seconds=PATIENCE_SECONDS, **settings):
         from paceline.engine.launch import launch
@@ -186,7 +186,7 @@ class InProcess(Served):
         from paceline.server.process import Server
         from paceline.settings import Settings
 
-        self.engine = launch(model, Settings(**settings))
+        self.engine = launch(model, Settings(speculation=False, **settings))
         self.gate = self.engine._loop.runner = Gate(self.engine._loop.runner)
         self._server = Server(self.engine, drain_seconds)
         listener = listen("127.0.0.1", 0)

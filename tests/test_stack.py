@@ -82,7 +82,7 @@ def test_the_pages_and_the_reference(served):
     [
         ("serve --help", "A Hugging Face id"),
         ("batch in.json -o out.jsonl --model {model}", "1 answered"),
-        ("decide in.csv -o out.csv --column text --question Why? --model {model}", "2 answered"),
+        ("decide in.csv -o out.csv --column text --question Urgent? --model {model}", "2 answered"),
         ("bench {url} --clients 1 --requests 2 --output-tokens 2", "2 requests"),
         ("simulate --cost step=0.01 --rate 1 --requests 3", "Simulated"),
     ],

@@ -41,7 +41,7 @@ def terminated(unshare):
     [
         "serve some/model --port 0",
         "batch in.jsonl -o out.jsonl --model some/model",
-        "decide in.csv -o out.csv --column text --question Why? --model some/model",
+        "decide in.csv -o out.csv --column text --question Urgent? --model some/model",
         "calibrate some/model",
         "bench {url} --clients 1",
     ],

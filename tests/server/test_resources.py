@@ -283,11 +283,11 @@ def test_a_long_prompt_is_tokenised_while_others_are_served(serve, tiny_model, m
     server = serve(tiny_model())
     encode, began, go_on = server.engine.model.tokenizer.encode, Event(), Event()
 
-    def slow_encode(text):
+    def slow_encode(text, *how):
         if len(text) > 1000:
             began.set()
             go_on.wait()
-        return encode(text)
+        return encode(text, *how)
 
     monkeypatch.setattr(server.engine.model.tokenizer, "encode", slow_encode)
     long = server.send("é" * 1001, max_tokens=1)

@@ -45,7 +45,7 @@ class Scripted:
         for row in step.rows:
             if row.readout:
                 position = row.start + row.count - row.prompt_tokens
-                result.tokens[row.sequence_id] = self.tokens[position]
+                result.tokens[row.sequence_id] = [self.tokens[position]]
         return result
 
 
@@ -55,7 +55,8 @@ def stage(smol, tiny_model, tmp_path_factory):
     shutil.copytree(tiny_model(vocab_size=smol.description.vocab_size), folder)
     for name in ("tokenizer.json", "tokenizer_config.json"):
         shutil.copy(smol.folder / name, folder)
-    with closing(InProcess(folder, threads=1)) as server, LLM(folder, threads=1) as llm:
+    llm = LLM(folder, threads=1, speculation=False)
+    with closing(InProcess(folder, threads=1)) as server, llm:
         for loop in (server.engine._loop, llm._engine._loop):
             loop.runner = Scripted(loop.runner)
         yield server, llm, [server.engine._loop.runner, llm._engine._loop.runner]

@@ -24,7 +24,7 @@ class Dictated(InProcess):
     """Its sampler's picks are replaced. Grammars, parsing and the cache are the real ones."""
 
     def __init__(self, folder):
-        super().__init__(folder, threads=1, quantization="none", speculation=False)
+        super().__init__(folder, threads=1, quantization="none")
         self._tokenizer, self._tokens, self.prompt = self.engine.model.tokenizer, [], ""
         run = self.gate.run
 

@@ -92,7 +92,8 @@ def test_a_seed_repeats_and_no_seed_does_not(server):
     def sample(**options):
         return text(server, "My favourite", temperature=2, **options)
 
-    assert sample(seed=-1) == sample(seed=-1) != sample(seed=2)
+    assert sample(seed=-2) == sample(seed=-2) != sample(seed=2)
+    assert sample(seed=-1) != sample(seed=-1)
     assert sample() != sample()
 
 
