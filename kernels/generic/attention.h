@@ -73,6 +73,13 @@ PACELINE_INLINE Merge merge_of(Floats our_max, Floats their_max) {
   return {if_less(our_max, their_max, rescale, one), if_less(our_max, their_max, one, rescale)};
 }
 
+// A tile of few rows waits for memory, and is measurably faster if it asks for each line twice.
+template <int kRows>
+PACELINE_INLINE void prefetch_line(const void* line) {
+  prefetch(address_of(line));
+  if constexpr (kRows < kTileRows) prefetch(address_of(line) + kCacheLine / 2);
+}
+
 // The blocks that a task reads of one segment.
 template <class Stored>
 struct Segment {
@@ -121,6 +128,7 @@ class AttentionTask {
     __builtin_memset(work_.partials, 0, queries_ * stride * sizeof(float));
     for (int q = 0; q < queries_; ++q) maxima_[q] = -__FLT_MAX__;
     next_ = {work_, work_.first_segment};
+    next_task_ = {*work_.next, work_.next->first_segment};
     for (int segment = work_.first_segment; segment < work_.end_segment; ++segment) {
       begin_segment(segment);
       in_tiles<kTileRows>(0, queries_, [&](auto rows, int first) { score<rows.value>(first); });
@@ -160,9 +168,7 @@ class AttentionTask {
 
   void begin_segment(int segment) {
     now_ = next_;
-    next_ = segment + 1 < work_.end_segment
-                ? Segment<Stored>(work_, segment + 1)
-                : Segment<Stored>(*work_.next, work_.next->first_segment);
+    next_ = segment + 1 < work_.end_segment ? Segment<Stored>(work_, segment + 1) : next_task_;
     if constexpr (kIntegers) {
       for (int b = 0; b < now_.count; ++b) {
         extract_scales(now_.blocks[b].keys, key_scales_ + b * kWidth, value_peaks_ + b * kWidth);
@@ -185,7 +191,7 @@ class AttentionTask {
         for (int i = 0; i < kRunWords; ++i) {
           tile.add(queries + run + i, words, [&](int c) PACELINE_LAMBDA {
             const Stored* keys = now_.blocks[first + c].keys + run * kWidth + i * kWidth;
-            prefetch(address_of(keys + ahead));
+            prefetch_line<kRows>(keys + ahead);
             return keys;
           });
         }
@@ -290,15 +296,17 @@ class AttentionTask {
       Tile<kRows, columns.value, Sums> tile;
       for (int b = 0; b < now_.count; ++b) {
         const Stored* values = now_.blocks[b].values + first * kWidth;
-        const Stored* keys = first_query == 0 && b < next_.count
-                                 ? next_.blocks[b].keys + first * kRunWords * kWidth
+        // A short last segment can prefetch only a few blocks, so the one before it does the rest.
+        const Segment<Stored>& ahead = b < next_.count ? next_ : next_task_;
+        const Stored* keys = first_query == 0 && b < ahead.count
+                                 ? ahead.blocks[b].keys + first * kRunWords * kWidth
                                  : now_.blocks[b].values;
         // A weight of 0 cancels the integers of an unwritten position, but its floats may be NaN.
         const int words = kIntegers ? kRunWords : lesser(kWidth, now_.positions - b * kWidth);
 #pragma GCC unroll 8
         for (int i = 0; i < words; ++i, values += width) {
           tile.add(weights + b * kRunWords + i, kSegment / kWord, [&](int c) PACELINE_LAMBDA {
-            prefetch(address_of(keys + (c * kRunWords + i) * kWidth));
+            prefetch_line<kRows>(keys + (c * kRunWords + i) * kWidth);
             return values + c * kWidth;
           });
         }
@@ -317,7 +325,7 @@ class AttentionTask {
 
   const Attention& work_;
   const int width_, queries_;
-  Segment<Stored> now_, next_;
+  Segment<Stored> now_, next_, next_task_;
   alignas(kCacheLine) float key_scales_[kSegment], value_peaks_[kSegment];
 
   // In the thread's scratch memory, by query.
