@@ -74,7 +74,8 @@ def test_a_server(file, path, serve):
 
 
 @pytest.mark.parametrize(
-    "command", ["batch in.json -o out.jsonl", "decide in.csv -o out.csv --column a --question Urgent?"]
+    "command",
+    ["batch in.json -o out.jsonl", "decide in.csv -o out.csv --column a --question Urgent?"],
 )
 def test_a_job(file, path, command):
     (path.parent / "in.json").write_text(json.dumps([{"messages": CHAT, "max_tokens": 2}]))
