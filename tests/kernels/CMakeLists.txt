@@ -11,7 +11,8 @@ target_compile_options(check PRIVATE ${PACELINE_WARNINGS})
 
 if(PACELINE_SIMDE)
   target_compile_definitions(check PRIVATE PACELINE_SIMDE)
+  # Optimising the emulated tiles takes many minutes, far longer than running them as they are.
   set_source_files_properties(../../kernels/isa/avx_vnni.cpp ../../kernels/isa/avx512_vnni.cpp
     TARGET_DIRECTORY kernels PROPERTIES COMPILE_OPTIONS
-    "-mavx2;-mfma;-mf16c;-O1;-Wno-psabi;-isystem${CMAKE_CURRENT_SOURCE_DIR}/simde")
+    "-mavx2;-mfma;-mf16c;-O0;-Wno-psabi;-isystem${CMAKE_CURRENT_SOURCE_DIR}/simde")
 endif()
