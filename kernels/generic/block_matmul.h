@@ -65,10 +65,10 @@ PACELINE_INLINE void read_scales(BlockLayout layout, const std::byte* header, in
           return word_at(header + 2 * kUnitBytes, w, p);
         });
       }
+      float* to = q < 2 ? out.scales[q * kQuad] : out.biases[(q - 2) * kQuad];
       PACELINE_UNROLL
       for (int byte = 0; byte < kQuad; ++byte) {
-        store((q < 2 ? out.scales : out.biases)[q % 2 * kQuad + byte],
-              PACELINE_EACH(signed_byte(quad[p], byte)) * units[q / 2]);
+        store(to + byte * kWidth, PACELINE_EACH(signed_byte(quad[p], byte)) * units[q / 2]);
       }
     }
   }
