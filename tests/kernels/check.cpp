@@ -39,14 +39,14 @@ class RandomModel {
     const Rope whole{{1, .5, .2, .1, .05, .02, .01, .005, .002}}, partial{{.7, .3, .1}, 1.2f};
     // No two layers are alike, so whatever one leaves behind for the next shows.
     std::vector<Layer> layers{
-        layer(attention({6, 2, 18}, whole), experts(19, 3, false), 1),
-        layer(attention({3, 3, 34}, {}), mlp(150), 0.5f),
-        layer(delta_rule({2, 4, 19, 35, 4}), experts_with_extras(), 0.5f),
-        layer(attention_with_extras({6, 3, 18, kWindow}, partial), mlp(37, {Activation::kGelu}),
+        layer({experts(19, 3, false), attention({6, 2, 18}, whole)}, 1),
+        layer({mlp(150), attention({3, 3, 34}, {})}, 0.5f),
+        layer({experts_with_extras(), delta_rule({2, 4, 19, 35, 4})}, 0.5f),
+        layer({mlp(37, {Activation::kGelu}), attention_with_extras({6, 3, 18, kWindow}, partial)},
               0.7f),
-        layer(convolution({150, 3}), mlp_and_experts(), 0.5f),
-        layer(attention({6, 3, 18, kWindow, 3}, whole), experts(5, 2, true), 0.7f),
-        layer(attention({3, 3, 34, kNoWindow, 1}, partial), mlp(21), 0.7f)};
+        layer({mlp_and_experts(), convolution({150, 3})}, 0.5f),
+        layer({experts(5, 2, true), attention({6, 3, 18, kWindow, 3}, whole)}, 0.7f),
+        layer({mlp(21), attention({3, 3, 34, kNoWindow, 1}, partial)}, 0.7f)};
     for (Layer* each : {&layers[3], &layers[6]}) {
       each->mixer_output_norm = norm(kHidden);
       each->feed_forward_output_norm = norm(kHidden);
@@ -87,8 +87,14 @@ class RandomModel {
             sizeof(float) * kVocabulary * size};
   }
 
-  Layer layer(const Mixer& mixer, const FeedForwardBlock& feed_forward, float residual_scale) {
-    return {norm(kHidden), mixer, norm(kHidden), feed_forward, residual_scale};
+  // Braces draw their random numbers in order. Arguments would give each platform its own model.
+  struct Blocks {
+    FeedForwardBlock feed_forward;
+    Mixer mixer;
+  };
+
+  Layer layer(const Blocks& blocks, float residual_scale) {
+    return {norm(kHidden), blocks.mixer, norm(kHidden), blocks.feed_forward, residual_scale};
   }
 
   SelfAttention attention(AttentionShape shape, const Rope& rope) {
