@@ -50,10 +50,14 @@ def upload(server, rows):
 
 
 def half_done_batch(server):
-    server.gate.allow(30)
+    server.gate.hold()
     creation = {"input_file_id": upload(server, sampled_rows(20)), "endpoint": "/v1/completions"}
     batch = server.http.post("/v1/batches", json=creation).json()
     path = f"/v1/batches/{batch['id']}"
+    server.gate.wait_until_held()
+    while server.engine.stats.requests["completed"] < 4:  # a busy machine takes more, shorter steps
+        server.gate.allow(1)
+        server.gate.wait_until_held()
     wait_until(lambda: server.http.get(path).json()["request_counts"]["completed"] == 4)
     return batch
 

@@ -107,5 +107,6 @@ def test_a_jobs_digest_is_the_one_in_results_of_version_0_1(tmp_path):
     (tmp_path / "model.safetensors.index.json").write_text(json.dumps({"weight_map": shards}))
     assert Identity.of_folder(str(tmp_path), tmp_path, tmp_path).job_digests == {
         "int8": "346230b37daae28e",
+        "int4": "63ab1f68cf5180dc",
         "none": "5450b83eb1137ce9",
     }

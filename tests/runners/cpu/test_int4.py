@@ -45,9 +45,9 @@ def changed(tiny_model, tmp_path):
     return changed
 
 
-def error(model, tmp_path):
+def error(model, tmp_path, tokens=TOKENS):
     shutil.rmtree(tmp_path / "cache", ignore_errors=True)
-    return mean_kl(rows.logprobs(model, TOKENS), rows.logprobs(model, TOKENS, "int4"))
+    return mean_kl(rows.logprobs(model, tokens), rows.logprobs(model, tokens, "int4"))
 
 
 @pytest.mark.parametrize("family", ["llama", "granitemoe", "qwen3_5_moe", "gemma4_e", "lfm2"])
@@ -87,9 +87,10 @@ def test_feedback_cancels_the_error_along_the_inputs_that_occur(changed, tmp_pat
                 )
 
     model = changed(flatten, hidden_size=256)
-    with_feedback = error(model, tmp_path)
+    tokens = np.random.default_rng(0).integers(301, size=400).tolist()  # 40 are too noisy here
+    with_feedback = error(model, tmp_path, tokens)
     monkeypatch.setattr(passes, "_MAX_SAMPLES", 0)
-    assert with_feedback < error(model, tmp_path) / 2
+    assert with_feedback < error(model, tmp_path, tokens) / 2
 
 
 def test_the_bytes_are_the_same_on_any_threads_and_are_packed_once(tiny_model, tmp_path, capsys):
