@@ -134,10 +134,15 @@ def _log_and_engine(record: Record) -> Iterator[str]:
     """The engine ended each accepted request as the log says, and nothing else but job rows."""
     outcomes = dict(record.engine_outcomes)
     for line in record.request_lines:
-        pair = line.get("outcome"), outcomes.pop(line["id"], None)
+        # A new question is first asked of a blank text, and its client may leave even then.
+        of_prior = outcomes.pop(f"{line['id']}-prior", None)
+        stand_in = of_prior if line.get("outcome") == "aborted" else None
+        pair = line.get("outcome"), outcomes.pop(line["id"], stand_in)
         # An answer can finish in the very step during which its client leaves.
         if pair[0] != pair[1] and pair != ("aborted", "completed"):
             yield f"{line['id']} is {pair[0]} in the log, but {pair[1]} in the engine"
+    for id in list(outcomes):
+        outcomes.pop(f"{id}-prior", None)  # a job's row may have one too
     least = sum(len(job.answered) for job in record.jobs)
     most = sum(job.good_rows for job in record.jobs)  # a cancelled job withdraws some
     completed = sum(outcome == "completed" for outcome in outcomes.values())
