@@ -10,6 +10,19 @@ BLOCK_TOKENS = 16
 Limit = Literal["seats", "memory", "step_budget", "policy"]
 """What can keep a request out of a step."""
 
+Absence = Literal["step_budget", "policy", "shared_prefix", "grammar"]
+"""Why a request that has a seat got no row in a step."""
+
+
+@dataclass(frozen=True)
+class NoRoom:
+    """The request that was next to be admitted, and did not fit in the cache."""
+
+    id: str
+    needs_tokens: int  # in whole blocks: its prompt, and any answer so far
+    free_tokens: int
+    was_preempted: bool
+
 
 @dataclass(frozen=True, slots=True)
 class Draw:

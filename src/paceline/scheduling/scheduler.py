@@ -9,11 +9,19 @@ import itertools
 import sys
 from collections import abc
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from paceline.config import SchedulerConfig
 from paceline.errors import ContextExceeded, InvalidRequest
-from paceline.records import BLOCK_TOKENS, FULL_ATTENTION, CacheLayout, Limit, Row, StepResult
+from paceline.records import (
+    BLOCK_TOKENS,
+    FULL_ATTENTION,
+    CacheLayout,
+    Limit,
+    NoRoom,
+    Row,
+    StepResult,
+)
 from paceline.scheduling.cost import StepCost
 from paceline.scheduling.memory import CacheManager
 from paceline.scheduling.policies import POLICIES
@@ -224,9 +232,11 @@ class Scheduler:
                         return
                     self._admit(sequence)
                 if sequence.awaiting_mask:
+                    step.left_out[sequence.request] = "grammar"
                     continue
                 is_prompt = sequence.status is PREFILLING
                 if is_prompt and not self.memory.skip_cached(sequence, step.copies, being_computed):
+                    step.left_out[sequence.request] = "shared_prefix"
                     continue
                 step.add(sequence, self.cost, seconds)
                 if step.is_full:
@@ -243,6 +253,10 @@ class Scheduler:
         victims = [victim for victim in displaces if victim.status is not WAITING]
         if not (victims and self.memory.fits(sequence, without=victims)):
             step.held_by = obstacle
+            if obstacle == "memory":
+                needs, free = self.memory.most_blocks(sequence.length), self.memory.pool.free_blocks
+                sizes = needs * BLOCK_TOKENS, int(free) * BLOCK_TOKENS
+                step.no_room = NoRoom(sequence.request.id, *sizes, bool(sequence.tokens))
             return False
         while self._obstacle(sequence):
             self._preempt(victims.pop(0), step)
@@ -254,7 +268,7 @@ class Scheduler:
         return None if self.memory.fits(sequence) else "memory"
 
     def _note_who_was_left_out(self, step: PlannedStep, plan: Plan) -> None:
-        limit: Limit = "policy" if step.tokens_left else "step_budget"
+        limit: Literal["policy", "step_budget"] = "policy" if step.tokens_left else "step_budget"
         if not (self.waiting or self.background):
             step.held_by = None
         else:
@@ -267,8 +281,10 @@ class Scheduler:
             self.waiting.missed_steps[step.held_by] += 1
             self.background.missed_steps[step.held_by] += 1
         if len(self.running) > len(step.rows):
-            left_out = {sequence.request for sequence in self.running}
-            for request in left_out.difference([sequence.request for sequence in step.sequences]):
+            served = {sequence.request for sequence in step.sequences}
+            absent = (s.request for s in self.running if s.request not in served)
+            step.left_out = {request: step.left_out.get(request, limit) for request in absent}
+            for request in step.left_out:
                 request.account.missed_steps[limit] += 1
 
     # The moves between waiting, running and finished.

@@ -5,7 +5,7 @@ from collections import abc
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from paceline.records import Limit, Row, Step
+from paceline.records import Absence, Limit, NoRoom, Row, Step
 from paceline.scheduling.cost import StepCost
 from paceline.scheduling.memory import CacheManager
 from paceline.scheduling.queue import WaitingQueue
@@ -53,6 +53,8 @@ class PlannedStep(Step):
     work: Work = field(default_factory=Work)
     is_full: bool = False  # whether something on offer was left out for lack of tokens or time
     held_by: Limit | None = None  # why the queue, if there is one, was not let in
+    no_room: NoRoom | None = None  # if that is for lack of memory
+    left_out: dict[Request, Absence] = field(default_factory=dict)  # with a seat, but no row
     draft_seconds: float = 0.0  # that proposers took, which are no part of `work`
     # `commit` fills these in, for each sequence that got a token.
     accepted: dict[Sequence, int] = field(default_factory=dict)  # of its drafts, if it had any

@@ -62,6 +62,8 @@ def step_record(
         running=load.running,
         waiting=load.waiting,
         held_by=step.held_by,
+        no_room=step.no_room if step.held_by == "memory" else None,
+        left_out={request.id: why for request, why in step.left_out.items()},
         drafts=drafts,
         draft_seconds=round(step.draft_seconds, 6),
     )

@@ -14,7 +14,7 @@ from typing import Any, Literal
 from paceline import textfiles
 from paceline.disk import replacing
 from paceline.errors import PacelineError
-from paceline.records import Limit
+from paceline.records import Absence, Limit, NoRoom
 
 VERSION = 1
 
@@ -74,6 +74,8 @@ class StepRecord:
     running: int | None = None
     waiting: int | None = None
     held_by: Limit | None = None  # why those who wait were not let in
+    no_room: NoRoom | None = None
+    left_out: dict[str, Absence] | None = None  # who had a seat and no row; None in older files
     drafts: dict[str, tuple[int, int]] = field(default_factory=dict)  # tokens drafted, and accepted
     draft_seconds: float = 0.0  # of the step, that a draft model took
 
