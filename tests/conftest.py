@@ -9,7 +9,7 @@ from tempfile import TemporaryDirectory
 import pytest
 
 from paceline.models import load_model
-from paceline.settings import OPTIONS
+from paceline.settings import CONFIG_VARIABLE, MODEL_VARIABLE, OPTIONS
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -50,8 +50,8 @@ def pytest_configure(config):
 def own_environment():
     """Tests, and the servers that they launch, see neither the user's settings nor their files."""
     with pytest.MonkeyPatch.context() as patch, TemporaryDirectory() as cache:
-        for option in OPTIONS.values():
-            patch.delenv(option.variable, raising=False)
+        for name in (MODEL_VARIABLE, CONFIG_VARIABLE, *(it.variable for it in OPTIONS.values())):
+            patch.delenv(name, raising=False)
         patch.setenv("PACELINE_CACHE_DIR", cache)
         patch.setenv("XDG_DATA_HOME", cache)
         yield

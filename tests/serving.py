@@ -15,6 +15,7 @@ import subprocess
 import sys
 import threading
 import time
+from dataclasses import replace
 from functools import cached_property
 
 import pytest
@@ -178,17 +179,28 @@ class Gate:
 
 
 class InProcess(Served):
-    """A server on a thread of this process. It has no drafts, so that a step is one token."""
+    """A server on a thread of this process. It has no drafts, so that a step is one token.
+
+    `model` may be several by their names. The gate is then the first one's, until it is unloaded.
+    """
 
     def __init__(self, model, drain_seconds=PATIENCE_SECONDS, **settings):
-        from paceline.engine.launch import launch
+        from paceline.engine.sharing.launch import launch_all
         from paceline.server.http.sockets import listen
         from paceline.server.process import Server
-        from paceline.settings import Settings
+        from paceline.settings import ServedModel, Settings
 
-        self.engine = launch(model, Settings(speculation=False, **settings))
+        common = Settings(speculation=False, **settings)
+        several = model if isinstance(model, dict) else {common.served_model_name: model}
+        self.engines, self.summary = launch_all(
+            [
+                ServedModel(os.fspath(each), replace(common, served_model_name=name))
+                for name, each in several.items()
+            ]
+        )
+        self.engine = self.engines[0]
         self.gate = self.engine._loop.runner = Gate(self.engine._loop.runner)
-        self._server = Server(self.engine, drain_seconds)
+        self._server = Server(self.engines, drain_seconds)
         listener = listen("127.0.0.1", 0)
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 16384)  # quick to fill
         self.port = listener.getsockname()[1]

@@ -16,7 +16,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from benchmarks.harness import client
-from paceline.settings import OPTIONS
+from paceline.settings import CONFIG_VARIABLE, OPTIONS
 
 SERVE = (sys.executable, "-m", "paceline.cli.main", "serve")
 _POLL_SECONDS = 0.02
@@ -31,16 +31,18 @@ class Server:
 
 
 def serve(model: str, *options: str, log: Path | None = None) -> AbstractContextManager[Server]:
-    """A server that has answered once. Only `options` change its settings."""
-    return launch([*SERVE, model, "--port", "{port}", *options], log)
+    """A server whose `model` has answered once. Only `options` change its settings."""
+    return launch([*SERVE, model, "--port", "{port}", *options], log, model)
 
 
 @contextmanager
-def launch(command: Sequence[str], log: Path | None = None) -> Iterator[Server]:
+def launch(
+    command: Sequence[str], log: Path | None = None, model: str = "benchmark"
+) -> Iterator[Server]:
     """The same for any server of OpenAI's completions. `{port}` stands for its port."""
     port = _free_port()
     command = [word.replace("{port}", str(port)) for word in command]
-    settings = (*(option.variable for option in OPTIONS.values()), "LLAMA_ARG_")
+    settings = (*(option.variable for option in OPTIONS.values()), CONFIG_VARIABLE, "LLAMA_ARG_")
     environment = {name: v for name, v in os.environ.items() if not name.startswith(settings)}
     with tempfile.TemporaryDirectory() as data:
         log = log or Path(data, "log")
@@ -49,7 +51,7 @@ def launch(command: Sequence[str], log: Path | None = None) -> Iterator[Server]:
         with log.open("w") as out:
             process = subprocess.Popen(command, env=environment, stdout=out, stderr=out)
         try:
-            while not _answers(port):
+            while not _answers(port, model):
                 if process.poll() is not None:
                     raise RuntimeError(f"the server ended at launch:\n{log.read_text()}")
                 time.sleep(_POLL_SECONDS)
@@ -73,9 +75,9 @@ def _free_port() -> int:
         return listener.getsockname()[1]
 
 
-def _answers(port: int) -> bool:
+def _answers(port: int, model: str) -> bool:
     try:
-        (reply,) = client.run(port, [client.Call(client.completion("Hello", 1))])
+        (reply,) = client.run(port, [client.Call(client.completion("Hello", 1, model=model))])
     except ConnectionError:
         return False
     if reply.error and not reply.error.startswith(("HTTP 0:", "HTTP 503:")):  # 0: it hung up

@@ -24,6 +24,10 @@ class ContextExceeded(InvalidRequest):
         self.limit = limit
 
 
+class UnknownModel(InvalidRequest):
+    """The request names a model that this server does not answer to."""
+
+
 class Overloaded(PacelineError):
     """The queue is full. The same request may succeed later."""
 

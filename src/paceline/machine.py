@@ -46,6 +46,12 @@ def share_heaps() -> None:
         mallopt(_M_ARENA_MAX, 2)
 
 
+def trim_heaps() -> None:
+    """glibc keeps what has been freed for later use, until it is asked to give it back."""
+    if malloc_trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        malloc_trim(0)
+
+
 def allow_open_files(wanted: int) -> int:
     """Raise this process's limit towards `wanted`, and say how many of those it may open."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)

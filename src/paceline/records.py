@@ -7,8 +7,8 @@ from typing import Literal
 BLOCK_TOKENS = 16
 """Positions in one block of the KV cache."""
 
-Limit = Literal["seats", "memory", "step_budget", "policy"]
-"""What can keep a request out of a step."""
+Limit = Literal["seats", "memory", "step_budget", "policy", "other_model", "loading"]
+"""What can keep a request out of a step. The last two need a server with several models."""
 
 Absence = Literal["step_budget", "policy", "shared_prefix", "grammar"]
 """Why a request that has a seat got no row in a step."""
@@ -168,3 +168,6 @@ class Timing:
     waited_for: Limit | None  # what held it longest
     drafted_tokens: int = 0
     accepted_tokens: int = 0  # of those, the ones that each saved a step
+    # Parts of `queue_ms` and `paused_ms`, on a server with several models.
+    other_models_ms: float = 0.0  # in their steps
+    load_ms: float = 0.0  # while its own model's weights were not in memory

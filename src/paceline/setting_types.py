@@ -4,7 +4,14 @@ import os
 import re
 from typing import Annotated, Literal
 
-from pydantic import AfterValidator, BeforeValidator, Field, PlainValidator, StringConstraints
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    ByteSize,
+    Field,
+    PlainValidator,
+    StringConstraints,
+)
 
 from paceline import config
 from paceline.constraints import ANY_CASE, AS_TEXT, INT32_MAX, broken_rule
@@ -40,6 +47,13 @@ def _folder(value: object) -> str:
     return path.strip()
 
 
+def _has_a_unit(size_bytes: int) -> int:
+    """Nobody means 4 bytes by `--max-memory 4`."""
+    if size_bytes < 2**20:
+        raise ValueError
+    return int(size_bytes)
+
+
 Switch = Annotated[bool, AS_TEXT]
 Text = Annotated[
     str,
@@ -67,4 +81,10 @@ Policy = Annotated[config.PolicyName, ANY_CASE]
 Preset = Annotated[config.Preset, ANY_CASE]
 CacheTokens = Annotated[int, Field(ge=BLOCK_TOKENS, le=INT32_MAX), AS_TEXT]
 ContextTokens = Annotated[int, Field(ge=2, le=INT32_MAX), AS_TEXT]
+Size = Annotated[
+    ByteSize,
+    AfterValidator(_has_a_unit),
+    Field(description="a size with its unit, such as 4GiB or 1500MB"),
+    AS_TEXT,
+]
 Ratio = Annotated[float, Field(ge=0, allow_inf_nan=False), AS_TEXT]

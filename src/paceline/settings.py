@@ -9,11 +9,12 @@ the fields' types are imported only when the first value is checked.
 from __future__ import annotations
 
 import difflib
+import logging
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields, replace
 from functools import cache
-from typing import TYPE_CHECKING, Any, Self, get_type_hints
+from typing import TYPE_CHECKING, Any, NamedTuple, Self, get_type_hints
 
 from paceline.config import DEFAULT_QUEUE_LIMIT, SCHEDULING_OPTIONS, SchedulerConfig, defaults
 from paceline.errors import PacelineError
@@ -21,6 +22,12 @@ from paceline.errors import PacelineError
 if TYPE_CHECKING:
     from paceline import constraints
     from paceline import setting_types as types
+
+MODEL_VARIABLE = "PACELINE_MODEL"
+CONFIG_VARIABLE = "PACELINE_CONFIG"
+_OTHER_VARIABLES = ("PACELINE_CACHE_DIR", "PACELINE_INSTRUCTION_SET", "PACELINE_OLD_API_KEY")
+
+_log = logging.getLogger(__name__)
 
 
 @cache
@@ -100,6 +107,11 @@ class Settings:
     )
     threads: types.Workers | None = _option(
         "N", "Compute threads. Default: the CPUs granted to this process."
+    )
+    max_memory: types.Size | None = _option(
+        "SIZE",
+        "The memory to size models and caches for, such as 4GiB. Models that do not fit together "
+        "are swapped. Default: the memory granted to this process.",
     )
     quantization: types.Quantization | None = _option(
         "int8|int4|none",
@@ -190,16 +202,22 @@ class Settings:
 
         A blank variable counts as unset, but see `for_server`.
         """
+        return cls(**cls.given_or_from_env(given))
+
+    @staticmethod
+    def given_or_from_env(given: Mapping[str, Any]) -> dict[str, Any]:
+        """Only the options that either has a value for."""
         for name in given.keys() - OPTIONS.keys():
             close = difflib.get_close_matches(name, OPTIONS, n=1)
             hint = f"did you mean {close[0]}?" if close else f"there are {', '.join(OPTIONS)}"
             raise PacelineError(f"there is no setting called {name}; {hint}")
+        values = {name: value for name, value in given.items() if value is not None}
         for name, option in OPTIONS.items():
             text = os.environ.get(option.variable, "")
-            if text.strip() and given.get(name) is None:
+            if text.strip() and name not in values:
                 value = option.parse(text, option.variable)
-                given[name] = value if option.metavar else not value
-        return cls(**given)
+                values[name] = value if option.metavar else not value
+        return values
 
     @property
     def uses_ray(self) -> bool:
@@ -230,6 +248,36 @@ class Settings:
         return SchedulerConfig(**defaults(policy, self.preset, self.device == "cuda") | given)
 
 
+class ServedModel(NamedTuple):
+    """One of a server's models. The options in `SERVER_OPTIONS` are the same for all of them."""
+
+    model: str  # an id, a folder or a file
+    settings: Settings
+
+    @property
+    def name(self) -> str:
+        return self.settings.served_model_name or self.model
+
+
+SERVER_OPTIONS = frozenset(
+    {
+        *("host", "port", "api_key", "cors_allow_origin", "log_format", "request_log", "data_dir"),
+        *("device", "threads", "max_memory", "replicas", "ray_address"),
+    }
+)
+
 OPTIONS: Mapping[str, Option] = {
     member.name: Option(member.name, *member.metadata["option"]) for member in fields(Settings)
 }
+
+
+def warn_of_unknown_variables() -> None:
+    """A misspelt variable would otherwise do nothing in silence. Its value may be a secret."""
+    variables = (option.variable for option in OPTIONS.values())
+    known = [*variables, MODEL_VARIABLE, CONFIG_VARIABLE, *_OTHER_VARIABLES]
+    endings = [name.removeprefix("PACELINE_") for name in known]
+    for name in sorted(os.environ):
+        if name.upper().startswith("PACELINE_") and name not in known:
+            close = difflib.get_close_matches(name.upper().removeprefix("PACELINE_"), endings, n=1)
+            hint = f"; did you mean PACELINE_{close[0]}?" if close else "."
+            _log.warning("%s is set, but Paceline has no such variable%s", name, hint)

@@ -59,14 +59,14 @@ FAULTS = {
     "bug": "Scheduler.commit = None",
     "panic": "Scheduler.commit = lambda *_: sys.exit()",  # like Rust's, it is no `Exception`
     "every step fails": "StepLoop.turn = broken(lambda _: 1 / 0)\n"
-    "engine.FAILED_STEPS_TO_GIVE_UP = 1",
+    "driver.FAILED_STEPS_TO_GIVE_UP = 1",
     "a step never ends": "StepLoop.turn = broken(lambda _: time.sleep(999))\n"
     "watchdog.STALL_SECONDS = 0.1",
 }
 SERVE_WITH = """
 import sys, time
 from paceline.cli.main import main
-from paceline.engine import engine, watchdog
+from paceline.engine import driver, watchdog
 from paceline.engine.loop import StepLoop
 from paceline.scheduling import Scheduler
 

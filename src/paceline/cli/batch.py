@@ -10,7 +10,7 @@ from paceline.cli.options import Value, option, with_settings
 from paceline.config import SCHEDULING_OPTIONS
 from paceline.engine import DEFAULT_MODEL
 from paceline.errors import PacelineError
-from paceline.settings import Settings
+from paceline.settings import MODEL_VARIABLE, Settings
 
 JOB_OPTIONS = ("device", "threads", "quantization", "replicas", "ray_address", *SCHEDULING_OPTIONS)
 
@@ -22,7 +22,12 @@ _OUTPUT_HELP = (
 
 ModelOption = Annotated[
     str,
-    typer.Option("--model", metavar="MODEL", help="A Hugging Face id, a folder or a GGUF file."),
+    typer.Option(
+        "--model",
+        metavar="MODEL",
+        help="A Hugging Face id, a folder or a GGUF file.",
+        envvar=MODEL_VARIABLE,
+    ),
 ]
 
 

@@ -8,7 +8,7 @@ import typer
 
 from paceline.cli.options import option, with_settings
 from paceline.engine import DEFAULT_MODEL
-from paceline.settings import Settings
+from paceline.settings import MODEL_VARIABLE, Settings
 
 if TYPE_CHECKING:
     from paceline.telemetry.profile import Profile
@@ -31,7 +31,12 @@ _MEANINGS = {
 @with_settings("device", "threads", "quantization", "kv_cache_tokens", "max_model_len")
 def calibrate(
     model: Annotated[
-        str, typer.Argument(metavar="[MODEL]", help="A Hugging Face id, a folder or a GGUF file.")
+        str,
+        typer.Argument(
+            metavar="[MODEL]",
+            help="A Hugging Face id, a folder or a GGUF file.",
+            envvar=MODEL_VARIABLE,
+        ),
     ] = DEFAULT_MODEL,
     output: Annotated[
         Path | None, option("PROFILE", "Also write the profile here.", "--output", "-o")

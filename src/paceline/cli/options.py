@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 import typer
 
-from paceline.settings import OPTIONS, Option, Settings
+from paceline.settings import OPTIONS, Option, Settings, warn_of_unknown_variables
 
 Command = Callable[..., None]
 Value = str | None
@@ -23,19 +23,22 @@ def with_settings(*names: str) -> Callable[[Command], Command]:
 
     The command receives one `Settings`, not yet resolved, with PACELINE_* variables applied.
     A command whose parameter is called `typed` lets each option take several values, and receives
-    them unparsed.
+    them unparsed. One whose parameter is called `flags` receives just what was typed, unparsed.
     """
     settings = [OPTIONS[name] for name in names or OPTIONS]
 
     def decorate(command: Command) -> Command:
-        several = "typed" in inspect.signature(command).parameters
+        own = inspect.signature(command).parameters
+        name = next(name for name in ("typed", "flags", "settings") if name in own)
 
         def gather(typed: dict[str, Any]) -> object:
             given = {each.name: _value(each, typed[each.name]) for each in settings}
-            return given if several else Settings.from_env(**given)
+            if name != "flags":  # a server warns in its own log
+                warn_of_unknown_variables()
+            return Settings.from_env(**given) if name == "settings" else given
 
-        parameters = [_parameter(each, several) for each in settings]
-        return grouped(command, "typed" if several else "settings", parameters, gather)
+        parameters = [_parameter(each, several=name == "typed") for each in settings]
+        return grouped(command, name, parameters, gather)
 
     return decorate
 

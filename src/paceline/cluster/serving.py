@@ -29,7 +29,7 @@ from paceline.machine import granted_cpus
 from paceline.server.http.logs import server_log
 from paceline.server.http.request_log import RequestLog
 from paceline.server.process import DRAIN_SECONDS, DrainingServer
-from paceline.settings import Settings
+from paceline.settings import ServedModel, Settings
 
 # Ray would pass on five requests at once, and queue the rest where the scheduler cannot see them.
 _NO_CAP = 1_000_000
@@ -70,7 +70,7 @@ def application(args: Mapping[str, Any]) -> serve.Application:
         graceful_shutdown_timeout_s=DRAIN_SECONDS,
         logging_config=_ONLY_ERRORS,
     )
-    return front.bind(_replicas(model, share, keeps_jobs=False), settings)
+    return front.bind(_replicas([ServedModel(model, settings)], share, keeps_jobs=False), settings)
 
 
 class _Ingress:
@@ -87,7 +87,9 @@ class _Ingress:
         return http_only
 
 
-def _replicas(model: str, share: Share, keeps_jobs: bool, **options: Any) -> serve.Application:
+def _replicas(
+    served: list[ServedModel], share: Share, keeps_jobs: bool, **options: Any
+) -> serve.Application:
     routing: dict[str, Any] = {
         "request_router_class": AffinityRouter,
         "request_routing_stats_period_s": 0.5,
@@ -104,7 +106,7 @@ def _replicas(model: str, share: Share, keeps_jobs: bool, **options: Any) -> ser
         logging_config=_ONLY_ERRORS,
         **options,
     )
-    return deployment.bind(model, share, keeps_jobs)
+    return deployment.bind(served, share, keeps_jobs)
 
 
 def clear_leftovers(listener: socket.socket) -> None:
@@ -119,7 +121,7 @@ def _name(listener: socket.socket) -> str:
     return f"paceline-{socket.gethostname()}-{listener.getsockname()[1]}"
 
 
-def serve_replicas(model: str, share: Share, listener: socket.socket) -> None:
+def serve_replicas(served: list[ServedModel], share: Share, listener: socket.socket) -> None:
     """Serve until a signal comes, as the driver of a Ray session.
 
     The front runs here and not behind Ray's proxy, which saves a hop and keeps our own limits on
@@ -130,7 +132,7 @@ def serve_replicas(model: str, share: Share, listener: socket.socket) -> None:
     name = _name(listener)
     try:
         _log.info("Starting replicas on Ray: %d. What follows is true of each.", share.replicas)
-        replicas = _deploy(name, model, share, keeps_jobs=is_local)
+        replicas = _deploy(name, served, share, keeps_jobs=is_local)
         for line in replicas.options(method_name="summary").remote().result():
             _log.info("%s", line)
         _FrontServer(Front(replicas, settings, keeps_jobs=is_local), settings).run([listener])
@@ -142,14 +144,16 @@ def serve_replicas(model: str, share: Share, listener: socket.socket) -> None:
             _withdraw(name)
 
 
-def _deploy(name: str, model: str, share: Share, keeps_jobs: bool) -> DeploymentHandle[Any]:
+def _deploy(
+    name: str, served: list[ServedModel], share: Share, keeps_jobs: bool
+) -> DeploymentHandle[Any]:
     logging.getLogger("ray.serve").disabled = True
     silent = LoggingConfig(log_level="CRITICAL", enable_access_log=False)
     # The controller would warn the user about a call that it makes itself.
     quiet = {"runtime_env": {"env_vars": {"PYTHONWARNINGS": "ignore::DeprecationWarning"}}}
     serve.start(proxy_location="Disabled", logging_config=silent, controller_options=quiet)
     options = {"num_replicas": share.replicas, "max_constructor_retry_count": 1}
-    target = serve.RunTarget(_replicas(model, share, keeps_jobs, **options), name, None)
+    target = serve.RunTarget(_replicas(served, share, keeps_jobs, **options), name, None)
     (replicas,) = serve.run_many([target], wait_for_applications_running=False)
     _wait_for_replicas(name, share)
     return replicas

@@ -1,19 +1,13 @@
 """The engine as other threads see it. Only messages cross to its thread, and reports back."""
 
-import contextlib
-import logging
-import os
-import threading
 import time
-from collections.abc import Callable
-from concurrent.futures import Future, InvalidStateError
 from dataclasses import replace
-from functools import partial
-from queue import SimpleQueue
+from functools import cached_property, partial
 
 from paceline.config import EngineConfig
 from paceline.engine.decoding.compiler import GrammarCompiler
 from paceline.engine.drafting.draft_model import DraftModel
+from paceline.engine.driver import Driver
 from paceline.engine.inputs.chat import Chat
 from paceline.engine.inputs.logprob_limit import max_answer_tokens
 from paceline.engine.inputs.params import draws
@@ -22,7 +16,8 @@ from paceline.engine.inputs.submission import Submission
 from paceline.engine.loop import StepLoop
 from paceline.engine.open_request import OpenRequest
 from paceline.engine.outputs import Listener
-from paceline.engine.watchdog import Watchdog
+from paceline.engine.sharing.loops import Member
+from paceline.engine.sizing import loaded_bytes
 from paceline.errors import InvalidRequest, Overloaded, PacelineError, Unavailable
 from paceline.models import Model
 from paceline.records import Draw
@@ -32,15 +27,6 @@ from paceline.settings import Settings
 from paceline.telemetry.observer import Observer
 
 _FAILED_STEPS_TO_BE_UNWELL = 3  # in a row
-FAILED_STEPS_TO_GIVE_UP = 20
-
-_FORKED = (
-    "the model was loaded before this process was forked, and its threads did not come along; "
-    "load it in the child process, or use multiprocessing's spawn method"
-)
-
-_log = logging.getLogger(__name__)
-_never_freed: list["Engine"] = []
 
 
 class Engine:
@@ -54,9 +40,12 @@ class Engine:
         cost: StepCost,
         runner: Runner,
         draft_model: DraftModel | None = None,
+        member: Member | None = None,
     ) -> None:
+        """A `member` of several models shares their thread, and stops and closes with them."""
         scheduler = Scheduler(config, cost, runner.layout)
         self.model = model
+        self.name = settings.served_model_name or model.name  # in requests and replies
         self.settings = settings  # as they were given
         self.config = config
         self.max_model_len = config.max_model_len
@@ -67,22 +56,30 @@ class Engine:
         self.device, self.instruction_set = runner.device, runner.instruction_set
         self.cache_layout = runner.layout
         self.open_requests = 0
-        self.failure: Future[str] = Future()  # says why, if the engine stops for good unasked
         self._scheduler = scheduler
-        self._observer = observer = Observer(scheduler)
+        observer = Observer(scheduler)
         self.stats, self.history = observer.stats, observer.history
-        self._messages: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
-        vocab_size, post = model.description.vocab_size, self._messages.put
+        self._driver = driver = member.shared.driver if member else Driver()
+        self.failure = driver.failure  # says why, if the engine stops for good unasked
+        vocab_size = model.description.vocab_size
         self._loop = StepLoop(
-            scheduler, runner, observer, vocab_size, post, self._count_ending, draft_model
+            scheduler, runner, observer, vocab_size, driver.post, self._count_ending, draft_model
         )
-        self._refusal: str | None = None  # why no more requests are taken
-        # Reentrant, because the garbage collector can close an engine from inside any thread.
-        self._admission = threading.RLock()
-        self._pid = os.getpid()
-        self._watchdog = Watchdog(self._loop.expected_seconds, self._give_up)
-        self._thread = threading.Thread(target=self._serve, name="paceline-engine", daemon=True)
-        self._thread.start()
+        driver.at_end.append(self.compiler.close)
+        if member:
+            member.shared.add(member, self._loop)
+        else:
+            driver.start(self._loop)
+
+    @property
+    def is_loaded(self) -> bool:
+        """Whether its weights are in memory. If they are not, a request brings them there."""
+        return self._loop.is_loaded
+
+    @cached_property
+    def memory_bytes(self) -> int:
+        """What its weights and a full cache take, while it is loaded."""
+        return loaded_bytes(self.config, self.model.description)
 
     @property
     def cost(self) -> StepCost:
@@ -95,8 +92,7 @@ class Engine:
 
     def check_process(self) -> None:
         """Raise in a forked child, where anything that waits for another thread would hang."""
-        if os.getpid() != self._pid:
-            raise Unavailable(_FORKED)
+        self._driver.check_process()
 
     def check(self, submission: Submission) -> None:
         """Raise `InvalidRequest` if this engine could never serve the request."""
@@ -106,7 +102,7 @@ class Engine:
 
     def check_available(self) -> None:
         """Raise `Unavailable` or `Overloaded` if a request would be refused just now."""
-        if reason := self._refusal or self.stall():
+        if reason := self._driver.refusal or self.stall():
             raise Unavailable(reason)
         if self.config.queue_is_full(self.open_requests):
             limit = self.config.max_concurrent_requests
@@ -117,20 +113,20 @@ class Engine:
         opened = OpenRequest(submission, request := self._request(submission), listener, self.model)
         if submission.grammar and not opened.matcher:
             opened.matcher = self.compiler.compile(submission.grammar).result()
-        with self._admission:
+        with self._driver.admission:
             self.check_available()
             self.open_requests += 1
             request.arrival = time.monotonic()  # in the lock, so that arrivals are in order
             request.intake_seconds = request.arrival - submission.received
-            self._messages.put(partial(self._loop.add, opened))
+            self._driver.post(partial(self._loop.add, opened))
 
     def abort(self, request_id: str, error: PacelineError) -> None:
         """End a request with `error` before the next step, unless it has ended by then."""
-        self._messages.put(partial(self._loop.abort, request_id, error))
+        self._driver.post(partial(self._loop.abort, request_id, error))
 
     def stall(self) -> str | None:
         """What to tell people if the present step has taken far longer than it should."""
-        return self._watchdog.stall()
+        return self._driver.stall()
 
     def trouble(self) -> str | None:
         """Why requests are better sent elsewhere, or None if all is well."""
@@ -138,24 +134,15 @@ class Engine:
         failing = (
             f"the last {failures} steps failed" if failures >= _FAILED_STEPS_TO_BE_UNWELL else None
         )
-        return self._refusal or self.stall() or failing
+        return self._driver.refusal or self.stall() or failing
 
     def refuse_more(self, reason: str) -> None:
         """Take no more requests. Those that are open carry on."""
-        with self._admission:
-            self._refusal = self._refusal or reason
+        self._driver.refuse_more(reason)
 
     def close(self) -> None:
         """End the open requests and free the model, once the present step is over."""
-        if os.getpid() != self._pid:
-            _never_freed.append(self)  # that would wait for threads that only the parent has
-            return
-        self.refuse_more("the model has been closed")
-        self._messages.put(None)
-        while self._thread.is_alive() and self._thread is not threading.current_thread():
-            if self.stall():
-                return
-            self._thread.join(0.1)
+        self._driver.close()
 
     def _request(self, submission: Submission) -> Request:
         params = submission.params
@@ -186,46 +173,5 @@ class Engine:
         return request
 
     def _count_ending(self) -> None:
-        with self._admission:
+        with self._driver.admission:
             self.open_requests -= 1
-
-    def _give_up(self, reason: str) -> None:
-        """Only a new process can mend this, so whoever owns the engine is told to end."""
-        self.refuse_more(reason)
-        with contextlib.suppress(InvalidStateError):
-            self.failure.set_result(reason)
-
-    def _serve(self) -> None:
-        try:
-            self._run_until_closed()
-        except BaseException:  # a panic in a Rust library is no `Exception`
-            _log.exception("The engine has stopped because of a bug.")
-            self._give_up("the engine has stopped because of a bug; see the log")
-        self._turn_away_the_unread()
-        self._loop.close(Unavailable(self._refusal))
-        self._watchdog.close()
-        self.compiler.close()
-
-    def _run_until_closed(self) -> None:
-        busy = False
-        while (failures := self._loop.failed_steps_in_a_row) < FAILED_STEPS_TO_GIVE_UP:
-            while not (busy and self._messages.empty()):
-                self._watchdog.restart(busy)
-                message = self._messages.get()  # an idle engine sleeps here, with no timeout
-                if message is None:
-                    return
-                if not busy:
-                    self._observer.lap(None)
-                message()
-                busy = True
-            self._watchdog.restart(busy)
-            busy = self._loop.turn()
-        self._give_up(f"the last {failures} steps failed; see the log")
-
-    def _turn_away_the_unread(self) -> None:
-        """Requests that were accepted during the fatal step are owed an ending too."""
-        while not self._messages.empty():
-            message = self._messages.get()
-            if message is not None:
-                with contextlib.suppress(Exception):
-                    message()

@@ -19,7 +19,7 @@ from paceline.runners import (
     open_draft_runner,
     packed_bytes,
 )
-from paceline.scheduling import explain_policy
+from paceline.scheduling import StepCost, explain_policy
 from paceline.settings import Settings
 
 _TYPICAL_REQUEST_TOKENS = 512
@@ -27,6 +27,16 @@ _TYPICAL_REQUEST_TOKENS = 512
 
 def launch(id_or_folder: str | os.PathLike[str], settings: Settings) -> Engine:
     """Load a model, downloading it if need be, and start its engine."""
+    model, draft = load_with_draft(id_or_folder, settings)
+    config, runner = open_fitted(model, settings, draft.description if draft else None)
+    cost = starting_cost(model, config, runner)
+    draft_model = open_draft_model(draft, model, config, runner) if draft else None
+    return Engine(model, settings, config, cost, runner, draft_model)
+
+
+def load_with_draft(
+    id_or_folder: str | os.PathLike[str], settings: Settings
+) -> tuple[Model, Model | None]:
     if settings.draft_model and not settings.speculation:
         raise PacelineError("--draft-model and --no-speculation exclude each other; give one")
     draft = None
@@ -39,17 +49,15 @@ def launch(id_or_folder: str | os.PathLike[str], settings: Settings) -> Engine:
             f"--draft-model {draft.name} has another vocabulary than {model.name}; "
             "choose a smaller model of the same family"
         )
-    config, runner = open_fitted(model, settings, draft.description if draft else None)
-    cost = starting_cost(model, config, runner)
-    draft_model = _open_draft_model(draft, model, config, runner) if draft else None
-    return Engine(model, settings, config, cost, runner, draft_model)
+    return model, draft
 
 
-def _open_draft_model(
-    draft: Model, model: Model, config: EngineConfig, beside: Runner
+def open_draft_model(
+    draft: Model, model: Model, config: EngineConfig, beside: Runner, cost: StepCost | None = None
 ) -> DraftModel:
+    """With no `cost`, it is measured, which takes the threads."""
     runner, shape = open_draft_runner(draft, config, beside), draft.description
-    cost = starting_cost(draft, replace(config, quantization=DRAFT_QUANTIZATION), runner)
+    cost = cost or starting_cost(draft, replace(config, quantization=DRAFT_QUANTIZATION), runner)
     vocab_size = min(shape.vocab_size, model.description.vocab_size)
     return DraftModel(runner, cost, config.draft_cache_tokens, shape.context_tokens, vocab_size)
 

@@ -1,6 +1,7 @@
 """The step loop. Only the engine's thread changes anything here, so there are no locks."""
 
 import logging
+import math
 import time
 from collections import defaultdict
 from collections.abc import Callable
@@ -12,7 +13,7 @@ from paceline.engine.drafting.lookup import Lookup
 from paceline.engine.open_request import OpenRequest
 from paceline.engine.outputs import Delta, Ending, Listener, Report
 from paceline.errors import Aborted, PacelineError, StepFailed
-from paceline.records import StepResult
+from paceline.records import Limit, StepResult
 from paceline.runners import Runner
 from paceline.scheduling import PlannedStep, Request, Scheduler, Work
 from paceline.scheduling.speculation import Proposer, Speculator
@@ -36,22 +37,23 @@ class StepLoop:
     ) -> None:
         """`post` has this thread call a function between steps. `on_end` is called once for each
         request, before its listener hears of the ending."""
-        self.runner = runner
         self.failed_steps_in_a_row = 0
-        self._scheduler = scheduler
+        self.scheduler = scheduler
         self._observer = observer
         self._on_end = on_end
         self._masks = Masks(vocab_size, post, self.abort)
-        self._draft_model = draft_model
-        proposers: list[Proposer] = [Forced(), Lookup(), *filter(None, [draft_model])]
-        self._speculator = Speculator(scheduler, proposers)
         self._open: dict[str, OpenRequest] = {}
         self._reports: defaultdict[Listener, Report] = defaultdict(list)
         self._work = Work()  # of the latest step
+        self._use(runner, draft_model)
 
-    def turn(self) -> bool:
+    def wake(self) -> None:
+        """The thread has been idle, or in another model's step, and that time is not ours."""
+        self._observer.lap(None)
+
+    def turn(self, most_seconds: float = math.inf) -> bool:
         """Run one step, if there is one to run."""
-        step = self._scheduler.plan(time.monotonic(), self._add_masks_and_drafts)
+        step = self.scheduler.plan(time.monotonic(), self._add_masks_and_drafts, most_seconds)
         self._before_step(step)
         if step is None:
             return False
@@ -63,24 +65,24 @@ class StepLoop:
         now = self._observer.lap("run")
         deltas = self._detokenize(step, result)  # first, because a stop string ends a sequence
         self._speculator.learn(result)
-        ended = self._scheduler.commit(step, result, now)
+        ended = self.scheduler.commit(step, result, now)
         self._observer.on_commit(step, ended, now, self.runner.seconds())
         self._after_step(step, deltas, ended)
         return True
 
     def add(self, opened: OpenRequest) -> None:
         self._open[opened.request.id] = opened
-        self._scheduler.add(opened.request)
+        self.scheduler.add(opened.request)
         self._masks.add(opened)
         self._observer.on_arrival(opened.request)
 
     def abort(self, request_id: str, error: PacelineError) -> None:
         if opened := self._open.get(request_id):
-            self._end(self._scheduler.abort(opened.request, time.monotonic()), error)
+            self._end(self.scheduler.abort(opened.request, time.monotonic()), error)
 
     def expected_seconds(self) -> float:
         """What the latest step should take. This only reads, so any thread may ask."""
-        return self._scheduler.cost.seconds(self._work)
+        return self.scheduler.cost.seconds(self._work)
 
     def close(self, error: PacelineError) -> None:
         """End every request, without the scheduler or the observer: either may be what broke."""
@@ -88,13 +90,48 @@ class StepLoop:
             self._report_ending(opened, error)
         self._send_reports()
         self._masks.close()
+        self._close_runners()
+
+    # Beside other models.
+
+    def pause(self) -> None:
+        """The next step is not ours, so what the last one produced must not wait for it."""
+        self.wake()
+        self._before_step(None)
+
+    def sit_out(self, reason: Limit, start: float, end: float) -> None:
+        if self._open:
+            self.scheduler.sit_out((it.request for it in self._open.values()), reason, start, end)
+
+    def unload(self) -> None:
+        """Give back the weights and the cache. Open requests wait for `load`."""
+        self.scheduler.drop_cache()
+        self._close_runners()
+
+    def load(self, runner: Runner, draft_model: DraftModel | None) -> None:
+        self._observer.on_load()
+        self._use(runner, draft_model)
+
+    def abort_all(self, error: PacelineError) -> None:
+        for request_id in list(self._open):
+            self.abort(request_id, error)
+
+    def _use(self, runner: Runner, draft_model: DraftModel | None) -> None:
+        self.runner, self._draft_model, self.is_loaded = runner, draft_model, True
+        proposers: list[Proposer] = [Forced(), Lookup(), *filter(None, [draft_model])]
+        self._speculator = Speculator(self.scheduler, proposers)
+
+    def _close_runners(self) -> None:
+        self.is_loaded = False
         if self._draft_model:
             self._draft_model.runner.close()
         self.runner.close()
 
+    # One step.
+
     def _add_masks_and_drafts(self, step: PlannedStep) -> None:
         self._masks.apply(step)
-        if self._scheduler.config.speculation:
+        if self.scheduler.config.speculation:
             if self._draft_model:  # it takes milliseconds, which the last tokens need not wait for
                 self._send_reports()
             self._speculator.add_drafts(step, self._masks.admit_draft)
@@ -144,7 +181,7 @@ class StepLoop:
         self.failed_steps_in_a_row += 1
         self._observer.on_failed_step()
         error = StepFailed(f"the model's step failed with {type(cause).__name__}; see the log")
-        self._end(self._scheduler.fail(step, self._observer.lap("run")), error)
+        self._end(self.scheduler.fail(step, self._observer.lap("run")), error)
 
     def _end(self, ended: list[Request], error: PacelineError | None = None) -> None:
         """Under `static`, one request's failure can release others that had finished."""

@@ -23,7 +23,7 @@ from paceline.runners.gpu.support import gpu_context_tokens
 from paceline.scheduling.memory import CacheManager
 from paceline.settings import Settings
 
-_PROGRAM_BYTES = 200 * 2**20  # Python, the tokenizer and a step's working space
+PROGRAM_BYTES = 200 * 2**20  # Python, the tokenizer and a step's working space
 _LEAST_CACHE_TOKENS = 256  # a default below this would start, and then refuse ordinary prompts
 _DRAFTED_SEQUENCES = 8
 _GPU_SPARE_BYTES = 256 * 2**20  # for what cuBLAS and the driver load only when a step needs it
@@ -67,14 +67,21 @@ def size_check(settings: Settings, draft: ModelDescription | None = None) -> Che
 
 
 def fit(
-    settings: Settings, model: ModelDescription, draft: ModelDescription | None = None
+    settings: Settings,
+    model: ModelDescription,
+    draft: ModelDescription | None = None,
+    granted: int | None = None,
 ) -> EngineConfig:
-    """Resolve `settings` for the CPU, with threads, a cache and a context, or say why none fit."""
+    """Resolve `settings` for the CPU, with threads, a cache and a context, or say why none fit.
+
+    `granted` is in bytes, for a model that cannot have all the memory.
+    """
+    granted = memory_bound_bytes(settings) if granted is None else granted
     config, quantization = settings.resolved(), settings.quantization or "int8"
     context, layout = _context(config, model.context_tokens), cache_layout(model, quantization)
-    draft_tokens = _draft_cache_tokens(config, context, draft) if draft else 0
+    draft_tokens = _draft_cache_tokens(config, context, draft, granted) if draft else 0
     draft_bytes = _model_bytes(draft, DRAFT_QUANTIZATION, draft_tokens) if draft else 0
-    cache_tokens = _cpu_cache_tokens(config, context, model, quantization, draft_bytes)
+    cache_tokens = _cpu_cache_tokens(config, context, model, quantization, draft_bytes, granted)
     memory = CacheManager(layout, cache_tokens // BLOCK_TOKENS, config.max_num_batched_tokens)
     if (longest := memory.longest_sequence()) == 0:
         raise PacelineError(
@@ -84,6 +91,22 @@ def fit(
     context = min(context, longest or context)
     fitted = _fitted(config, context, cache_tokens, "cpu", quantization, settings.threads)
     return replace(fitted, draft_cache_tokens=draft_tokens)
+
+
+def memory_bound_bytes(settings: Settings) -> int:
+    granted = granted_memory_bytes()
+    return min(settings.max_memory or granted, granted)
+
+
+def loaded_bytes(
+    config: EngineConfig, model: ModelDescription, draft: ModelDescription | None = None
+) -> int:
+    """What the weights and the caches take, once those are full."""
+    if config.device == "cuda":
+        cache_bytes = config.kv_cache_tokens * cache_bytes_per_token(model, "none", "cuda")
+        return 2 * model.parameters + cache_bytes
+    draft_bytes = _model_bytes(draft, DRAFT_QUANTIZATION, config.draft_cache_tokens) if draft else 0
+    return _model_bytes(model, config.quantization, config.kv_cache_tokens) + draft_bytes
 
 
 def cache_tokens_for(config: SchedulerConfig, layout: CacheLayout, tokens: int) -> int:
@@ -124,12 +147,13 @@ def _cpu_cache_tokens(
     model: ModelDescription,
     quantization: Quantization,
     draft_bytes: int,
+    granted: int,
 ) -> int:
-    granted, layout = granted_memory_bytes(), cache_layout(model, quantization)
+    layout = cache_layout(model, quantization)
     token_bytes = cache_bytes_per_token(model, quantization)
 
     def needed_bytes(quantization: Quantization, cache_tokens: int) -> int:
-        return _PROGRAM_BYTES + draft_bytes + _model_bytes(model, quantization, cache_tokens)
+        return PROGRAM_BYTES + draft_bytes + _model_bytes(model, quantization, cache_tokens)
 
     free_tokens = (granted - needed_bytes(quantization, 0)) // token_bytes
     least_tokens = cache_tokens_for(config, layout, _least_cache_tokens(config, context))
@@ -154,13 +178,15 @@ def _too_large(model: ModelDescription, needed: dict[str, int], granted: int) ->
     )
 
 
-def _draft_cache_tokens(config: SchedulerConfig, context: int, draft: ModelDescription) -> int:
+def _draft_cache_tokens(
+    config: SchedulerConfig, context: int, draft: ModelDescription, granted: int
+) -> int:
     """Drafts pay only while few streams run, so it needs far less than the large model does."""
     layout = cache_layout(draft, DRAFT_QUANTIZATION)
     usable = _DRAFTED_SEQUENCES * cache_tokens_for(
         config, layout, min(context, draft.context_tokens)
     )
-    share = granted_memory_bytes() // 16 // cache_bytes_per_token(draft, DRAFT_QUANTIZATION)
+    share = granted // 16 // cache_bytes_per_token(draft, DRAFT_QUANTIZATION)
     return max(min(usable, share) // BLOCK_TOKENS, 2 * layout.state_blocks + 1) * BLOCK_TOKENS
 
 

@@ -1,27 +1,32 @@
-"""Runs a store's batches in the background of a live engine, one at a time and oldest first."""
+"""Runs a store's batches in the background of live engines, one at a time and oldest first."""
 
 import logging
 import threading
 import time
 from collections.abc import Iterable, Iterator
 from contextlib import closing, suppress
-from functools import cached_property, partial
+from functools import partial
 from pathlib import Path
 
 from paceline.config import EngineConfig
 from paceline.engine.engine import Engine
+from paceline.engine.engines import Engines
 from paceline.errors import DiskTrouble, InUse, InvalidRequest, PacelineError, Unavailable
 from paceline.jobs.answers import require_engine
 from paceline.jobs.earlier_results import check_earlier_results
 from paceline.jobs.results import ResultCounts, ResultFile, parse_result
-from paceline.jobs.rows import JobRow, request_rows
+from paceline.jobs.rows import DECISIONS, JobRow, request_rows
 from paceline.jobs.runner import model_mark, run_job
 from paceline.jobs.source import Source
 from paceline.jobs.store import UNFINISHED, OutputKey, Store, new_id
+from paceline.models import Task
+from paceline.protocols.decisions.listing import without_alias
 from paceline.protocols.openai.batches import Batch, BatchErrors, BatchRequest
 
 REPORT_SECONDS = 1.0
 """How often a running batch stores its counts, and so how soon it sees that it is cancelled."""
+
+_TASKS: dict[str, Task] = {"/v1/embeddings": "embed", "/v1/rerank": "rerank"}  # others generate
 
 _log = logging.getLogger(__name__)
 
@@ -38,8 +43,8 @@ def max_sequences(config: EngineConfig) -> int:
 class Batches:
     """Its thread lives only while there is work, and ends once the engine takes no more."""
 
-    def __init__(self, engine: Engine, store: Store) -> None:
-        self._engine = engine
+    def __init__(self, engines: Engines, store: Store) -> None:
+        self._engines = engines
         self._store = store
         self._lock = threading.Lock()
         self._working = False
@@ -47,11 +52,12 @@ class Batches:
         self._swept = False
 
     def create(self, request: BatchRequest) -> Batch:
+        engine = self._engine_for(request)
         batch = Batch(
             id=new_id("batch_"),
             object="batch",
             endpoint=request.endpoint,
-            model=self._engine.settings.served_model_name or self._engine.model.name,
+            model=engine.name,
             input_file_id=request.input_file_id,
             completion_window=request.completion_window,
             status="validating",
@@ -69,7 +75,7 @@ class Batches:
             usage=None,
             metadata=request.metadata,
         )
-        self._store.add_batch(batch, self._model_digest)
+        self._store.add_batch(batch, model_mark(engine).digest)
         return batch
 
     def cancel(self, batch_id: str) -> Batch:
@@ -79,7 +85,7 @@ class Batches:
                 raise InvalidRequest(f"the batch has {batch['status']}, and cannot be cancelled")
             if batch["status"] in ("validating", "in_progress"):
                 batch["status"], batch["cancelling_at"] = "cancelling", int(time.time())
-        self._advance(batch_id)
+        self._advance(batch_id, None)
         return self._store.batch(batch_id)
 
     def wake(self) -> None:
@@ -90,9 +96,27 @@ class Batches:
                 self._working = True
                 threading.Thread(target=self._work, name="paceline-jobs", daemon=False).start()
 
-    @cached_property
-    def _model_digest(self) -> str:
-        return model_mark(self._engine).digest
+    def _engine_for(self, request: BatchRequest) -> Engine:
+        """A batch is for one model: the one that its first row names."""
+        name = None
+        if len(self._engines) > 1:
+            self._store.file(request.input_file_id)
+            with suppress(PacelineError):  # a file that cannot be read fails its batch later
+                rows = request_rows(self._store.file_path(request.input_file_id), request.endpoint)
+                name = next((self._name_in(row) for row in rows if not row.problem), None)
+        return self._engines.choose(name, _TASKS.get(request.endpoint, "generate"))
+
+    def _name_in(self, row: JobRow) -> str | None:
+        name = row.body.get("model")
+        if not isinstance(name, str):
+            return None
+        return without_alias(self._engines, name) if row.url == DECISIONS else name
+
+    def _engine_of(self, batch_id: str, digest: str) -> Engine | None:
+        """One with the weights that the batch began with, and if it can be, with the name too."""
+        same = [engine for engine in self._engines if model_mark(engine).digest == digest]
+        name = self._store.batch(batch_id)["model"]
+        return min(same, key=lambda engine: engine.name != name, default=None)
 
     def _work(self) -> None:
         while self._take_wake():
@@ -118,19 +142,23 @@ class Batches:
         if at_launch:
             self._store.sweep()
         for batch_id, status, digest in self._store.unfinished():
-            if status == "cancelling" or digest == self._model_digest:
-                self._advance(batch_id)
+            engine = self._engine_of(batch_id, digest)
+            if status == "cancelling" or engine:
+                self._advance(batch_id, engine)
             elif at_launch:
                 model = self._store.batch(batch_id)["model"]
                 _log.info("%s is left for a server of its own model, %r.", batch_id, model)
 
-    def _advance(self, batch_id: str) -> None:
-        """Take a batch to its end, unless someone else has it or the disk is in the way."""
+    def _advance(self, batch_id: str, engine: Engine | None) -> None:
+        """Take a batch to its end, unless someone else has it or the disk is in the way.
+
+        One that has been cancelled needs no engine.
+        """
         with suppress(InUse), self._store.claim(batch_id) as results_path:
             batch = self._store.batch(batch_id)  # its last holder may have ended it
             try:
                 if batch["status"] in UNFINISHED:
-                    self._run(batch, results_path)
+                    self._run(batch, results_path, engine)
             except DiskTrouble as error:
                 if not batch["errors"]:
                     _log.warning("%s is paused: %s.", batch_id, error)
@@ -139,7 +167,7 @@ class Batches:
                 return
             self._store.sweep()
 
-    def _run(self, batch: Batch, results_path: Path) -> None:
+    def _run(self, batch: Batch, results_path: Path, engine: Engine | None) -> None:
         cancelled = batch["status"] == "cancelling"
         if cancelled and not results_path.exists():
             self._end(batch["id"], None, None)
@@ -147,8 +175,10 @@ class Batches:
         if not cancelled:
             self._store.check_disk_use()
         path = self._store.file_path(batch["input_file_id"])
+        # One that has begun may be from a server of one model, where any name was that model's.
+        unchecked = engine if batch["status"] == "validating" and len(self._engines) > 1 else None
         try:
-            source = Source(path, partial(self._rows, path, batch["endpoint"]))
+            source = Source(path, partial(self._rows, path, batch["endpoint"], unchecked))
             results = ResultFile(results_path, source.digest, source.count)
         except (Unavailable, DiskTrouble):
             raise
@@ -156,19 +186,29 @@ class Batches:
             self._end(batch["id"], None, _errors("invalid_file", error))
             return
         with results:
-            errors = None if cancelled else self._answer(batch["id"], source, results)
+            errors = None
+            if engine and not cancelled:
+                errors = self._answer(batch["id"], source, results, engine)
             self._end(batch["id"], results, errors)
 
-    def _rows(self, path: Path, endpoint: str) -> Iterator[JobRow]:
+    def _rows(self, path: Path, endpoint: str, engine: Engine | None) -> Iterator[JobRow]:
+        """With an `engine`, no row may name another model."""
         for row in request_rows(path, endpoint):
-            require_engine(self._engine)  # checking a large file must not hold up a shutdown
+            require_engine(self._engines[0])  # checking a large file must not hold up a shutdown
+            if engine and (name := self._name_in(row)) and self._engines.find(name) is not engine:
+                raise PacelineError(
+                    f"line {row.line} names {name!r:.200}, but the batch is for {engine.name!r}; "
+                    "a batch takes one model"
+                )
             yield row
 
-    def _answer(self, batch_id: str, source: Source, results: ResultFile) -> BatchErrors | None:
+    def _answer(
+        self, batch_id: str, source: Source, results: ResultFile, engine: Engine
+    ) -> BatchErrors | None:
         """Returns when every row is done, the batch is cancelled, or the engine has failed it."""
         if not self._report(batch_id, results):
             return None
-        job = run_job(source, results, self._engine, max_sequences(self._engine.config))
+        job = run_job(source, results, engine, max_sequences(engine.config))
         reported_at = time.monotonic()
         try:
             check_earlier_results(source, results)

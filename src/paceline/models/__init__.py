@@ -1,6 +1,6 @@
 """A Hugging Face id or a folder, turned into plain parts: shapes, weights and a tokenizer."""
 
-from paceline.models.description import ModelDescription
+from paceline.models.description import ModelDescription, Task
 from paceline.models.model import Model, load_model
 from paceline.models.sources.decision_config import DecisionConfig
 from paceline.models.template import ChatTemplate, RenderBudget
@@ -16,6 +16,7 @@ __all__ = [
     "Model",
     "ModelDescription",
     "RenderBudget",
+    "Task",
     "Tensor",
     "Tokenizer",
     "load_model",

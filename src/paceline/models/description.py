@@ -253,6 +253,9 @@ class Layer:
     output_scale: Weight | None = None  # one number, which multiplies the hidden state at the end
 
 
+Task = Literal["generate", "embed", "rerank"]
+
+
 @dataclass(frozen=True, slots=True)
 class ModelDescription:
     hidden_size: int
@@ -270,6 +273,10 @@ class ModelDescription:
     unused: frozenset[str] = frozenset()  # tensors that a checkpoint may hold to no effect
     # Each weight's `Tensor.dtype`, on which its size in memory depends. Empty until it is known.
     stored_types: Mapping[Weight, str] = field(default_factory=dict, compare=False, repr=False)
+
+    @property
+    def task(self) -> Task:
+        return "generate"
 
     @property
     def parameters(self) -> int:

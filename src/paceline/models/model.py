@@ -5,7 +5,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from paceline.models.description import ModelDescription
+from paceline.errors import InvalidRequest
+from paceline.models.description import ModelDescription, Task
 from paceline.models.sources.decision_config import DecisionConfig
 from paceline.models.sources.folder import read_folder
 from paceline.models.sources.hub import Check
@@ -14,6 +15,8 @@ from paceline.models.sources.location import locate
 from paceline.models.sources.source import Source
 from paceline.models.tokenizer import Tokenizer
 from paceline.models.weights.checkpoint import Checkpoint
+
+_PURPOSES = {"generate": "generate text", "embed": "embed texts", "rerank": "rerank documents"}
 
 
 @dataclass(frozen=True, slots=True)
@@ -27,6 +30,18 @@ class Model:
     end_tokens: frozenset[int]
     sampling_defaults: Mapping[str, float]  # by the names that a request uses
     decision_config: DecisionConfig | None = None  # if it was trained for decisions
+
+    @property
+    def task(self) -> Task:
+        return self.description.task
+
+    def require(self, task: Task) -> None:
+        """Refuse a request that this model is not made for."""
+        if task != self.task:
+            raise InvalidRequest(
+                f"{self.name} is a model to {_PURPOSES[self.task]}, and cannot {_PURPOSES[task]}",
+                "model",
+            )
 
 
 def load_model(id_or_folder: str | os.PathLike[str], before_download: Check | None = None) -> Model:

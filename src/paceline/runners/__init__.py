@@ -3,6 +3,7 @@
 from dataclasses import replace
 from typing import TYPE_CHECKING, Protocol
 
+from paceline._native import ThreadPool
 from paceline.config import DRAFT_QUANTIZATION, EngineConfig, Quantization, SchedulerConfig
 from paceline.models import Model, ModelDescription
 from paceline.models.rope import for_context
@@ -20,6 +21,7 @@ __all__ = [
     "EXACT_TYPES",
     "INT4_SOURCE_TYPES",
     "Runner",
+    "ThreadPool",
     "bytes_per_weight",
     "cache_bytes_per_token",
     "cache_layout",
@@ -57,15 +59,15 @@ def cache_bytes_per_token(
     return cpu_runner.cache_bytes_per_token(model, quantization)
 
 
-def open_cpu_runner(model: Model, config: EngineConfig) -> Runner:
-    model = _for_context(model, config)
-    return cpu_runner.CpuRunner(model, config.quantization, config.kv_cache_tokens, config.threads)
+def open_cpu_runner(model: Model, config: EngineConfig, pool: ThreadPool | None = None) -> Runner:
+    model, tokens = _for_context(model, config), config.kv_cache_tokens
+    return cpu_runner.CpuRunner(model, config.quantization, tokens, config.threads, pool)
 
 
 def open_draft_runner(model: Model, config: EngineConfig, beside: Runner) -> Runner:
     assert isinstance(beside, cpu_runner.CpuRunner)
     model, tokens = _for_context(model, config), config.draft_cache_tokens
-    return cpu_runner.CpuRunner(model, DRAFT_QUANTIZATION, tokens, config.threads, beside)
+    return cpu_runner.CpuRunner(model, DRAFT_QUANTIZATION, tokens, config.threads, beside.pool)
 
 
 def open_gpu_runner(model: Model, config: SchedulerConfig) -> "GpuRunner":

@@ -2,7 +2,9 @@
 
 from collections import Counter
 from dataclasses import dataclass, field
+from math import ceil
 
+from paceline.config import DEFAULT_GAP_SECONDS
 from paceline.records import Limit, Timing
 
 
@@ -16,6 +18,8 @@ class Account:
     prefill_seconds: float = 0.0
     decode_seconds: float = 0.0
     paused_seconds: float = 0.0  # in other requests' steps, from its own first step on
+    other_models_seconds: float = 0.0  # in their steps, whether it was queued or paused
+    load_seconds: float = 0.0  # while its model was not in memory, likewise
     max_gap: float = 0.0
     preemptions: int = 0
     missed_steps: Counter[Limit] = field(default_factory=Counter)  # by the limit that held it
@@ -61,9 +65,14 @@ class Account:
         """The limit that kept it out of the most steps.
 
         Steps, not seconds: while the requests ahead take long steps to read their prompts, one
-        that has no seat to go to is not waiting for the step budget.
+        that has no seat to go to is not waiting for the step budget. While its model is not
+        loaded there are no steps, so that time counts as those of a usual stream.
         """
-        return max(self.missed_steps, key=self.missed_steps.__getitem__, default=None)
+        steps = dict(self.missed_steps)
+        if self.load_seconds:
+            meanwhile = ceil(self.load_seconds / DEFAULT_GAP_SECONDS)
+            steps["loading"] = steps.get("loading", 0) + meanwhile
+        return max(steps, key=steps.__getitem__, default=None)
 
     def timing(self, received: float, arrival: float, now: float) -> Timing:
         """Of an ended request, which was `received` some time before its `arrival` in the queue."""
@@ -91,4 +100,6 @@ class Account:
             waited_for=self.waited_for,
             drafted_tokens=self.drafted_tokens,
             accepted_tokens=self.accepted_tokens,
+            other_models_ms=1000 * self.other_models_seconds,
+            load_ms=1000 * self.load_seconds,
         )

@@ -6,6 +6,7 @@ ended = scheduler.commit(step, result, now)
 """
 
 import itertools
+import math
 import sys
 from collections import abc
 from dataclasses import replace
@@ -58,7 +59,8 @@ class Scheduler:
         self.waiting = WaitingQueue()
         self.background = WaitingQueue()  # waiting too, under a policy that puts such work last
         self.running: dict[Sequence, None] = {}  # in order of admission
-        blocks = config.kv_cache_tokens and config.kv_cache_tokens // BLOCK_TOKENS
+        self.admits = True  # false while the model is being drained, to make room for another
+        self._blocks = blocks = config.kv_cache_tokens and config.kv_cache_tokens // BLOCK_TOKENS
         self._kv_capacity_tokens = blocks and blocks * BLOCK_TOKENS
         self.memory = CacheManager(layout, blocks, config.max_num_batched_tokens)
         in_cache = self.memory.longest_sequence()
@@ -132,15 +134,20 @@ class Scheduler:
             self._enqueue(sequence)
 
     def plan(
-        self, now: float, add_drafts: abc.Callable[[PlannedStep], None] | None = None
+        self,
+        now: float,
+        add_drafts: abc.Callable[[PlannedStep], None] | None = None,
+        most_seconds: float = math.inf,
     ) -> PlannedStep | None:
-        """The next step, or None if there is nothing to run. See `speculation` for the drafts."""
+        """The next step, or None if there is nothing to run. See `speculation` for the drafts, and
+        `sharing.turns` for `most_seconds`, which cuts all but streams short under any policy."""
         if not self._requests:
             return None
         step = PlannedStep([], planned_at=now, tokens_left=self.config.max_num_batched_tokens)
+        step.most_seconds, step.held_by = most_seconds, None if self.admits else "loading"
         self._grow(step)
         plan = self._policy.plan(
-            State(self.waiting, self.background, self.running, self.memory, self.cost, now)
+            State(*self.admissible(), self.running, self.memory, self.cost, now)
         )
         if plan.admit:
             for sequence in plan.admit.sequences:
@@ -209,6 +216,34 @@ class Scheduler:
         failed = [*step.sequences, *(s for s in self.running if uncopied.intersection(s.blocks))]
         return self._withdraw([sequence.request for sequence in failed], "failed", now)
 
+    # Beside other models.
+
+    def admissible(self) -> tuple[WaitingQueue, WaitingQueue]:
+        """The two queues, as a policy may see them."""
+        return (self.waiting, self.background) if self.admits else (WaitingQueue(), WaitingQueue())
+
+    def sit_out(
+        self, requests: abc.Iterable[Request], reason: Limit, start: float, end: float
+    ) -> None:
+        """The open `requests` had no step in this time, for "other_model" or for "loading"."""
+        self._busy_seconds += end - start
+        for request in requests:
+            account, seconds = request.account, end - max(start, request.arrival)
+            if seconds > 0 and reason == "loading":
+                account.load_seconds += seconds
+            elif seconds > 0:
+                account.other_models_seconds += seconds
+                account.missed_steps[reason] += 1
+
+    def drop_cache(self) -> None:
+        """The cache's memory is about to go. Whoever is running is preempted."""
+        for sequence in list(self.running)[::-1]:
+            self._preempt(sequence, PlannedStep([]))
+        step_tokens = self.config.max_num_batched_tokens
+        self.memory = CacheManager(self.memory.layout, self._blocks, step_tokens)
+        for sequence in (*self.waiting, *self.background):
+            sequence.computed = 0
+
     # Planning.
 
     def _grow(self, step: PlannedStep) -> None:
@@ -220,8 +255,11 @@ class Scheduler:
     def _pack(self, step: PlannedStep, plan: Plan) -> None:
         """Give rows to the sequences on offer, until the step runs out of tokens or of time."""
         being_computed: set[bytes] = set()
-        for sequences, seconds, displaces in plan.offers:
+        for sequences, offered, displaces in plan.offers:
+            cut = min(offered, step.most_seconds)
             for sequence in sequences:
+                is_stream = sequence.status is DECODING and not sequence.background
+                seconds = offered if is_stream else cut
                 if sequence.status is WAITING:
                     # Nobody is admitted, or preempted, for a step with no time for the newcomer.
                     fits = step.tokens_that_fit(sequence, self.cost, seconds) > 0
@@ -277,7 +315,7 @@ class Scheduler:
                 self._make_room(first, (), step)  # a full cache outranks a full step
             no_seat = len(self.running) >= self.config.max_num_seqs
             held_by = step.held_by or plan.held_by or (limit if step.is_full else "policy")
-            step.held_by = "seats" if no_seat else held_by
+            step.held_by = "seats" if no_seat and self.admits else held_by
             self.waiting.missed_steps[step.held_by] += 1
             self.background.missed_steps[step.held_by] += 1
         if len(self.running) > len(step.rows):

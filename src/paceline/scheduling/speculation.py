@@ -147,7 +147,8 @@ class _Budget:
     def __init__(self, scheduler: Scheduler, step: PlannedStep) -> None:
         config, self._cost, self._step = scheduler.config, scheduler.cost, step
         unhurried = config.preset == "offline" and not config.gap
-        self._most_seconds = math.inf if unhurried else PLANNED_SHARE * scheduler.targets.gap
+        planned = math.inf if unhurried else PLANNED_SHARE * scheduler.targets.gap
+        self._most_seconds = min(planned, step.most_seconds)
         self._tokens = float(len(step.rows))
         self._run_seconds = self._cost.seconds(step.work)
         self._token_seconds = self._run_seconds / self._tokens

@@ -48,6 +48,7 @@ class PlannedStep(Step):
 
     planned_at: float = 0.0
     tokens_left: int = 0  # of the step budget
+    most_seconds: float = math.inf  # that other models can spare; streams may take more
     sequences: list[Sequence] = field(default_factory=list)  # one for each row
     preempted: list[Sequence] = field(default_factory=list)  # to free seats or blocks for this step
     work: Work = field(default_factory=Work)

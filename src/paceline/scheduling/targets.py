@@ -32,7 +32,7 @@ class Targets:
     @classmethod
     def in_force(cls, config: SchedulerConfig, cost: StepCost) -> Self:
         """A default grows to what light work takes, and shrinks again if the machine speeds up."""
-        step_seconds = _shortest_useful_step(config, cost)
+        step_seconds = shortest_useful_step(config, cost)
         ttft = 2 * max(cost.seconds(_TYPICAL_PROMPT), step_seconds)
         return cls(
             ttft=config.ttft or max(DEFAULT_TTFT_SECONDS, round(ttft, 2)),
@@ -51,7 +51,7 @@ class StepLimits(NamedTuple):
 def step_limits(config: SchedulerConfig, cost: StepCost, targets: Targets) -> StepLimits:
     """A gap that was given is kept, unless no prompt could ever join a stream within it. Keeping
     to that would serve one request at a time, and still miss."""
-    shortest, planned = _shortest_useful_step(config, cost), PLANNED_SHARE * targets.gap
+    shortest, planned = shortest_useful_step(config, cost), PLANNED_SHARE * targets.gap
     quiet = math.inf if config.preset == "offline" else max(targets.ttft / 2, shortest)
     if config.gap and cost.seconds(_SMALLEST_MIXED_STEP) <= planned:
         return StepLimits(planned, quiet, keeps_gap=True)
@@ -59,7 +59,7 @@ def step_limits(config: SchedulerConfig, cost: StepCost, targets: Targets) -> St
     return StepLimits(math.inf if ignored else max(planned, shortest), quiet, keeps_gap=False)
 
 
-def _shortest_useful_step(config: SchedulerConfig, cost: StepCost) -> float:
+def shortest_useful_step(config: SchedulerConfig, cost: StepCost) -> float:
     """One that has a little prompt work beside a stream, and is not mostly overhead."""
     full = cost.overhead(0) + max(
         cost.weight_read, cost.prompt_token * config.max_num_batched_tokens

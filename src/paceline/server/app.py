@@ -9,10 +9,11 @@ from fastapi.routing import APIRoute
 from fastapi_offline import FastAPIOffline
 from starlette.exceptions import HTTPException
 
-from paceline.engine.engine import Engine
+from paceline.engine.engines import Engines
 from paceline.errors import PacelineError
 from paceline.server.http.access import guard
 from paceline.server.http.failures import error_response, refusal
+from paceline.server.http.request_log import noted_model
 from paceline.server.monitoring.burst import burst_routes
 from paceline.server.monitoring.health import health_routes
 from paceline.server.monitoring.history import history_routes
@@ -29,27 +30,29 @@ from paceline.server.routes.tgi import tgi_routes
 from paceline.server.routes.tokenize import token_routes
 
 
-def create_app(engine: Engine, relay: Relay, keeps_jobs: bool = True, replica: str = "") -> FastAPI:
+def create_app(
+    engines: Engines, relay: Relay, keeps_jobs: bool = True, replica: str = ""
+) -> FastAPI:
     """Every route is a coroutine that never waits for a step, so each answers under any load."""
     app = FastAPIOffline(title="Paceline", version="1", redoc_url=None, static_url="/docs/static")
     app.openapi = partial(describe_api, app)  # type: ignore[method-assign]
     for router in (
-        openai_routes(engine, relay),
-        response_routes(engine, relay, replica),
-        anthropic_routes(engine, relay),
-        decision_routes(engine, relay),
-        batch_routes(engine) if keeps_jobs else APIRouter(),
-        tgi_routes(engine, relay),
-        token_routes(engine),
-        history_routes(engine),
-        page_routes(live=True, needs_key=bool(engine.settings.api_key)),
-        burst_routes(engine, relay),
-        health_routes(engine),
+        openai_routes(engines, relay),
+        response_routes(engines, relay, replica),
+        anthropic_routes(engines, relay),
+        decision_routes(engines, relay),
+        batch_routes(engines) if keeps_jobs else APIRouter(),
+        tgi_routes(engines, relay),
+        token_routes(engines, relay),
+        history_routes(engines),
+        page_routes(live=True, needs_key=bool(engines.settings.api_key)),
+        burst_routes(engines, relay),
+        health_routes(engines),
     ):
         app.include_router(router)
         app.include_router(_heads_of(router))
-    guard(app, engine.settings)
-    measures = Metrics(engine)
+    guard(app, engines.settings)
+    measures = Metrics(engines)
     handle_errors(app, measures.count_refusal)
 
     @app.head("/metrics", include_in_schema=False)
@@ -72,11 +75,13 @@ def _heads_of(router: APIRouter) -> APIRouter:
     return heads
 
 
-def handle_errors(app: FastAPI, count_refusal: Callable[[int], None]) -> None:
+def handle_errors(app: FastAPI, count_refusal: Callable[[int, str], None]) -> None:
+    """`count_refusal` takes the status, and which of several models it concerned, if any."""
+
     @app.exception_handler(PacelineError)
     async def refused(request: Request, error: PacelineError) -> Response:
         response = error_response(request.scope, error)
-        count_refusal(response.status_code)
+        count_refusal(response.status_code, noted_model(request.scope))
         return response
 
     @app.exception_handler(HTTPException)
@@ -85,7 +90,7 @@ def handle_errors(app: FastAPI, count_refusal: Callable[[int], None]) -> None:
         if status in (404, 405):
             message = f"there is no route {request.method} {request.url.path}; /docs lists them"
         else:
-            count_refusal(status)
+            count_refusal(status, noted_model(request.scope))
         return refusal(request.scope, status, message, error.headers)
 
     @app.exception_handler(Exception)

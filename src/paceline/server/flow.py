@@ -12,14 +12,17 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from paceline.engine.engine import Engine
+from paceline.engine.engines import Engines
 from paceline.engine.inputs.submission import Submission
 from paceline.engine.outputs import Choice, Completion, Delta, Event
-from paceline.errors import Overloaded, PacelineError
+from paceline.errors import InvalidRequest, Overloaded, PacelineError
+from paceline.models import Task
 from paceline.protocols.wire import KEEP_ALIVE, read_object
 from paceline.records import Logprobs
 from paceline.server.http.body import read_body
 from paceline.server.http.failures import error_response
 from paceline.server.http.memory import footprint_bytes, reserve
+from paceline.server.http.request_log import note_model
 from paceline.server.http.responses import (
     EventStream,
     timed_response,
@@ -35,7 +38,8 @@ _FEW_LOGPROBS = 256
 # One thread, so that a burst of long prompts takes at most one core from the batch.
 _text_worker = ThreadPoolExecutor(1, "paceline-text")
 _chat_worker = ThreadPoolExecutor(1, "paceline-chat")  # so that no short chat waits for those
-_reply_worker = ThreadPoolExecutor(1, "paceline-reply")  # and no stream either
+_bulk_worker = ThreadPoolExecutor(1, "paceline-bulk")  # no long one for texts to embed
+_reply_worker = ThreadPoolExecutor(1, "paceline-reply")  # and no stream for any
 
 _Result = TypeVar("_Result")
 
@@ -45,28 +49,21 @@ def is_long(body: bytes) -> bool:
 
 
 async def text_work(
-    request: Request, work: Callable[[], _Result], long: bool, chat: bool = False
+    request: Request,
+    work: Callable[[], _Result],
+    long: bool,
+    chat: bool = False,
+    bulk: bool = False,
 ) -> _Result:
     """Parse and tokenise: off the event loop if it is `long`, or may render the `chat` template."""
     if not (long or chat):
         return work()
-    worker = _text_worker if long else _chat_worker
+    worker = _bulk_worker if bulk else _text_worker if long else _chat_worker
     pending = [work]
     try:
         return await unless_client_leaves(request, worker.submit(lambda: pending.pop()()))
     finally:
         pending.clear()  # cancelled work stays in the worker's queue, and would keep its body there
-
-
-async def serve_text_work(
-    request: Request,
-    answer: Callable[[dict[str, Any]], str],
-    is_long: Callable[[bytes], bool] = is_long,
-) -> Response:
-    """For a route that needs the tokenizer and the template, but no seat. `answer` gives JSON."""
-    body = await read_body(request)
-    text = await text_work(request, lambda: answer(read_object(body)), is_long(body), chat=True)
-    return Response(text, media_type="application/json")
 
 
 @dataclass(slots=True)
@@ -104,43 +101,81 @@ def exchange_of(reply: Translated, keep_alive: Callable[[], str] = lambda: KEEP_
 class Flow:
     """A refusal is raised as a `PacelineError`, before any of a reply has been sent."""
 
-    def __init__(self, engine: Engine, relay: Relay) -> None:
-        self._engine = engine
+    def __init__(
+        self,
+        engines: Engines,
+        relay: Relay,
+        rename: Callable[[str | None], str | None] = lambda name: name,
+    ) -> None:
+        """`rename` is for a protocol that has model names of its own."""
+        self._engines = engines
         self._relay = relay
+        self._rename = rename
 
     async def serve(
         self,
         request: Request,
-        translate: Callable[[bytes, float], Exchange],
+        translate: Callable[[Engine, bytes, float], Exchange],
         chat: bool = False,
         is_long: Callable[[bytes], bool] = is_long,
+        task: Task = "generate",
     ) -> Response:
-        """`translate` takes the body, and when it was received on the monotonic clock."""
-        received = time.monotonic()
+        """`translate` takes the engine that the body names, the body, and when that was received on
+        the monotonic clock."""
+        received, engine = time.monotonic(), None
         try:
             body = await read_body(request)
-            self._engine.check_available()  # under overload, spend nothing on a refusal
-            long = is_long(body)
-            exchange = await text_work(request, lambda: translate(body, received), long, chat)
-            return await self._answer(request, exchange)
+            work = partial(text_work, request, long=is_long(body), bulk=task != "generate")
+            if len(self._engines) == 1:  # its protocol checks the name, so the body is read once
+                engine = self._engines.choose(None, task)
+            else:
+                engine = await work(lambda: self._choose(request, _name_in(body), task))
+            engine.check_available()  # under overload, spend nothing on a refusal
+            exchange = await work(partial(translate, engine, body, received), chat=chat)
+            return await self._answer(request, engine, exchange)
         except Overloaded:
-            self._engine.history.add_refusal(time.monotonic())
+            (engine or self._engines[0]).history.add_refusal(time.monotonic())
             raise
 
-    async def _answer(self, request: Request, exchange: Exchange) -> Response:
+    async def serve_text(
+        self,
+        request: Request,
+        answer: Callable[[Engine, dict[str, Any]], str],
+        is_long: Callable[[bytes], bool] = is_long,
+        task: Task | None = "generate",
+    ) -> Response:
+        """For a route that needs the tokenizer and template, but no seat. `answer` gives JSON."""
+        body = await read_body(request)
+
+        def work() -> str:
+            given = read_object(body)
+            name = given.get("model") if len(self._engines) > 1 else None
+            return answer(self._choose(request, name, task), given)
+
+        text = await text_work(request, work, is_long(body), chat=True)
+        return Response(text, media_type="application/json")
+
+    def _choose(self, request: Request, name: object, task: Task | None) -> Engine:
+        """A name that is not text is left for the protocol to refuse, in its own words."""
+        engine = self._engines.choose(self._rename(name if isinstance(name, str) else None), task)
+        if len(self._engines) > 1:
+            note_model(request.scope, engine.name)
+        return engine
+
+    async def _answer(self, request: Request, engine: Engine, exchange: Exchange) -> Response:
         submission = exchange.submission
         reserve(footprint_bytes(submission))
         if submission.grammar:  # a short schema can still be slow to compile
-            compile = self._engine.compiler.compile
+            compile = engine.compiler.compile
             submission.matcher = await unless_client_leaves(request, compile(submission.grammar))
         if exchange.first:
             first, take = exchange.first
             reserve(footprint_bytes(first))
-            ending = await wait_for_ending(self._relay, self._relay.open(first), request)
+            ending = await wait_for_ending(self._relay, self._relay.open(engine, first), request)
             if not isinstance(ending, Completion):
                 return _failed(request, first, ending)
             take(ending)
-        inbox = self._relay.open(submission)
+        inbox = self._relay.open(engine, submission)
         if submission.stream:
             assert exchange.event
             render = partial(self._render, exchange.event)
@@ -162,6 +197,13 @@ class Flow:
             return work()
         with self._relay.writing():
             return await asyncio.wrap_future(_reply_worker.submit(work))
+
+
+def _name_in(body: bytes) -> object:
+    try:
+        return read_object(body).get("model")
+    except InvalidRequest:
+        return None  # the protocol says what is wrong with it, in its own words
 
 
 def _failed(request: Request, submission: Submission, error: PacelineError) -> Response:

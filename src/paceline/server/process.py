@@ -1,4 +1,4 @@
-"""Serves an engine on a socket until it is told to stop, and then finishes what it began."""
+"""Serves engines on a socket until it is told to stop, and then finishes what it began."""
 
 import asyncio
 import contextlib
@@ -8,13 +8,14 @@ import signal
 import socket
 import sys
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 from typing import Protocol
 
 import uvicorn
 from starlette.types import ASGIApp
 
-from paceline.engine.engine import Engine
+from paceline.engine.engines import Engines
 from paceline.errors import PacelineError, Unavailable
 from paceline.server.app import create_app
 from paceline.server.http.access import exposure_warning
@@ -32,18 +33,18 @@ _ACCEPTS_IN_A_TURN = 16
 _log = logging.getLogger(__name__)
 
 
-def serve_forever(engine: Engine, listener: socket.socket) -> None:
+def serve_forever(engines: Engines, listener: socket.socket) -> None:
     """Serve from a process that does nothing else."""
-    server = Server(engine)
+    server = Server(engines)
     gc.freeze()  # a full collection would otherwise walk every module, in the middle of a step
     sys.setswitchinterval(SWITCH_SECONDS)
     server.run([listener])
-    if engine.failure.done():  # a status of 1 has a supervisor start a new process
-        raise PacelineError(engine.failure.result())
+    if engines.failure.done():  # a status of 1 has a supervisor start a new process
+        raise PacelineError(engines.failure.result())
 
 
 class Admission(Protocol):
-    """What takes requests in: an engine, or the front of some replicas."""
+    """What takes requests in: engines, or the front of some replicas."""
 
     @property
     def open_requests(self) -> int: ...
@@ -138,21 +139,24 @@ class DrainingServer(uvicorn.Server):
 
 
 class Server(DrainingServer):
-    """An engine's routes."""
+    """The routes of some engines."""
 
     def __init__(
         self,
-        engine: Engine,
+        engines: Engines,
         drain_seconds: float = DRAIN_SECONDS,
         keeps_jobs: bool = True,
         replica: str = "",
     ) -> None:
-        self._engine = engine
-        self._relay = Relay(engine)
-        self.app = create_app(engine, self._relay, keeps_jobs, replica)
-        super().__init__(self.app, engine.settings, engine, self._relay, drain_seconds)
+        self._engines = engines
+        self._relay = Relay(engines)
+        self.app = create_app(engines, self._relay, keeps_jobs, replica)
+        # The limit on connections follows from this.
+        queues = sum(engine.config.max_concurrent_requests or 0 for engine in engines)
+        settings = replace(engines.settings, max_concurrent_requests=queues or None)
+        super().__init__(self.app, settings, engines, self._relay, drain_seconds)
 
     async def main_loop(self) -> None:
-        failure = asyncio.shield(asyncio.wrap_future(self._engine.failure))
+        failure = asyncio.shield(asyncio.wrap_future(self._engines.failure))
         failure.add_done_callback(lambda _: self._stopping.set())
         await super().main_loop()

@@ -5,6 +5,7 @@ import contextlib
 from collections.abc import Iterator
 
 from paceline.engine.engine import Engine
+from paceline.engine.engines import Engines
 from paceline.engine.inputs.submission import Submission
 from paceline.engine.outputs import Delta, Event, Report
 from paceline.errors import Aborted, PacelineError, Unavailable
@@ -18,8 +19,9 @@ _WATCH_SECONDS = 0.5
 class Inbox:
     """One request's events. Whatever happens, the last one is an ending."""
 
-    def __init__(self, request_id: str) -> None:
+    def __init__(self, request_id: str, engine: Engine) -> None:
         self.request_id = request_id
+        self.engine = engine
         self.unread: list[Event] = []
         self._filled = asyncio.Event()
 
@@ -40,29 +42,29 @@ class Inbox:
 
 
 class Relay:
-    """The event loop's side of the engine."""
+    """The event loop's side of the engines."""
 
     _loop: asyncio.AbstractEventLoop  # known from the first request on
 
-    def __init__(self, engine: Engine) -> None:
-        self._engine = engine
+    def __init__(self, engines: Engines) -> None:
+        self._engines = engines
         self._inboxes: dict[str, Inbox] = {}  # the requests that have not ended
         self._writes = 0
         self._emptier = asyncio.Event()
         self._watchdog: asyncio.TimerHandle | None = None
 
-    def open(self, submission: Submission) -> Inbox:
+    def open(self, engine: Engine, submission: Submission) -> Inbox:
         """Hand a request to the engine, which may refuse it here and now."""
         self._loop = asyncio.get_running_loop()
-        self._engine.submit(submission, self._listen)
-        inbox = self._inboxes[submission.id] = Inbox(submission.id)
+        engine.submit(submission, self._listen)
+        inbox = self._inboxes[submission.id] = Inbox(submission.id, engine)
         self._watchdog = self._watchdog or self._loop.call_later(_WATCH_SECONDS, self._watch)
         return inbox
 
     def end(self, request_id: str, error: PacelineError) -> None:
         """End a request now, unless it has ended. This does not wait for the engine's step."""
-        if request_id in self._inboxes:
-            self._engine.abort(request_id, error)
+        if inbox := self._inboxes.get(request_id):
+            inbox.engine.abort(request_id, error)
             self._close(request_id, error)
 
     def end_all(self, error: PacelineError) -> None:
@@ -111,7 +113,7 @@ class Relay:
 
     def _watch(self) -> None:
         """A stuck engine cannot end its own requests. With none open, no timer is left running."""
-        if stall := self._engine.stall():
+        if stall := self._engines.stall():
             self.end_all(Unavailable(stall))
         self._watchdog = None
         if self._inboxes:

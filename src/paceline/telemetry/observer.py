@@ -16,6 +16,7 @@ class Observer:
         self.history = History(scheduler)
         self._scheduler = scheduler
         self._lap_began = time.monotonic()
+        self._earlier_kernels: Mapping[str, float] = {}  # of runners that have been unloaded
 
     def lap(self, phase: Phase | None) -> float:
         """Charge the time since the last lap to `phase`, or to nothing, and return the time."""
@@ -39,8 +40,14 @@ class Observer:
         """`kernels` has the runner's time so far, by kind of work."""
         self.lap("plan")
         self.stats.add_step(step, now)
+        if earlier := self._earlier_kernels:
+            kernels = {kind: seconds + earlier.get(kind, 0) for kind, seconds in kernels.items()}
         self.stats.kernel_seconds = kernels
         self.history.add_step(step, now, self.stats.load, ended)
+
+    def on_load(self) -> None:
+        self.stats.loads += 1
+        self._earlier_kernels = self.stats.kernel_seconds
 
     def on_failed_step(self) -> None:
         self.stats.failed_steps += 1

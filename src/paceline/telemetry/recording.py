@@ -22,6 +22,8 @@ def request_outcome(request: Request) -> dict[str, Any]:
         "latency": since_arrival(account.ended_at),
         "inference": to_nanosecond(account.prefill_seconds + account.decode_seconds),
         "paused": account.paused_seconds,
+        "other_models": round(account.other_models_seconds, 6),
+        "loading": round(account.load_seconds, 6),
         "waited_for": account.waited_for,
         "preemptions": account.preemptions,
         "cached_tokens": account.cached_tokens,

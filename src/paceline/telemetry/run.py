@@ -38,6 +38,8 @@ class RequestRecord:
     latency: float | None = None
     inference: float | None = None  # in steps
     paused: float | None = None  # left out of steps after its first, preemption included
+    other_models: float = 0.0  # of `wait` and `paused`: in the steps of the server's other models
+    loading: float = 0.0  # of those too: while its own model was not in memory
     mean_gap: float | None = None
     max_gap: float | None = None
     failure: str | None = None  # "too_long", "queue_full", "timeout", "aborted" or "error"

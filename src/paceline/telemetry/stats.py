@@ -55,6 +55,7 @@ class EngineStats:
         self.accepted_tokens = 0
         self.preemptions = 0
         self.failed_steps = 0
+        self.loads = 0  # since the launch, on a server whose models do not all fit
 
         self.prefill_step_seconds = Histogram(_SECONDS)  # steps with any prompt work
         self.decode_step_seconds = Histogram(_SECONDS)

@@ -11,6 +11,8 @@ _HELD: dict[Limit, str] = {
     "memory": "the cache was full (--kv-cache-tokens)",
     "step_budget": "steps were full (--max-num-batched-tokens)",
     "policy": "the policy put other work first",
+    "other_model": "another model had the threads",
+    "loading": "its model was waiting for memory, or loading (--max-memory)",
 }
 _ENDINGS = {
     None: "It finished after {}.",

@@ -19,6 +19,7 @@ from paceline.capacity.loadgen.load import LoadGenerator
 from paceline.capacity.loadgen.remote import Remote
 from paceline.capacity.workloads.traffic import Traffic, generate
 from paceline.engine.engine import Engine
+from paceline.engine.engines import Engines
 from paceline.engine.sizing import open_fitted
 from paceline.models import Model
 from paceline.scheduling import Sample, StepCost, Work
@@ -118,7 +119,10 @@ def as_served(alone: Profile, served: Served) -> Profile:
 
 
 def _serve_on_a_thread(engine: Engine, stack: ExitStack) -> str:
-    server, listener = Server(engine, drain_seconds=0), stack.enter_context(listen("127.0.0.1", 0))
+    server, listener = (
+        Server(Engines(engine), drain_seconds=0),
+        stack.enter_context(listen("127.0.0.1", 0)),
+    )
     runner = asyncio.Runner(loop_factory=server.config.get_loop_factory())
     loop, url = runner.get_loop(), url_of(listener)
 

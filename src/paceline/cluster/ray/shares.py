@@ -7,16 +7,18 @@ import time
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 from paceline.engine.engine import Engine
-from paceline.engine.launch import launch
+from paceline.engine.engines import Engines
+from paceline.engine.sharing.launch import launch_all
 from paceline.engine.sizing import cache_tokens_for, fit, size_check
 from paceline.errors import PacelineError
 from paceline.machine import granted_cpus, granted_memory_bytes
 from paceline.models import load_model
 from paceline.records import BLOCK_TOKENS
 from paceline.runners import cache_bytes_per_token, cache_layout, choose_device
-from paceline.settings import Settings
+from paceline.settings import ServedModel, Settings
 
 SILENT_SECONDS = 10.0
 
@@ -42,11 +44,20 @@ class Share:
 
     def launch(self, model: str) -> Engine:
         """Start a replica's engine, in that replica's process."""
+        return self.launch_all([ServedModel(model, self.settings)])[0][0]
+
+    def launch_all(self, served: Sequence[ServedModel]) -> tuple[Engines, list[str]]:
+        """The same for one model or several, with the start-up lines."""
         with suppress(OSError):  # another machine need not have it
             os.chdir(self.folder)
-        if self.gpus or self.settings.kv_cache_tokens:
-            return launch(model, self.settings)
-        return launch(model, replace(self.settings, kv_cache_tokens=self._cache_tokens(model)))
+        own: dict[str, Any] = {"device": self.settings.device, "threads": self.settings.threads}
+        if len(served) > 1:
+            own["max_memory"] = (
+                self.settings.max_memory or granted_memory_bytes() // self.per_machine
+            )
+        elif not (self.gpus or self.settings.kv_cache_tokens):
+            own["kv_cache_tokens"] = self._cache_tokens(served[0].model)
+        return launch_all([ServedModel(model, replace(given, **own)) for model, given in served])
 
     def _cache_tokens(self, model: str) -> int:
         """Neighbours split one process's quarter of memory, but none loses context by that."""

@@ -41,11 +41,12 @@ def _holder(path: str, given: Mapping[str, Any]) -> str:
 
 def _marks(given: Mapping[str, Any]) -> Marks:
     marks: list[tuple[int, int]] = []
-    # As in the cache, another salt shares nothing, and another user only the system message.
+    # As in the cache, another model or salt shares nothing, and another user only the system
+    # message.
     labels = given.get("metadata")
     anthropics = labels.get("user_id") if isinstance(labels, dict) else None
     user = str(given.get("user") or given.get("safety_identifier") or anthropics or "")
-    digest, length = hash(str(given.get("cache_salt"))), 0
+    digest, length = hash((str(given.get("cache_salt")), str(given.get("model")))), 0
     for index, (text, role) in enumerate(_parts(given)):
         owner = "" if index == 0 and role in ("system", "developer") else user
         if role == "assistant" and marks:  # whoever was sent the rest wrote this, and has it

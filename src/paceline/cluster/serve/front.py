@@ -157,7 +157,7 @@ class Front:
     def _session(self) -> aiohttp.ClientSession:
         return open_session()
 
-    def _count_refusal(self, status: int) -> None:
+    def _count_refusal(self, status: int, model: str = "") -> None:
         self._refusals[str(status)] += 1
 
     def _series(self) -> Iterator[Series]:

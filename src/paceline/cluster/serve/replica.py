@@ -21,7 +21,6 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from paceline.cluster.ray.shares import Share
 from paceline.cluster.serve.roster import SECRET_HEADER, TICKET_HEADER, Address
-from paceline.engine.launch import summary
 from paceline.errors import PacelineError
 from paceline.records import BLOCK_TOKENS
 from paceline.scheduling.routing import Marks
@@ -30,6 +29,7 @@ from paceline.server.http.failures import refusal
 from paceline.server.http.logs import server_log
 from paceline.server.http.sockets import listen, url_of
 from paceline.server.process import SWITCH_SECONDS, Server
+from paceline.settings import ServedModel
 
 _ARRIVAL_SECONDS = 10.0  # for a request to follow its ticket
 
@@ -48,23 +48,23 @@ class _QuietServer(Server):
 
 
 class Replica:
-    async def __init__(self, model: str, share: Share, keeps_jobs: bool) -> None:  # type: ignore[misc]
+    async def __init__(self, served: list[ServedModel], share: Share, keeps_jobs: bool) -> None:  # type: ignore[misc]
         name = serve.get_replica_context().replica_id.unique_id
         self._open = contextlib.ExitStack()
         self._open.enter_context(server_log(share.settings.log_format == "json"))
         _adapt_the_log(name)
         try:
-            self._engine = await asyncio.to_thread(share.launch, model)
+            self._engines, self._summary = await asyncio.to_thread(share.launch_all, served)
         except PacelineError as error:  # Ray tries a replacement again and again, in silence
             _log.error("Replica %s could not start: %s", name, error)
             raise
-        self._open.callback(self._engine.close)
+        self._open.callback(self._engines.close)
         sys.setswitchinterval(SWITCH_SECONDS)
 
         listener = listen(get_node_ip_address(), 0)  # type: ignore[no-untyped-call]
         self._address = Address(name, url_of(listener), secrets.token_hex(32))
         self._by_ticket: dict[str, _Ticketed] = {}
-        self._server = _QuietServer(self._engine, keeps_jobs=keeps_jobs, replica=name)
+        self._server = _QuietServer(self._engines, keeps_jobs=keeps_jobs, replica=name)
         self._app = cast(ASGIApp, self._server.config.app)
         self._server.config.app, self._server.config.interface = self._admit, "asgi3"
         self._serving = asyncio.create_task(self._server.serve([listener]))
@@ -86,7 +86,7 @@ class Replica:
             del self._by_ticket[ticket]
 
     async def summary(self) -> list[str]:
-        return summary(self._engine)
+        return self._summary
 
     async def _admit(self, scope: Scope, receive: Receive, send: Send) -> None:
         headers = Headers(scope=scope)
@@ -105,19 +105,19 @@ class Replica:
     # What Ray calls.
 
     async def record_replica_metadata(self) -> dict[str, Any]:
-        config = self._engine.config
-        cache_tokens = config.kv_cache_tokens if config.prefix_cache else 0
+        configs = [engine.config for engine in self._engines]
+        cache_tokens = sum(config.kv_cache_tokens for config in configs if config.prefix_cache)
         return {
             "address": asdict(self._address),
-            "queue_limit": config.max_concurrent_requests,
+            "queue_limit": sum(config.request_window for config in configs),
             "cache_blocks": cache_tokens // BLOCK_TOKENS,
         }
 
     async def record_routing_stats(self) -> dict[str, Any]:
-        return {"is_unhealthy": bool(self._engine.trouble())}
+        return {"is_unhealthy": bool(self._engines.trouble())}
 
     async def check_health(self) -> None:
-        if trouble := self._engine.trouble() or (self._serving.done() and "HTTP has stopped"):
+        if trouble := self._engines.trouble() or (self._serving.done() and "HTTP has stopped"):
             _log.warning("Replica %s is unhealthy: %s.", self._address.name, trouble)
             raise RuntimeError(trouble)
 

@@ -43,7 +43,7 @@ class DraftModel:
     ) -> None:
         """`vocab_size` is the smaller of the two models', which may be padded differently."""
         self.runner = runner
-        self._cost = cost
+        self.cost = cost
         self._context, self._vocab_size = context, vocab_size
         step_tokens = _CHUNK_TOKENS + MOST_DRAFT_TOKENS
         self._memory = CacheManager(runner.layout, cache_tokens // BLOCK_TOKENS, step_tokens)
@@ -51,7 +51,7 @@ class DraftModel:
 
     def seconds(self, drafts: list[Draft]) -> float:
         context = sum(draft.row.start for draft in drafts)
-        return self._cost.seconds(Work().with_decodes(len(drafts), context))
+        return self.cost.seconds(Work().with_decodes(len(drafts), context))
 
     def propose(
         self, drafts: list[Draft], allowance: Allowance
@@ -76,7 +76,7 @@ class DraftModel:
             self._context = 0
             return [None] * len(drafts), 0.0
         seconds = time.perf_counter() - began
-        self._cost = self._cost.refined(work, seconds)
+        self.cost = self.cost.refined(work, seconds)
         for follower, row in zip(followers, rows, strict=True):
             follower.tokens += row.tokens[row.start : row.start + row.count]
             follower.row_ends.append(follower.reached)
@@ -113,7 +113,7 @@ class DraftModel:
         """An answer that has gone on for long is expected to go on for as long again."""
         to_come = max(_USUAL_ANSWER_TOKENS, sequence.output_tokens)
         to_come = min(to_come, sequence.max_length - sequence.length)
-        behind = self._cost.chunk_seconds(start, sequence.length - start)
+        behind = self.cost.chunk_seconds(start, sequence.length - start)
         return behind < _USUAL_SAVING * to_come * allowance.token_seconds
 
     def _row(self, follower: _Follower, draft: Draft, work: Work, seconds: float) -> Row | None:
@@ -123,7 +123,7 @@ class DraftModel:
             return None  # it has had its chunk of this step
         tokens = [*sequence.tokens, *draft.tokens]
         left = len(tokens) - start
-        count = self._cost.longest_chunk(work, start, min(left, _CHUNK_TOKENS), seconds)
+        count = self.cost.longest_chunk(work, start, min(left, _CHUNK_TOKENS), seconds)
         if max(tokens[start:]) >= self._vocab_size:
             return None
         if not count or not self._memory.grow(sequence, max(1, len(draft.tokens))):

@@ -1,6 +1,6 @@
 """Errors in jev's shape, which is FastAPI's."""
 
-from paceline.errors import InvalidRequest, PacelineError
+from paceline.errors import InvalidRequest, PacelineError, UnknownModel
 from paceline.protocols.decisions.shapes import DecisionError, Problem
 from paceline.protocols.openai import errors as openai_errors
 
@@ -26,7 +26,7 @@ def describe(error: PacelineError) -> tuple[int, DecisionError]:
     """The status and the body that tell a client of `error`."""
     if isinstance(error, Problems):
         return 422, {"detail": error.problems}
-    if isinstance(error, openai_errors.UnknownModel):
+    if isinstance(error, UnknownModel):
         return 404, {"detail": [bad_value(str(error), "model")]}
     if isinstance(error, InvalidRequest) and not isinstance(error, NotText):
         return 422, {"detail": [bad_value(str(error))]}

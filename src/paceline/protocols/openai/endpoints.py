@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from paceline.engine.engine import Engine
+from paceline.engine.engines import Engines
 from paceline.protocols.openai.chat import ChatReply
-from paceline.protocols.openai.errors import UnknownModel
 from paceline.protocols.openai.replies import OpenAIReply
 from paceline.protocols.openai.requests import CHAT, ChatRequest, CompletionRequest
 from paceline.protocols.openai.text import CompletionReply
@@ -27,7 +27,4 @@ def translate(path: str, body: Mapping[str, Any], engine: Engine, received: floa
 
 def served_name(engine: Engine, asked_for: str | None) -> str:
     """The model's name in replies. Any name gets the model, unless it has been given one."""
-    given = engine.settings.served_model_name
-    if given and asked_for not in (None, given):
-        raise UnknownModel(f"this server has only the model {given!r}", "model")
-    return given or engine.model.name
+    return Engines(engine).choose(asked_for, task=None).name

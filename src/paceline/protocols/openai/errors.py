@@ -7,6 +7,7 @@ from paceline.errors import (
     Overloaded,
     PacelineError,
     Unavailable,
+    UnknownModel,
 )
 from paceline.protocols.openai.shapes import ErrorReply
 
@@ -17,10 +18,6 @@ class NotFound(InvalidRequest):
 
 class PreviousResponseNotFound(InvalidRequest):
     """The response to go on from has been forgotten, or was never stored."""
-
-
-class UnknownModel(InvalidRequest):
-    """The request names a model that this server does not answer to."""
 
 
 # The first match counts.

@@ -132,6 +132,8 @@ def timing_object(timing: Timing, received: float) -> shapes.RequestTiming:
         "waited_for": timing.waited_for,
         "drafted_tokens": timing.drafted_tokens,
         "accepted_tokens": timing.accepted_tokens,
+        "other_models_ms": round(timing.other_models_ms, 3),
+        "load_ms": round(timing.load_ms, 3),
     }
 
 

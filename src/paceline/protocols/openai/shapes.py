@@ -22,6 +22,8 @@ class RequestTiming(TypedDict):
     waited_for: Limit | None
     drafted_tokens: int
     accepted_tokens: int
+    other_models_ms: float
+    load_ms: float
 
 
 class PromptTokensDetails(TypedDict):
@@ -158,6 +160,8 @@ class ModelCard(TypedDict):
     owned_by: str
     root: str
     max_model_len: int
+    task: str
+    loaded: bool
 
 
 class ModelList(TypedDict):

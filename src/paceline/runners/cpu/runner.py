@@ -51,22 +51,22 @@ class CpuRunner:
         quantization: Quantization,
         cache_tokens: int,
         threads: int,
-        beside: "CpuRunner | None" = None,
+        pool: _native.ThreadPool | None = None,
     ) -> None:
-        """It takes turns on the threads of the runner that it is `beside`, if there is one."""
+        """Runners that are given one `pool` must take turns."""
         self.instruction_set = _instruction_set()
         self.layout = cache_layout(model.description, quantization)
         token_bytes = cache_bytes_per_token(model.description, quantization)
         blocks = -(-cache_tokens // BLOCK_TOKENS)
         weights = packed_weights(model, quantization, threads)
         self._weights_in_use = weights.memory.in_use
-        self._pool: _native.ThreadPool = beside._pool if beside else _native.ThreadPool(threads)
+        self.pool = pool or _native.ThreadPool(threads)
         self._decoder = _native.Decoder(
             weights,
             cache=reserve(blocks * BLOCK_TOKENS * token_bytes, "the KV cache (--kv-cache-tokens)"),
             half_cache=quantization != "none",
             instruction_set=self.instruction_set,
-            threads=self._pool,
+            threads=self.pool,
         )
 
     def run(self, step: Step) -> StepResult:
@@ -90,7 +90,7 @@ class CpuRunner:
         return self._decoder.seconds()
 
     def close(self) -> None:
-        for holder in ("_decoder", "_weights_in_use", "_pool"):
+        for holder in ("_decoder", "_weights_in_use", "pool"):
             vars(self).pop(holder, None)
 
 

@@ -9,7 +9,7 @@ from typing import Protocol
 from starlette.responses import Response
 from starlette.types import Scope
 
-from paceline.errors import PacelineError
+from paceline.errors import PacelineError, UnknownModel
 from paceline.protocols.anthropic import errors as anthropic
 from paceline.protocols.anthropic.requests import COUNT_TOKENS, MESSAGES
 from paceline.protocols.blocks import named_event
@@ -44,7 +44,9 @@ def use_shape(scope: Scope, shape: ErrorShape) -> None:
 
 
 def error_response(scope: Scope, error: PacelineError) -> Response:
-    return _response(*_shape(scope).describe(error), {})
+    # Only a body that has OpenAI's keys names a model, even on a path that is TGI's too.
+    shape = openai if isinstance(error, UnknownModel) and _shape(scope) is tgi else _shape(scope)
+    return _response(*shape.describe(error), {})
 
 
 def stream_ending(scope: Scope, error: PacelineError) -> str:

@@ -20,6 +20,7 @@ LOGGED_ELSEWHERE = "paceline.logged_elsewhere"  # set in the scope of what a rep
 _POLLED_PATHS = frozenset({"/health", "/metrics", "/run"})  # logged only when they fail
 _MAX_PATH_BYTES = 200
 _ENDINGS = "paceline.endings"
+_MODEL = "paceline.model"
 
 _log = logging.getLogger(__name__)
 
@@ -27,6 +28,15 @@ _log = logging.getLogger(__name__)
 def note_ending(scope: Scope, ending: Ending) -> None:
     """Tell the log how the engine ended a request, or one of its prompts."""
     scope.setdefault(_ENDINGS, []).append(ending)
+
+
+def note_model(scope: Scope, name: str) -> None:
+    """Of a server's several models, this one has the request."""
+    scope[_MODEL] = name
+
+
+def noted_model(scope: Scope) -> str:
+    return str(scope.get(_MODEL, ""))
 
 
 class RequestLog:
@@ -61,6 +71,7 @@ class RequestLog:
                     "id": (request_id or _new_id()).decode("latin-1"),
                     "method": scope["method"],
                     "path": scope["raw_path"][:_MAX_PATH_BYTES].decode("latin-1"),
+                    **({"model": scope[_MODEL]} if _MODEL in scope else {}),
                     "status": status,
                     "total_ms": round((time.monotonic() - began) * 1000, 1),
                     **_engine_fields(scope.pop(_ENDINGS, [])),
@@ -92,6 +103,7 @@ def _engine_fields(endings: list[Ending]) -> dict[str, object]:
         "prefill_ms": round(timing.prefill_ms, 1),
         "decode_ms": round(timing.decode_ms, 1),
         "paused_ms": round(timing.paused_ms, 1),
+        **({"load_ms": round(timing.load_ms, 1)} if timing.load_ms else {}),
         "ttft_ms": timing.ttft_ms and round(timing.ttft_ms, 1),
         "preemptions": timing.preemptions,
         "waited_for": timing.waited_for,

@@ -10,6 +10,7 @@ import time
 from fastapi import APIRouter, Request, Response
 
 from paceline.engine.engine import Engine
+from paceline.engine.engines import Engines
 from paceline.engine.outputs import Completion, Ending
 from paceline.errors import PacelineError
 from paceline.protocols.openai.endpoints import translate
@@ -34,21 +35,26 @@ _SAMPLES = (  # a prompt, and the length of its answer
 )
 
 
-def burst_routes(engine: Engine, relay: Relay) -> APIRouter:
+def burst_routes(engines: Engines, relay: Relay) -> APIRouter:
     router = APIRouter(include_in_schema=False)
 
-    async def send(request: Request, number: int, prompt: str, tokens: int) -> Ending:
+    async def send(
+        request: Request, engine: Engine, number: int, prompt: str, tokens: int
+    ) -> Ending:
         await asyncio.sleep(number * _PAUSE_SECONDS)
         body = {"prompt": prompt, "max_tokens": tokens, "ignore_eos": True}
         try:
-            inbox = relay.open(translate(COMPLETIONS, body, engine, time.monotonic()).submission)
+            inbox = relay.open(
+                engine, translate(COMPLETIONS, body, engine, time.monotonic()).submission
+            )
         except PacelineError as refusal:
             return refusal
         return await wait_for_ending(relay, inbox, request)
 
     @router.post("/ui/burst")
-    async def burst(request: Request) -> Response:
-        sending = (send(request, number, *sample) for number, sample in enumerate(_SAMPLES))
+    async def burst(request: Request, model: str | None = None) -> Response:
+        engine = engines.choose(model)
+        sending = (send(request, engine, number, *sample) for number, sample in enumerate(_SAMPLES))
         endings = await asyncio.gather(*sending)
         errors = [str(ending) for ending in endings if not isinstance(ending, Completion)]
         return json_response({"sent": len(endings), "errors": errors})

@@ -24,7 +24,13 @@ class Series(NamedTuple):
     label: str = ""
 
     def text(self, shared_labels: str = "") -> str:
-        lines = [f"# HELP {self.name} {self.meaning}\n# TYPE {self.name} {self.kind}\n"]
+        return self.heading() + self.samples(shared_labels)
+
+    def heading(self) -> str:
+        return f"# HELP {self.name} {self.meaning}\n# TYPE {self.name} {self.kind}\n"
+
+    def samples(self, shared_labels: str) -> str:
+        lines = []
         values = self.value if isinstance(self.value, Mapping) else {"": self.value}
         for key, value in values.items():
             own = labels_text(**{self.label: key}) if self.label else ""

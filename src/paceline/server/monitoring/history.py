@@ -8,7 +8,7 @@ from dataclasses import asdict
 from fastapi import APIRouter, Response
 
 from paceline.constraints import CountOrZero, Duration, checked_field
-from paceline.engine.engine import Engine
+from paceline.engine.engines import Engines
 from paceline.protocols.openai.errors import error_reply
 from paceline.server.http.responses import json_response
 from paceline.telemetry.history import MOST_REQUESTS, MOST_STEPS
@@ -16,17 +16,22 @@ from paceline.telemetry.run import run_lines
 from paceline.telemetry.story import story
 
 
-def history_routes(engine: Engine) -> APIRouter:
-    router, history, name = APIRouter(), engine.history, engine.model.name
+def history_routes(engines: Engines) -> APIRouter:
+    router = APIRouter()
     # One thread: however many ask, the sums stay off the event loop and take one core at most.
     worker = ThreadPoolExecutor(1, "paceline-history")
 
     @router.get("/run")
-    async def run(last: str | None = None, steps: str | None = None) -> Response:
+    async def run(
+        last: str | None = None, steps: str | None = None, model: str | None = None
+    ) -> Response:
         """The recent past as a run file, with no text.
 
         `last` keeps only what ended within a time such as 30s, and `steps` only so many steps.
+        `model` chooses among several.
         """
+        engine = engines.choose(model, task=None) if model and len(engines) > 1 else engines[0]
+        history, name = engine.history, engine.name if len(engines) > 1 else engine.model.name
         seconds = None if last is None else checked_field("last", Duration, last)
         most = MOST_STEPS if steps is None else checked_field("steps", CountOrZero, steps)
 
@@ -44,13 +49,16 @@ def history_routes(engine: Engine) -> APIRouter:
         """Where a recent request's time went, by the id of its response."""
 
         def tell() -> Response:
-            recalled = history.recall(id)
-            if recalled is None:
+            for engine in engines:
+                if recalled := engine.history.recall(id):
+                    break
+            else:
                 message = f"no request has this id among the last {MOST_REQUESTS:,} or fewer"
                 return json_response(error_reply(404, message), 404)
             record, timing, steps = recalled.record, recalled.timing, recalled.steps
             return json_response(
                 {
+                    "model": engine.name,
                     "story": story(record, timing, steps),
                     "request": vars(record),
                     "timing": timing and asdict(timing),

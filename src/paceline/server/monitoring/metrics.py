@@ -9,39 +9,62 @@ from collections.abc import Iterator
 from prometheus_client import CollectorRegistry, ProcessCollector, generate_latest
 
 from paceline.engine.engine import Engine
+from paceline.engine.engines import Engines
 from paceline.records import BLOCK_TOKENS
 from paceline.server.monitoring import exposition
 from paceline.server.monitoring.exposition import Series, labels_text
 
 
 class Metrics:
+    """With several models every series has the label `model`, or vLLM's own `model_name`."""
+
     MEDIA_TYPE = exposition.MEDIA_TYPE
 
-    def __init__(self, engine: Engine) -> None:
-        self._engine = engine
-        self._refusals = Counter({"400": 0, "429": 0, "503": 0})  # a rate needs its first zero
+    def __init__(self, engines: Engines) -> None:
+        several = len(engines) > 1
+        self._models = {
+            engine.name if several else "": _ModelMetrics(engine, number, several)
+            for number, engine in enumerate(engines)
+        }
+        self._modelless = Counter({"404": 0} if several else {})  # refusals
         self._process = CollectorRegistry()
         ProcessCollector(registry=self._process)
 
-    def count_refusal(self, status: int) -> None:
-        self._refusals[str(status)] += 1
+    def count_refusal(self, status: int, model: str) -> None:
+        known = self._models.get(model)
+        (known.refusals if known else self._modelless)[str(status)] += 1
 
     def text(self) -> bytes:
-        engine = self._engine
-        own = {s.name: s for s in (*self._gauges(), *self._counters(), *self._histograms())}
-        model_name = engine.settings.served_model_name or engine.model.name
-        model = labels_text(engine=0, model_name=model_name)
-        blocks = (engine.stats.load.kv_capacity_tokens or 0) // BLOCK_TOKENS
-        cache = labels_text(engine=0, block_size=BLOCK_TOKENS, num_gpu_blocks=blocks)
-        parts = [
-            *(series._replace(name=f"paceline_{name}").text() for name, series in own.items()),
-            *(own[ours]._replace(name=name).text() for name, ours in _TGI_NAMES.items()),
-            *(series.text() for series in self._derived_for_tgi()),
-            *(own[ours]._replace(name=name).text(model) for name, ours in _VLLM_NAMES.items()),
-            *(series.text(model) for series in self._derived_for_vllm()),
-            Series("gauge", "vllm:cache_config_info", 1, "The cache's shape.").text(cache),
-        ]
+        parts = []
+        for alike in zip(*(model.series() for model in self._models.values()), strict=True):
+            first = alike[0][0]  # the samples of one name must be together
+            parts += [first.heading(), *(series.samples(labels) for series, labels in alike)]
+            if first.name == "paceline_refusals_total":
+                parts.append(first._replace(value=self._modelless).samples(labels_text(model="")))
         return "".join(parts).encode(errors="replace") + generate_latest(self._process)
+
+
+class _ModelMetrics:
+    def __init__(self, engine: Engine, number: int, several: bool) -> None:
+        self.refusals = Counter({"400": 0, "429": 0, "503": 0})  # a rate needs its first zero
+        self._engine, self._number, self._several = engine, number, several
+
+    def series(self) -> list[tuple[Series, str]]:
+        """Each with its labels. Every model has the same ones, in the same order."""
+        engine, number = self._engine, self._number
+        own = {s.name: s for s in (*self._gauges(), *self._counters(), *self._histograms())}
+        model = labels_text(model=engine.name) if self._several else ""
+        vllm = labels_text(engine=number, model_name=engine.name)
+        blocks = (engine.stats.load.kv_capacity_tokens or 0) // BLOCK_TOKENS
+        cache = labels_text(engine=number, block_size=BLOCK_TOKENS, num_gpu_blocks=blocks)
+        return [
+            *((series._replace(name=f"paceline_{name}"), model) for name, series in own.items()),
+            *((own[ours]._replace(name=name), model) for name, ours in _TGI_NAMES.items()),
+            *((series, model) for series in self._derived_for_tgi()),
+            *((own[ours]._replace(name=name), vllm) for name, ours in _VLLM_NAMES.items()),
+            *((series, vllm) for series in self._derived_for_vllm()),
+            (Series("gauge", "vllm:cache_config_info", 1, "The cache's shape."), cache),
+        ]
 
     def _gauges(self) -> Iterator[Series]:
         engine, load = self._engine, self._engine.stats.load
@@ -49,6 +72,7 @@ class Metrics:
             ("requests_open", engine.open_requests, "Requests accepted and not yet ended."),
             ("sequences_running", load.running, "Sequences that have a seat."),
             ("sequences_waiting", load.waiting, "Sequences in the queue."),
+            ("model_loaded", int(engine.is_loaded), "1 while the weights are in memory."),
             ("seats", engine.config.max_num_seqs, "Seats in the batch."),
             ("ttft_target_seconds", engine.targets.ttft, "The first-token target in force."),
             ("gap_target_seconds", engine.targets.gap, "The gap target in force."),
@@ -62,7 +86,7 @@ class Metrics:
         stats = self._engine.stats
         for name, label, values, meaning in (
             ("requests", "outcome", stats.requests, "Accepted requests that have ended."),
-            ("refusals", "status", self._refusals, "Requests that were not accepted."),
+            ("refusals", "status", self.refusals, "Requests that were not accepted."),
             ("engine_seconds", "phase", stats.phase_seconds, "The engine's busy time."),
             ("kernel_seconds", "kind", stats.kernel_seconds, "Time inside the kernels."),
         ):
@@ -75,6 +99,7 @@ class Metrics:
             ("drafted_tokens", stats.drafted_tokens, "Tokens in those drafts."),
             ("accepted_tokens", stats.accepted_tokens, "Draft tokens that were right."),
             ("preemptions", stats.preemptions, "Times that a sequence lost its seat."),
+            ("model_loads", stats.loads, "Times that the model was loaded after the launch."),
             ("failed_steps", stats.failed_steps, "Steps that raised an error."),
         ):
             yield Series("counter", f"{name}_total", value, meaning)
@@ -103,7 +128,7 @@ class Metrics:
             yield Series("histogram", name, histogram, meaning)
 
     def _derived_for_tgi(self) -> Iterator[Series]:
-        stats, refusals = self._engine.stats, self._refusals
+        stats, refusals = self._engine.stats, self.refusals
         ended = stats.requests
         received = sum(ended.values()) + self._engine.open_requests + refusals.total()
         no_room = refusals["429"] + refusals["503"]

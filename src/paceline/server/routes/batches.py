@@ -11,7 +11,7 @@ from starlette.exceptions import HTTPException
 from starlette.formparsers import MultiPartException, MultiPartParser
 from starlette.requests import ClientDisconnect
 
-from paceline.engine.engine import Engine
+from paceline.engine.engines import Engines
 from paceline.errors import Aborted, DiskTrouble, InvalidRequest, Overloaded
 from paceline.jobs.batches import Batches
 from paceline.jobs.keys import KeyStore, warn_of_unowned
@@ -40,11 +40,11 @@ _UPLOAD_SCHEMA = {
 _UPLOAD = {"requestBody": {"content": {"multipart/form-data": {"schema": _UPLOAD_SCHEMA}}}}
 
 
-def batch_routes(engine: Engine) -> APIRouter:
+def batch_routes(engines: Engines) -> APIRouter:
     """This also resumes whatever batches the data directory holds."""
-    warn_of_unowned(engine.settings.data_dir, engine.settings.api_key)
-    store = KeyStore(engine.settings.data_dir, engine.settings.api_key)
-    batches, uploads = Batches(engine, store), asyncio.Semaphore(MAX_UPLOADS)
+    warn_of_unowned(engines.settings.data_dir, engines.settings.api_key)
+    store = KeyStore(engines.settings.data_dir, engines.settings.api_key)
+    batches, uploads = Batches(engines, store), asyncio.Semaphore(MAX_UPLOADS)
     batches.wake()
     router = APIRouter(prefix="/v1")
 

@@ -6,7 +6,9 @@ from functools import partial
 from fastapi import APIRouter, Request, Response
 
 from paceline.engine.engine import Engine
+from paceline.engine.engines import Engines
 from paceline.protocols.decisions import Decision, DecisionRequest
+from paceline.protocols.decisions.listing import without_alias
 from paceline.protocols.decisions.shapes import DecisionError, DecisionReply
 from paceline.server.flow import Exchange, Flow
 from paceline.server.http.responses import timed_response
@@ -14,13 +16,13 @@ from paceline.server.relay import Relay
 from paceline.server.routes.reference import documented
 
 
-def decision_routes(engine: Engine, relay: Relay) -> APIRouter:
-    router, flow = APIRouter(), Flow(engine, relay)
+def decision_routes(engines: Engines, relay: Relay) -> APIRouter:
+    router, flow = APIRouter(), Flow(engines, relay, partial(without_alias, engines))
 
     @router.post("/v1/systemone", **documented(DecisionReply, DecisionRequest, error=DecisionError))
     async def decide(request: Request) -> Response:
         """Answer yes/no, choice and score questions about one text, with probabilities."""
-        return await flow.serve(request, partial(_exchange, engine), chat=True)
+        return await flow.serve(request, _exchange, chat=True)
 
     return router
 

@@ -3,24 +3,25 @@
 from fastapi import APIRouter, Request, Response
 
 from paceline.engine.engine import Engine
+from paceline.engine.engines import Engines
 from paceline.protocols.responses import shapes
 from paceline.protocols.responses.endpoints import count_tokens, translate
 from paceline.protocols.responses.requests import RESPONSES, ResponsesRequest
 from paceline.protocols.responses.store import OwnResponses, ResponseStore
 from paceline.protocols.wire import read_object, to_json
-from paceline.server.flow import Exchange, Flow, exchange_of, is_long, serve_text_work
+from paceline.server.flow import Exchange, Flow, exchange_of, is_long
 from paceline.server.http.access import given_keys
 from paceline.server.http.responses import json_response
 from paceline.server.relay import Relay
 from paceline.server.routes.reference import documented
 
 
-def response_routes(engine: Engine, relay: Relay, replica: str) -> APIRouter:
-    router, flow, store = APIRouter(), Flow(engine, relay), ResponseStore(replica)
+def response_routes(engines: Engines, relay: Relay, replica: str) -> APIRouter:
+    router, flow, store = APIRouter(), Flow(engines, relay), ResponseStore(replica)
 
     def own(request: Request) -> OwnResponses:
         """A server with no key of its own takes any, and still keeps each one's responses apart."""
-        keys = [engine.settings.api_key or "", *given_keys(request.scope)]
+        keys = [engines.settings.api_key or "", *given_keys(request.scope)]
         return OwnResponses(store, next(filter(None, keys), ""))
 
     @router.post(
@@ -29,7 +30,7 @@ def response_routes(engine: Engine, relay: Relay, replica: str) -> APIRouter:
     async def create_response(request: Request) -> Response:
         """Answer a conversation of items."""
 
-        def exchange(body: bytes, received: float) -> Exchange:
+        def exchange(engine: Engine, body: bytes, received: float) -> Exchange:
             reply = translate(read_object(body), engine, received, own(request))
             return exchange_of(reply, reply.keep_alive)
 
@@ -40,9 +41,9 @@ def response_routes(engine: Engine, relay: Relay, replica: str) -> APIRouter:
     )
     async def count_input_tokens(request: Request) -> Response:
         """How many tokens a request's prompt would have."""
-        return await serve_text_work(
+        return await flow.serve_text(
             request,
-            lambda given: to_json(count_tokens(given, engine, own(request))),
+            lambda engine, given: to_json(count_tokens(given, engine, own(request))),
             _is_or_recalls_much,
         )
 

@@ -6,6 +6,7 @@ from importlib.metadata import version
 from fastapi import APIRouter, Request, Response
 
 from paceline.engine.engine import Engine
+from paceline.engine.engines import Engines
 from paceline.engine.inputs.params import MAX_CHOICES, MAX_STOPS
 from paceline.engine.outputs import Completion
 from paceline.protocols.openai.requests import MAX_CHOICES_OF_A_LIST
@@ -19,34 +20,34 @@ from paceline.server.relay import Relay
 from paceline.server.routes.reference import documented
 
 
-def tgi_routes(engine: Engine, relay: Relay) -> APIRouter:
-    router, flow = APIRouter(), Flow(engine, relay)
+def tgi_routes(engines: Engines, relay: Relay) -> APIRouter:
+    router, flow = APIRouter(), Flow(engines, relay)
     shaped = partial(documented, body=GenerateRequest, error=TgiError)
 
     @router.post("/", **shaped(list[Generation], chunk=GenerationEvent))
     async def generate_or_stream(request: Request) -> Response:
         """Where Hugging Face's clients post: a list of one answer, or with `stream` a stream."""
-        return await flow.serve(request, partial(_exchange, engine, request))
+        return await flow.serve(request, partial(_exchange, request))
 
     @router.post("/generate", **shaped(Generation))
     async def generate(request: Request) -> Response:
         """Continue a text."""
-        return await flow.serve(request, partial(_exchange, engine, request))
+        return await flow.serve(request, partial(_exchange, request))
 
     @router.post("/generate_stream", response_class=Response, **shaped(None, chunk=GenerationEvent))
     async def generate_stream(request: Request) -> Response:
         """Continue a text, with one event for each token."""
-        return await flow.serve(request, partial(_exchange, engine, request))
+        return await flow.serve(request, partial(_exchange, request))
 
     @router.get("/info", **documented(Info, error=TgiError))
     async def info() -> Response:
         """The model and the limits."""
-        return json_response(_info(engine))
+        return json_response(_info(engines.usual))
 
     return router
 
 
-def _exchange(engine: Engine, request: Request, body: bytes, received: float) -> Exchange:
+def _exchange(request: Request, engine: Engine, body: bytes, received: float) -> Exchange:
     parsed, path = GenerateRequest.parse(body), request.scope["path"]
     at_root = path == "/"
     stream = parsed.stream if at_root else path == "/generate_stream"
@@ -89,7 +90,7 @@ def _measures(prompt_tokens: int, generated_tokens: int, timing: RequestTiming) 
 def _info(engine: Engine) -> Info:
     folder = engine.model.folder
     return {
-        "model_id": engine.settings.served_model_name or engine.model.name,
+        "model_id": engine.name,
         # The Hugging Face cache names a snapshot's folder after its commit.
         "model_sha": folder.name if folder.parent.name == "snapshots" else None,
         "model_pipeline_tag": "text-generation",
