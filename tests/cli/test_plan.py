@@ -45,6 +45,18 @@ def test_one_value_is_kept_and_several_are_searched(paceline):
     assert [settings[name] for name in names] == ["continuous", 4096, 100, 6]
 
 
+def test_a_plan_keeps_the_default_gap_or_names_what_it_would_cost(paceline):
+    load = "--requests 60 --prompt-tokens 300 --output-tokens 8 --kv-cache-tokens 8192 --noise 0"
+    fixed = "--cost step=0.005,prompt_token=0.001 --policy continuous --max-num-seqs 64"
+    plan, printed = planned(paceline, f"{load} {fixed} --ttft 5s")
+    assert plan["summary"]["inside_gap"] >= 0.9
+    assert "chosen to keep every gap within 100 ms" in " ".join(printed.out.split())
+    _, printed = planned(paceline, f"{load} {fixed} --ttft 5s --batch-tokens 384")
+    said = " ".join(printed.out.split())
+    assert "streams stall for" in said and "Keeping every gap within 100 ms would serve" in said
+    assert paceline("view plan.json").out.splitlines()[-1] == printed.out.splitlines()[-1]
+
+
 def test_a_budget_that_nothing_meets_is_said_plainly(paceline):
     _, printed = planned(paceline, f"{SMALL} {GPU} --ttft 1ms --policy deadline")
     assert "even one request at a time misses" in printed.out

@@ -135,7 +135,7 @@ def test_runs_side_by_side_with_a_knee(report):
 
     page.get_by_role("radio", name="run1.json").check()
     expect(page.locator(".title .badge")).to_have_text("Measured by bench")
-    expect(page.locator(".diagnosis")).to_contain_text(measured.summary.diagnosis.text)
+    expect(page.locator(".diagnosis").last).to_contain_text(measured.summary.diagnosis.text)
 
 
 def test_ids_stay_text_and_a_phone_with_large_text_needs_no_sideways_scrolling(report):

@@ -34,13 +34,46 @@ def test_request_size_decides_how_many_run(visit, viewer):
         expect(waiting).to_contain_text(why)
 
     page.get_by_role("slider", name="Cache size").press("Home")
-    expect(page.get_by_role("group", name="All done after")).to_contain_text("12 refused")
+    expect(page.get_by_role("group", name="All done after")).to_contain_text("12 too long")
     expect(page.locator(".player")).to_have_count(0)
 
     page.get_by_role("combobox", name="Example").select_option("Static batches")
     expect(page.get_by_role("group", name="Mean wait")).to_contain_text("3.40 s")
     page.get_by_role("slider", name="Seats").press("Home")
     expect(page.get_by_role("group", name="Mean wait")).to_contain_text("8.80 s")
+
+
+def slide(page, label, name, value):
+    page.get_by_role("slider", name=label).fill(str(STOPS[name].index(value)))
+
+
+def test_cut_answers_are_said_and_settings_survive_a_reload_and_can_be_restored(visit, viewer):
+    page = visit(f"{viewer}?preset=preemption-900&max_num_seqs=5")  # no slider stops at 5
+    restore, seats = page.get_by_role("button", name="Restore"), page.get_by_label("Seats").first
+    expect(page.get_by_text("Each request is 900 + 400 = 1,300 tokens in all.")).to_be_visible()
+    expect(seats).to_have_attribute("aria-valuetext", "8")
+    expect(restore).to_be_disabled()
+    slide(page, "Cache size", "kv_cache_tokens", 1000)
+    expect(page).to_have_url(f"{viewer}?preset=preemption-900&kv_cache_tokens=1000")
+    page.reload()
+    expect(page.locator(".warning")).to_contain_text("Answers cut short")
+    expect(page.get_by_role("group", name="All done after")).to_contain_text("12 cut short")
+    restore.click()
+    expect(page.get_by_role("group", name="All done after")).to_contain_text("2 preemptions")
+    expect(page.locator(".warning")).to_have_count(0)
+
+
+def test_on_a_phone_the_results_stay_in_sight_and_agree_with_the_lesson(visit, viewer):
+    page = visit(f"{viewer}?preset=ratio-8-2", viewport={"width": 390, "height": 700})
+    expect(page.locator(".results > .tiles b")).to_contain_text(["8", "2"])
+    load = page.get_by_role("slider", name="Load")
+    load.evaluate("slider => slider.scrollIntoView({block: 'center'})")
+    before = load.bounding_box()
+    load.press("End")
+    expect(page.get_by_role("group", name="Run at once")).to_contain_text("of 12 requests")
+    assert load.bounding_box() == before and page.evaluate("scrollY") > 0
+    for tile in page.locator(".results > .tiles > *").all():
+        expect(tile).to_be_in_viewport(ratio=1)
 
 
 @pytest.mark.parametrize("name", PRESETS)

@@ -89,7 +89,7 @@ def bench(
     problems = [printable(problem) for problem in generator.problems.values()]
     for problem in problems:
         typer.echo(f"A request failed: {problem}", err=True)
-    text = knee_report(run) if study.searching else report([run], {}, study.budget)
+    text = knee_report(run) if study.searching else report([run], {})
     save_and_print({output: run} if output else {}, text)
     if generator.stopped:
         raise typer.Exit(_INTERRUPTED)

@@ -61,4 +61,4 @@ def plan(
         check_output(output, planning.source.file)
     with progress_bar() as stage:
         found = planning.run(stage("Simulating", None))
-    save_and_print({output: found.best} if output else {}, plan_report(found, planning.profile))
+    save_and_print({output: found.best} if output else {}, plan_report(found))

@@ -50,6 +50,7 @@ def view(
         server_at(name, api_key).recent_run(steps=True) if "://" in name else Run.load(name)
         for name in names
     ]
+    names = _shortened(names)
     report = report_json(shown, names) if shown else "null"
     if output:
         with replacing(output) as file:
@@ -59,6 +60,12 @@ def view(
         typer.echo(report_on(shown, names))
     if not output and (port or not shown or sys.stdout.isatty()):
         _serve(report, number)
+
+
+def _shortened(names: list[str]) -> list[str]:
+    """Files go by their own names, unless only their folders tell them apart."""
+    short = [name if "://" in name else Path(name).name for name in names]
+    return short if len(set(short)) == len(short) else names
 
 
 def _check_page(output: Path, runs: Sequence[str], port: Value) -> None:

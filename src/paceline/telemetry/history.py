@@ -15,8 +15,10 @@ from typing import NamedTuple
 from paceline.config import SCHEDULING_OPTIONS
 from paceline.records import BLOCK_TOKENS, Timing
 from paceline.scheduling import Load, PlannedStep, Request, Sample, Scheduler
+from paceline.telemetry.contention import Contention
+from paceline.telemetry.diagnosis import diagnosed
 from paceline.telemetry.drafting import drafting_in
-from paceline.telemetry.recording import request_outcome, step_record
+from paceline.telemetry.recording import failed_outcome, request_outcome, step_record
 from paceline.telemetry.run import Prefix, RequestRecord, Run, StepRecord
 from paceline.telemetry.summary import Tally, summarize
 
@@ -74,6 +76,7 @@ class History:
         self._steps: deque[_Step] = deque(maxlen=MOST_STEPS)
         self._refused: deque[RequestRecord] = deque(maxlen=MOST_REQUESTS)
         self._refusal_numbers = count(1)
+        self._contention = Contention()
 
     def add_refusal(self, now: float) -> None:
         """A request found the queue full. Nobody read its prompt, and any thread may say so."""
@@ -91,15 +94,15 @@ class History:
         # The work since `now` belongs to the step too: the next one has waited for it.
         sample = step.work, time.monotonic() - step.planned_at - step.draft_seconds
         self._steps.append(_Step(record, len(step.rows), sample))
+        self._contention.sample(record.end)
         for sequence, gap in step.gaps.items():
             if not sequence.index:
                 self._open[sequence.request.id].gaps.append(gap)
 
     def add_ending(self, request: Request, now: float) -> None:
         if request.outcome:  # else the engine itself has stopped
-            failure = "aborted" if request.outcome == "aborted" else "error"
             finished = request.outcome == "finished"
-            outcome = request_outcome(request) if finished else {"failure": failure}
+            outcome = request_outcome(request) if finished else failed_outcome(request)
             record, gaps = replace(self._record(request), **outcome), self._open[request.id].gaps
             hashes = request.sequences[0].block_hashes[: len(request.prompt) // BLOCK_TOKENS]
             self._keep(_Ended(record, self._since(now), request.timing(now), gaps, hashes))
@@ -128,7 +131,10 @@ class History:
         settings = {name: getattr(scheduler.config, name) for name in SCHEDULING_OPTIONS}
         cost = scheduler.cost.matched([step.sample for step in steps])
         drafting = drafting_in([step.record for step in steps])
-        return Run(
+        tally = _tally(ended, steps)
+        tally.cpu_taken = self._contention.share_since(start)
+        tally.has_cleared = sum(record.ttft is None for record in still_open) <= 1
+        run = Run(
             source="live",
             settings=settings,
             measurement={
@@ -140,11 +146,12 @@ class History:
                 "drafting": drafting and asdict(drafting),
                 "now": now,
             },
-            summary=summarize(requests, _tally(ended, steps), scheduler.targets, settings, cost),
+            summary=summarize(requests, tally, scheduler.targets),
             requests=requests,
             open=list(map(without_name, still_open)),
             steps=[step.record for step in steps[max(0, len(steps) - most_steps) :]],
         )
+        return diagnosed(run)
 
     def samples(self, after: float) -> list[Sample]:
         since = self._since(after)

@@ -87,7 +87,7 @@ class Profile:
                 f"the profile {path}{model}",
                 checked("request_seconds", Duration, document.get("request_seconds", 0)),
                 checked("speed_spread", Share, document.get("speed_spread", 0)),
-                _cache_layout(document),
+                cache_layout(document),
             )
         except PacelineError as error:
             raise PacelineError(f"{path}: {error}") from None
@@ -123,7 +123,7 @@ def profile_of_run(run: Run, origin: str) -> Profile:
         if name in SCHEDULING_OPTIONS and value is not None
     }
     model = {"model": measurement["model"]} if "model" in measurement else {}
-    cost, layout = StepCost.from_terms(_section(measurement, "cost")), _cache_layout(measurement)
+    cost, layout = StepCost.from_terms(_section(measurement, "cost")), cache_layout(measurement)
     return Profile(
         cost, settings, model, {}, origin, cache_layout=layout, drafting=_drafting(measurement)
     )
@@ -156,7 +156,7 @@ def _check_version(version: object) -> None:
         )
 
 
-def _cache_layout(document: dict[str, Any]) -> CacheLayout:
+def cache_layout(document: dict[str, Any]) -> CacheLayout:
     given = asdict(FULL_ATTENTION) | _section(document, "cache_layout")
     window_tokens, window_blocks, state_blocks = (
         checked(f"cache_layout.{name}", CountOrZero, given[name])

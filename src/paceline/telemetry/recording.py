@@ -37,6 +37,18 @@ def request_outcome(request: Request) -> dict[str, Any]:
     return outcome
 
 
+def failed_outcome(request: Request) -> dict[str, Any]:
+    """The same for one that failed, or whose client left: its times as far as it got."""
+    account = request.account
+    moments = {
+        "wait": account.started_at,
+        "ttft": account.first_token_at,
+        "ended_after": account.ended_at,
+    }
+    times = {name: to_nanosecond(at - request.arrival) for name, at in moments.items() if at}
+    return {"failure": "aborted" if request.outcome == "aborted" else "error", **times}
+
+
 def step_record(
     step: PlannedStep, start: float, end: float, ended: list[Request], load: Load
 ) -> StepRecord:

@@ -6,12 +6,13 @@ field may be added, with a default for older files, but never renamed or given a
 
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
 from paceline import textfiles
+from paceline.config import DEFAULT_GAP_SECONDS, DEFAULT_TTFT_SECONDS
 from paceline.disk import replacing
 from paceline.errors import PacelineError
 from paceline.records import Absence, Limit, NoRoom
@@ -19,7 +20,16 @@ from paceline.records import Absence, Limit, NoRoom
 VERSION = 1
 
 ServiceTier = Literal["default", "flex"]
-Cause = Literal["seats", "memory", "compute", "admission", "interruptions", "failures", "unknown"]
+Cause = Literal[
+    "seats", "memory", "compute", "admission", "interruptions", "contention", "failures", "unknown"
+]
+
+_LIMITED_TIMES = {
+    "ttft": "first_output",
+    "gap": "max_gap",
+    "mean_gap": "mean_gap",
+    "latency": "latency",
+}
 
 Prefix = tuple[tuple[int, int], ...]
 """The (part, tokens) pairs that a prompt starts with. Prompts share the parts that both name."""
@@ -27,7 +37,7 @@ Prefix = tuple[tuple[int, int], ...]
 
 @dataclass(frozen=True, kw_only=True)
 class RequestRecord:
-    """One request. `wait`, `ttft` and `latency` run from its arrival, and are None if it failed."""
+    """One request. Its times run from its arrival, and are None for what it did not reach."""
 
     id: str
     arrival: float
@@ -43,6 +53,7 @@ class RequestRecord:
     mean_gap: float | None = None
     max_gap: float | None = None
     failure: str | None = None  # "too_long", "queue_full", "timeout", "aborted" or "error"
+    ended_after: float | None = None  # in place of `latency`, if it was left or failed once queued
     waited_for: Limit | None = None
     preemptions: int = 0
     cached_tokens: int = 0
@@ -60,6 +71,21 @@ class RequestRecord:
     def first_output(self) -> float | None:
         """When its client first had something: a reply that is not streamed comes all at once."""
         return self.latency if self.ttft is None else self.ttft
+
+    @property
+    def ended_at(self) -> float:
+        return self.arrival + (self.latency or self.ended_after or 0)
+
+    @property
+    def is_cut_short(self) -> bool:
+        """Whether its answer ended before both its natural end and its `max_tokens`."""
+        wanted = min(self.wanted_tokens or 0, self.max_tokens or 0)
+        return not self.failure and self.output_tokens < wanted
+
+    def time(self, limit: str) -> float | None:
+        """The time that the limit of this name in a `Budget` is for."""
+        time: float | None = getattr(self, _LIMITED_TIMES[limit])
+        return time
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -123,14 +149,20 @@ class Service:
     cached_share: float | None = None  # of prompt tokens
     drafted_tokens: int = 0
     accepted_tokens: int = 0
-    inside_ttft: float | None = None  # shares of all requests; a failed one is a miss
+    inside_ttft: float | None = None  # shares of the requests that `Budget.counts`
     inside_gap: float | None = None
     inside_targets: float | None = None
     waited_for: dict[Limit, int] = field(default_factory=dict)
     bound_by: Limit | None = None
     arrival_rate: float | None = None
     overloaded: bool = False
+    burst: bool = False  # live: a backlog grew, and has cleared
     littles_law: LittlesLaw | None = None  # None without a steady state
+
+    @property
+    def queue_grows(self) -> bool:
+        """A queue that has reached its limit grows no more, and its latency is steady."""
+        return self.overloaded and "queue_full" not in self.failures
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -154,6 +186,7 @@ class Summary(Service):
     peak_waiting: int | None = None
     peak_kv_tokens: int | None = None
     busy_share: float | None = None
+    cpu_taken: float | None = None  # by other processes, as a share of what steps wanted
     ttft_target: float | None = None
     gap_target: float | None = None
     tiers: dict[ServiceTier, Service] = field(default_factory=dict)
@@ -170,14 +203,33 @@ class Budget:
     latency: float | None = None
     percentile: float = 90.0
 
+    @property
+    def limits(self) -> dict[str, float]:
+        return {name: limit for name in _LIMITED_TIMES if (limit := getattr(self, name))}
+
+    def times(self, request: RequestRecord) -> list[tuple[str, float, float]]:
+        """The name of each limit, the request's time, and the limit."""
+        return [(name, request.time(name) or 0, limit) for name, limit in self.limits.items()]
+
     def admits(self, request: RequestRecord) -> bool:
-        pairs = (
-            (request.first_output, self.ttft),
-            (request.max_gap, self.gap),
-            (request.mean_gap, self.mean_gap),
-            (request.latency, self.latency),
-        )
-        return not request.failure and all((time or 0) <= limit for time, limit in pairs if limit)
+        return not request.failure and all(time <= limit for _, time, limit in self.times(request))
+
+    def counts(self, request: RequestRecord) -> bool:
+        """A client that leaves is no miss, unless it had been kept waiting too long already."""
+        if request.failure != "aborted":
+            return True
+        stayed = request.ended_after or 0
+        waits = ((request.ttft or stayed, self.ttft), (stayed, self.latency))
+        return any(time > limit for time, limit in waits if limit)
+
+    def judged(self, requests: Sequence[RequestRecord]) -> list[RequestRecord]:
+        return foreground(list(filter(self.counts, requests)))
+
+    def share_inside(self, judged: Sequence[RequestRecord]) -> float | None:
+        return sum(map(self.admits, judged)) / len(judged) if judged else None
+
+    def holds(self, judged: Sequence[RequestRecord]) -> bool:
+        return 100 * sum(map(self.admits, judged)) >= self.percentile * len(judged)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -219,6 +271,8 @@ class Knee:
     fails_at: float | None  # None if every rate held
     complete: bool  # whether it narrowed in, or was stopped first
     sizing: Sizing | None = None
+    notes: list[str] = field(default_factory=list)  # of a plan
+    serve: str | None = None  # the command that a plan ends with
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -231,9 +285,35 @@ class Run:
     measurement: dict[str, Any] | None = None  # what was measured, if it was not simulated
     summary: Summary
     knee: Knee | None = None  # the search that this run came from
+    budget: Budget | None = None  # that a fixed load was held to
     requests: list[RequestRecord] = field(repr=False)
     open: list[RequestRecord] | None = field(default=None, repr=False)  # live: not yet ended
     steps: list[StepRecord] | None = field(default=None, repr=False)
+
+    @property
+    def about(self) -> dict[str, Any]:
+        return self.simulation or self.measurement or {}
+
+    @property
+    def has_budget(self) -> bool:
+        return bool(self.knee or self.budget)
+
+    @property
+    def goal(self) -> Budget:
+        """What it is judged by: its budget if it had one, or else the targets in force."""
+        targets = Budget(ttft=self.summary.ttft_target, gap=self.summary.gap_target)
+        return self.knee.budget if self.knee else self.budget or targets
+
+    @property
+    def relaxed_targets(self) -> dict[str, float]:
+        """The targets that it is judged by which nobody gave, and which are over the defaults."""
+        if self.has_budget or not self.settings:
+            return {}
+        defaults = {"ttft": DEFAULT_TTFT_SECONDS, "gap": DEFAULT_GAP_SECONDS}
+        limits = self.goal.limits.items()
+        return {
+            name: it for name, it in limits if it > defaults[name] and not self.settings.get(name)
+        }
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the run file. Whatever stops the write, an earlier file at `path` stays whole."""
@@ -247,6 +327,11 @@ class Run:
         if not is_run(document):
             raise PacelineError(f"{path} is not a run file; `paceline simulate -o` writes one")
         return run_of_document(document, str(path))
+
+
+def foreground(requests: Sequence[RequestRecord]) -> list[RequestRecord]:
+    """Background work is meant to wait, so it is held to targets only if there is nothing else."""
+    return [request for request in requests if request.service_tier != "flex"] or list(requests)
 
 
 def run_of_document(document: dict[str, Any], source: str) -> Run:
@@ -270,11 +355,11 @@ def run_of_document(document: dict[str, Any], source: str) -> Run:
     return run
 
 
-def run_lines(run: Run) -> Iterator[str]:
+def run_lines(run: Run, **more: object) -> Iterator[str]:
     """JSON with a line for each request and step, which reads and compares well."""
     encode = json.JSONEncoder(default=vars, allow_nan=False).encode
     yield f'{{"version": {VERSION}'
-    for name, value in vars(run).items():
+    for name, value in (vars(run) | more).items():
         if isinstance(value, list):
             yield f',\n "{name}": ['
             for index, item in enumerate(value):

@@ -7,12 +7,18 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import accumulate, pairwise
 from statistics import fmean
-from typing import Any
 
 from paceline.records import Limit
-from paceline.scheduling import Load, StepCost, Targets
-from paceline.telemetry.diagnosis import diagnose
-from paceline.telemetry.run import LittlesLaw, RequestRecord, Service, ServiceTier, Stats, Summary
+from paceline.scheduling import Load, Targets
+from paceline.telemetry.run import (
+    Budget,
+    LittlesLaw,
+    RequestRecord,
+    Service,
+    ServiceTier,
+    Stats,
+    Summary,
+)
 
 _FEWEST_REQUESTS_FOR_A_TREND = 10
 
@@ -37,6 +43,8 @@ class Tally:
     replicas: int = 1  # the peaks are of any one
     sees_steps: bool = True  # a load generator does not
     seconds: float | None = None  # that the steps span, if not the same as the requests
+    cpu_taken: float | None = None
+    has_cleared: bool = False  # whether a live server has since worked off any backlog
 
     def add_step(self, seconds: float, batch_size: int, load: Load) -> None:
         self.busy_seconds += seconds
@@ -50,12 +58,7 @@ class Tally:
 
 
 def summarize(
-    requests: Sequence[RequestRecord],
-    tally: Tally,
-    targets: Targets,
-    settings: Mapping[str, Any],
-    cost: StepCost | None,
-    open_loop: bool = True,
+    requests: Sequence[RequestRecord], tally: Tally, targets: Targets, open_loop: bool = True
 ) -> Summary:
     """Summarize `requests`, which are in arrival order, as a whole and for each tier.
 
@@ -64,15 +67,23 @@ def summarize(
     tiers: defaultdict[ServiceTier, list[RequestRecord]] = defaultdict(list)
     for request in requests:
         tiers[request.service_tier].append(request)
-    by_tier = {
-        tier: _service(tiers[tier], tally.gaps[tier], targets, open_loop) for tier in sorted(tiers)
-    }
+
+    def service(some: Sequence[RequestRecord], gaps: Counter[float]) -> Service:
+        found = _service(some, gaps, targets, open_loop)
+        is_over = found.overloaded and tally.has_cleared
+        return replace(found, overloaded=False, burst=True) if is_over else found
+
+    by_tier = {tier: service(tiers[tier], tally.gaps[tier]) for tier in sorted(tiers)}
     if len(by_tier) == 1:
         [whole] = by_tier.values()
     else:
-        whole = _service(requests, sum(tally.gaps.values(), Counter()), targets, open_loop)
+        whole = service(requests, sum(tally.gaps.values(), Counter()))
     summary = Summary(
-        **vars(whole), ttft_target=targets.ttft, gap_target=targets.gap, tiers=by_tier
+        **vars(whole),
+        ttft_target=targets.ttft,
+        gap_target=targets.gap,
+        tiers=by_tier,
+        cpu_taken=tally.cpu_taken,
     )
     if tally.sees_steps:
         span = tally.seconds or whole.finished_at - (requests[0].arrival if requests else 0)
@@ -85,12 +96,7 @@ def summarize(
             peak_kv_tokens=tally.peak_kv_tokens,
             busy_share=_ratio(tally.busy_seconds, span * tally.replicas),
         )
-    return replace(summary, diagnosis=diagnose(summary, judged(requests), settings, cost))
-
-
-def judged(requests: Sequence[RequestRecord]) -> Sequence[RequestRecord]:
-    """Background work is meant to wait, so it is held to targets only if there is nothing else."""
-    return [request for request in requests if request.service_tier != "flex"] or requests
+    return summary
 
 
 def percentile(values: Sequence[float], rank: float) -> float:
@@ -102,11 +108,11 @@ def _service(
     requests: Sequence[RequestRecord], gaps: Counter[float], targets: Targets, open_loop: bool
 ) -> Service:
     served = [request for request in requests if request.failure is None]
-    finished_at = to_nanosecond(max((r.arrival + (r.latency or 0) for r in requests), default=0))
+    finished_at = to_nanosecond(max((r.ended_at for r in requests), default=0))
     seconds = finished_at - requests[0].arrival if requests else 0
     prompt_tokens = sum(request.prompt_tokens for request in served)
-    inside_ttft = {r.id for r in served if (r.first_output or 0) <= targets.ttft}
-    inside_gap = {r.id for r in served if (r.max_gap or 0) <= targets.gap}
+    both = Budget(ttft=targets.ttft, gap=targets.gap)
+    counted = list(filter(both.counts, requests))
     overloaded = open_loop and _is_overloaded(requests)
     return Service(
         requests=len(requests),
@@ -114,7 +120,7 @@ def _service(
         finished_at=finished_at,
         preemptions=sum(request.preemptions for request in served),
         requests_per_second=_ratio(len(served), seconds),
-        output_tokens_per_second=_ratio(sum(r.output_tokens for r in served), seconds),
+        output_tokens_per_second=_ratio(sum(r.output_tokens for r in requests), seconds),
         wait=_stats_of(request.wait for request in served),
         ttft=_stats_of(request.ttft for request in served),
         gap=_stats(gaps),
@@ -125,9 +131,9 @@ def _service(
         cached_share=_ratio(sum(request.cached_tokens for request in served), prompt_tokens),
         drafted_tokens=sum(request.drafted_tokens for request in served),
         accepted_tokens=sum(request.accepted_tokens for request in served),
-        inside_ttft=len(inside_ttft) / len(requests) if requests else None,
-        inside_gap=len(inside_gap) / len(requests) if requests else None,
-        inside_targets=len(inside_ttft & inside_gap) / len(requests) if requests else None,
+        inside_ttft=Budget(ttft=targets.ttft).share_inside(counted),
+        inside_gap=Budget(gap=targets.gap).share_inside(counted),
+        inside_targets=both.share_inside(counted),
         waited_for=dict(Counter(r.waited_for for r in served if r.waited_for).most_common()),
         bound_by=_binding_limit(served),
         arrival_rate=_arrival_rate(requests),

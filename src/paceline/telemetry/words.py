@@ -25,3 +25,7 @@ def percent(share: float | None) -> str:
 
 def flag(setting: str) -> str:
     return "--" + setting.replace("_", "-")
+
+
+def plural(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"

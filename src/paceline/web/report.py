@@ -4,10 +4,10 @@ import json
 from collections.abc import Sequence
 
 from paceline.capacity.analysis.compare import compare
-from paceline.capacity.analysis.knee import describe
-from paceline.capacity.reports.knee_report import conclusions
+from paceline.capacity.reports.knee_report import search_findings
 from paceline.errors import PacelineError
-from paceline.telemetry.run import Run, run_lines
+from paceline.telemetry.findings import with_findings
+from paceline.telemetry.run import Run
 
 
 def report_json(runs: Sequence[Run], names: Sequence[str]) -> str:
@@ -18,9 +18,7 @@ def report_json(runs: Sequence[Run], names: Sequence[str]) -> str:
 
 def _entry(run: Run, name: str) -> str:
     try:
-        text = "".join(run_lines(run))
+        text = with_findings(run, search=run.knee and search_findings(run, run.knee))
     except ValueError:
         raise PacelineError(f"{name} has NaN or Infinity in place of a number") from None
-    knee = run.knee
-    findings = [("Budget", describe(knee.budget)), *conclusions(run, knee)] if knee else []
-    return f'{{"name": {json.dumps(name)}, "findings": {json.dumps(findings)}, "run": {text}}}'
+    return f'{{"name": {json.dumps(name)}, "run": {text}}}'

@@ -14,12 +14,20 @@ from string import ascii_uppercase
 from typing import Any
 
 from paceline.errors import InvalidRequest, PacelineError
-from paceline.telemetry.run import Run, run_lines
+from paceline.telemetry.findings import Tile, setbacks, with_findings
+from paceline.telemetry.run import Run
+from paceline.telemetry.words import plural, seconds
 from paceline.timers import timeout
 from paceline.web.presets import PRESETS, STOPS
 
 MAX_SIMULATION_SECONDS = 20
 
+_WHY: dict[str | None, str] = {
+    "seats": "all seats are taken",
+    "memory": "the cache has no room",
+    "step_budget": "the step is full",
+    "policy": "the policy holds them back",
+}
 _SETTINGS = ("policy", "max_num_seqs", "kv_cache_tokens")
 _CHOICES = {**STOPS, "preset": tuple(PRESETS), "scripted": (False, True)}
 
@@ -37,7 +45,7 @@ def checked_question(given: Mapping[str, Any]) -> dict[str, Any]:
 
 
 async def answer_in_subprocess(question: Mapping[str, Any]) -> bytes:
-    """The run file for a checked question."""
+    """The run file for a checked question, with its findings and its `outcome`."""
     # The server's own settings must not reach a simulation whose sliders say otherwise.
     environment = {k: v for k, v in os.environ.items() if not k.startswith("PACELINE_")}
     command = [sys.executable, "-P", "-m", __name__, json.dumps(question)]
@@ -69,6 +77,27 @@ def answer(question: Mapping[str, Any]) -> Run:
     return simulate(rows, cost=preset.cost, steps=True, **settings)
 
 
+def outcome(run: Run) -> dict[str, Any]:
+    """The step that shows what bound the run, and the tiles that go with it."""
+    summary, steps = run.summary, run.steps or []
+    # A limit that lasts outranks a step's budget, which only makes newcomers take turns.
+    held = [n for n, step in enumerate(steps) if step.waiting and step.held_by != "step_budget"]
+    among = held or range(len(steps))
+    index = max(among, key=lambda n: (steps[n].running, steps[n].waiting), default=None)
+    running, waiting = (0, 0) if index is None else (steps[index].running, steps[index].waiting)
+    when = "while others wait" if waiting else "at the peak"
+    why = f"because {_WHY.get(steps[index or 0].held_by)}" if waiting else "nobody is held"
+    events = [plural(summary.preemptions, "preemption")] * bool(summary.preemptions) + setbacks(run)
+    tiles = [
+        Tile("Run at once", str(running), f"of {plural(summary.requests, 'request')}, {when}"),
+        Tile("Wait", str(waiting), why),
+        Tile("Mean wait", seconds(summary.wait.mean), f"longest {seconds(summary.wait.max)}"),
+        Tile("All done after", seconds(summary.finished_at), ", ".join(events) or "no preemptions"),
+    ]
+    return {"step": index, "tiles": tiles}
+
+
 if __name__ == "__main__":
     os.nice(10)  # real requests come first
-    sys.stdout.writelines(run_lines(answer(json.loads(sys.argv[1]))))
+    result = answer(json.loads(sys.argv[1]))
+    sys.stdout.write(with_findings(result, outcome=outcome(result)))

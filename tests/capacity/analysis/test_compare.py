@@ -1,6 +1,7 @@
-from collections import Counter
 from dataclasses import replace
+from itertools import pairwise
 
+from benchmarks.capacity import comparisons
 from paceline import Traffic, simulate
 from paceline.capacity.analysis.compare import compare
 from paceline.capacity.reports.comparison import comparison
@@ -18,7 +19,7 @@ def verdicts(*runs):
 
 def test_a_real_difference_stands_out_and_an_unchanged_figure_does_not():
     few, many = run(max_num_seqs=3), run()
-    assert compare([few, many]).settings == {"max_num_seqs": [3, 64]}
+    assert compare([few, many]).differences == {"--max-num-seqs": ["3", "64"]}
     assert verdicts(few, many)["Wait, mean"] == "better"
     assert verdicts(many, few)["Wait, mean"] == "worse"
     assert verdicts(few, many)["Requests a second"] == "noise"
@@ -30,11 +31,35 @@ def test_throughput_is_told_apart_though_the_slower_run_finished_out_of_order():
     assert verdicts(one, two)["Requests a second"] == "better"
 
 
-def test_other_seeds_of_one_setting_are_seldom_told_apart():
-    runs = [run(80, seed=seed, noise=0.15) for seed in range(40)]
-    found = Counter(v for at in range(0, 40, 2) for v in verdicts(*runs[at : at + 2]).values())
-    assert found["noise"] >= 0.9 * found.total()
-    assert not compare(runs[:2]).same_requests
+def test_noise_is_seldom_called_a_difference_and_a_real_one_seldom_missed():
+    runs = [comparisons.run_at(0.6, seed, 100) for seed in range(12)]
+    repeats = [(each, comparisons.again(each, seed)) for seed, each in enumerate(runs)]
+    for pairs in repeats, list(pairwise(runs)):
+        found = comparisons.verdicts(pairs)
+        assert found["better"] + found["worse"] <= 0.05 * found.total()
+    changed = [(it, comparisons.again(it, n, policy="continuous")) for n, it in enumerate(runs)]
+    found = comparisons.verdicts_on_real_differences(changed)
+    assert found["found"] >= 0.7 * found.total() > 10
+    assert found["noise"] == found["backwards"] == 0
+
+
+def test_it_leads_with_the_targets_and_holds_every_run_to_the_same_ones():
+    first = run()
+    strict = run(ttft="30ms")
+    assert strict.summary.inside_targets < 0.5
+    lead = compare([first, strict]).figures[0]
+    assert (lead.label, lead.texts) == ("Inside the targets", ["100%", "100%"])
+
+
+def test_every_difference_in_what_was_given_is_listed():
+    other = Traffic(rate=10, requests=9, output_tokens="2-10")
+    cost = COST.replace("step=0.02", "step=0.03,state=0.001")
+    runs = [run(8), simulate(other, cost=cost, noise=0.1, seed=3, acceptance=0.5, gap="50ms")]
+    found = compare(runs).differences
+    assert found["--cost step"] == ["0.02", "0.03"] and found["--cost state"] == ["-", "0.001"]
+    assert found["--gap"] == ["-", "50ms"] and found["Workload"] == ["15 a second", "10 a second"]
+    assert {"--noise", "--seed", "Requests", "Drafts: acceptance"} < found.keys()
+    assert "--policy" not in found and "--cost prompt_token" not in found
 
 
 def test_a_small_steady_difference_counts_in_simulation_but_not_between_measured_runs():
@@ -49,5 +74,6 @@ def test_the_table_marks_each_kind_of_change():
     wait = " ".join(line for line in text.splitlines() if line.startswith("Wait, mean")).split()
     assert "better" in wait and wait[-1] == "?"
     assert "~ marks a difference within the noise" in " ".join(text.split())
-    assert "a.json: Bound by seats" in text
+    assert text.splitlines()[1].startswith("Inside the targets")
+    assert "a.json: " in text and "had different requests" in " ".join(text.split())
     assert text.replace("\n", "").isprintable()

@@ -1,82 +1,124 @@
-"""Compares runs with the first of them, and says which differences are more than noise.
-
-Neighbouring requests share steps and queues, so they are not independent samples. Each run is cut
-into blocks of consecutive requests, and a figure's noise is how far it moves when one block at a
-time is left out (a jackknife). Runs of the same requests leave out the same block, which cancels
-the noise that the traffic itself brings.
-"""
+"""Compares runs with the first of them, figure by figure."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
-from statistics import fmean, pvariance
-from typing import Any, Literal
+from statistics import fmean
+from typing import Literal, NamedTuple
 
-from paceline.telemetry.run import RequestRecord, Run
+from paceline.capacity.analysis.differences import differences
+from paceline.capacity.analysis.noise import BLOCKS, FEWEST_REQUESTS, steady_direction
+from paceline.telemetry.findings import goal_name
+from paceline.telemetry.run import Budget, RequestRecord, Run
 from paceline.telemetry.summary import percentile
+from paceline.telemetry.words import figure, percent, seconds
 
-BLOCKS = 8
-FEWEST_REQUESTS = 2 * BLOCKS
 MEASURED_DRIFT = 0.05
 """The least noise between measured runs, as a share: a machine's speed drifts between runs."""
 
-_T_95 = 2.365  # Student's t for BLOCKS - 1 degrees of freedom
+SMALL = 0.1
+"""A difference that is not steady is called noise up to this share of the figure. A larger one may
+be noise too, or real and rare, and these runs cannot tell which."""
 
-Verdict = Literal["better", "worse", "noise", "too_few"]
-Unit = Literal["seconds", "rate", "share"]
-_Sample = tuple[RequestRecord, float]  # the nth request to come, and the time until the nth left
-_Statistic = Callable[[Sequence[_Sample]], float | None]
+Verdict = Literal["same", "better", "worse", "noise", "unsettled"]
+_Sample = tuple[RequestRecord, float]  # the nth request to come, and the wait for the nth to start
 
 
 @dataclass(frozen=True)
 class Change:
-    """One run's figure against the first run's. `noise` is a 95% margin, in the figure's unit."""
+    """One run's figure against the first run's."""
 
-    difference: float
-    noise: float | None
+    text: str  # such as "-74%"
     verdict: Verdict
 
 
 @dataclass(frozen=True)
 class Figure:
     label: str
-    unit: Unit
     values: list[float | None]  # one for each run
-    changes: list[Change | None]  # likewise; None for the first, and where a value is missing
+    texts: list[str]
+    changes: list[Change | None]  # None for the first, and where a value is missing
 
 
 @dataclass(frozen=True)
 class Comparison:
-    settings: dict[str, list[Any]]  # those that differ, with each run's value
-    figures: list[Figure]
-    same_requests: bool  # if not, a difference may come from the traffic
+    figures: list[Figure]  # the share inside the targets comes first
+    differences: dict[str, list[str]]  # in what the runs were given
+    notes: list[str]
+
+
+class _Measure(NamedTuple):
+    label: str
+    of: Callable[[Sequence[_Sample]], float | None]
+    words: Callable[[float], str] = seconds
+    more_is_better: bool = False
+    # Whether it is of all requests, or of those that are judged, or of the background alone.
+    over: Literal["all", "judged", "background"] = "judged"
+    in_summary: str | None = None  # its name there, if blocks only show how steady it is
 
 
 def compare(runs: Sequence[Run]) -> Comparison:
-    samples = [_samples(run) for run in runs]
+    """All are held to the first run's targets, or looser ones would pass for better service."""
+    goal = runs[0].goal
+    samples = [_samples(run, goal) for run in runs]
     paired = [_same_requests(runs[0], run) for run in runs]
     figures = _capacities(runs)
-    for label, (unit, statistic, more_is_better) in _FIGURES.items():
-        values = [statistic(each) for each in samples]
-        if all(value is None for value in values):
+    for measure in _measures(goal, goal_name(runs[0])):
+        chosen = [each[measure.over] for each in samples]
+        values = [measure.of(each) if each else None for each in chosen]
+        if measure.in_summary:
+            values = [getattr(run.summary, measure.in_summary) for run in runs]
+        if all(value is None for value in values) or not (any(values) or measure.more_is_better):
             continue
-        parts = [_without_each_block(statistic, each) for each in samples]
+        blocks = [_in_each_block(measure, each) for each in chosen]
         changes: list[Change | None] = [None]
         for index in range(1, len(runs)):
-            noise = _noise(parts[0], parts[index], paired[index])
+            first, other, direction = blocks[0], blocks[index], None
+            if first and other:
+                by_ratio = measure.words is not percent
+                direction = steady_direction(first, other, paired[index], by_ratio)
             drift = _drift(runs[0], runs[index])
-            changes.append(_change(values[0], values[index], noise, drift, more_is_better))
-        figures.append(Figure(label, unit, values, changes))
-    names = dict.fromkeys(name for run in runs for name in run.settings)
-    settings = {name: [run.settings.get(name) for run in runs] for name in names}
-    differing = {name: each for name, each in settings.items() if each.count(each[0]) < len(each)}
-    return Comparison(differing, figures, all(paired))
+            changes.append(_change(measure, values[0], values[index], direction, drift))
+        figures.append(_figure(measure, values, changes))
+    return Comparison(figures, differences(runs), list(_notes(runs, all(paired))))
 
 
-def _times(name: str, rank: float | None) -> _Statistic:
+def _notes(runs: Sequence[Run], same_requests: bool) -> Iterator[str]:
+    if any(run.goal != runs[0].goal for run in runs):
+        yield f"All are held here to its {goal_name(runs[0])}; each diagnosis is by the run's own."
+    if any(len(run.summary.tiers) > 1 for run in runs):
+        yield "Shares and times are of interactive requests, unless they say otherwise."
+    if not same_requests:
+        yield "The runs had different requests, which may explain a difference."
+
+
+def _measures(goal: Budget, name: str) -> list[_Measure]:
+    return [
+        _Measure(f"Inside the {name}", _share(goal.admits), percent, more_is_better=True),
+        _Measure("Not served", _share(lambda request: bool(request.failure)), percent),
+        _Measure("Cut short", _share(lambda request: request.is_cut_short), percent),
+        _Measure("Wait, mean", _times("wait")),
+        _Measure("First token, p50", _times("ttft", 50)),
+        _Measure("First token, p90", _times("ttft", 90)),
+        _Measure("Mean gap, p50", _times("mean_gap", 50)),
+        _Measure("Largest gap, p90", _times("max_gap", 90)),
+        _Measure("Latency, mean", _times("latency")),
+        _Measure("Latency, p90", _times("latency", 90)),
+        _Measure("Background latency, mean", _times("latency"), over="background"),
+        _rate("Requests a second", "requests_per_second", lambda r: not r.failure),
+        _rate("Output tokens a second", "output_tokens_per_second", lambda r: r.output_tokens),
+    ]
+
+
+def _share(test: Callable[[RequestRecord], bool]) -> Callable[[Sequence[_Sample]], float]:
+    return lambda samples: fmean(test(request) for request, _ in samples)
+
+
+def _times(name: str, rank: float | None = None) -> Callable[[Sequence[_Sample]], float | None]:
     def statistic(samples: Sequence[_Sample]) -> float | None:
-        times = [time for request, _ in samples if (time := getattr(request, name)) is not None]
+        served = (request for request, _ in samples if not request.failure)
+        times = [time for request in served if (time := getattr(request, name)) is not None]
         if not times:
             return None
         return fmean(times) if rank is None else percentile(times, rank)
@@ -84,30 +126,14 @@ def _times(name: str, rank: float | None) -> _Statistic:
     return statistic
 
 
-def _rate(amount: Callable[[RequestRecord], int]) -> _Statistic:
+def _rate(label: str, name: str, amount: Callable[[RequestRecord], int]) -> _Measure:
+    """Its blocks are timed by first tokens, since a batch's requests end in bunches."""
+
     def statistic(samples: Sequence[_Sample]) -> float | None:
         total = math.fsum(seconds for _, seconds in samples)
-        return sum(amount(r) for r, _ in samples if r.failure is None) / total if total else None
+        return sum(amount(request) for request, _ in samples) / total if total else None
 
-    return statistic
-
-
-def _failed(samples: Sequence[_Sample]) -> float | None:
-    return fmean(request.failure is not None for request, _ in samples) if samples else None
-
-
-_FIGURES: dict[str, tuple[Unit, _Statistic, bool]] = {
-    "Wait, mean": ("seconds", _times("wait", None), False),
-    "First token, p50": ("seconds", _times("ttft", 50), False),
-    "First token, p90": ("seconds", _times("ttft", 90), False),
-    "Mean gap, p50": ("seconds", _times("mean_gap", 50), False),
-    "Largest gap, p90": ("seconds", _times("max_gap", 90), False),
-    "Latency, mean": ("seconds", _times("latency", None), False),
-    "Latency, p90": ("seconds", _times("latency", 90), False),
-    "Requests a second": ("rate", _rate(lambda _: 1), True),
-    "Output tokens a second": ("rate", _rate(lambda request: request.output_tokens), True),
-    "Failed": ("share", _failed, False),
-}
+    return _Measure(label, statistic, figure, more_is_better=True, over="all", in_summary=name)
 
 
 def _capacities(runs: Sequence[Run]) -> list[Figure]:
@@ -115,24 +141,37 @@ def _capacities(runs: Sequence[Run]) -> list[Figure]:
     knees = [run.knee for run in runs if run.knee]
     if len(knees) < len(runs) or any(knee.budget != knees[0].budget for knee in knees):
         return []
-    values: list[float | None] = [knee.capacity for knee in knees]
+    measure = _Measure("Capacity, requests a second", lambda _: None, figure, more_is_better=True)
     margins = [
         (knee.fails_at or knee.capacity) - knee.capacity * (1 - max(1, len(run.requests)) ** -0.5)
         for knee, run in zip(knees, runs, strict=True)
     ]
-    changes = [
-        _change(values[0], value, math.hypot(margins[0], margin), _drift(runs[0], run), True)
-        for run, value, margin in zip(runs, values, margins, strict=True)
-    ]
-    return [Figure("Capacity, requests a second", "rate", values, [None, *changes[1:]])]
+    changes: list[Change | None] = [None]
+    for run, knee, margin in zip(runs[1:], knees[1:], margins[1:], strict=True):
+        gain, noise = knee.capacity - knees[0].capacity, math.hypot(margins[0], margin)
+        direction = (gain > noise) - (gain < -noise)
+        drift = _drift(runs[0], run)
+        changes.append(_change(measure, knees[0].capacity, knee.capacity, direction, drift))
+    return [_figure(measure, [knee.capacity for knee in knees], changes)]
 
 
-def _samples(run: Run) -> list[_Sample]:
+def _figure(measure: _Measure, values: list[float | None], changes: list[Change | None]) -> Figure:
+    texts = ["-" if value is None else measure.words(value) for value in values]
+    return Figure(measure.label, values, texts, changes)
+
+
+def _samples(run: Run, goal: Budget) -> dict[str, list[_Sample]]:
     start = run.requests[0].arrival if run.requests else 0.0
-    ends = [start, *sorted(r.arrival + (r.latency or 0) for r in run.requests)]
-    return [
+    ends = [start, *sorted(r.arrival + (r.first_output or 0) for r in run.requests)]
+    every = [
         (r, end - before) for r, (before, end) in zip(run.requests, pairwise(ends), strict=True)
     ]
+    judged = {request.id for request in goal.judged(run.requests)}
+    return {
+        "all": every,
+        "judged": [(r, time) for r, time in every if r.id in judged],
+        "background": [(r, t) for r, t in every if r.service_tier == "flex" and r.id not in judged],
+    }
 
 
 def _same_requests(first: Run, other: Run) -> bool:
@@ -148,23 +187,13 @@ def _same_requests(first: Run, other: Run) -> bool:
     )
 
 
-def _without_each_block(statistic: _Statistic, samples: list[_Sample]) -> list[float] | None:
+def _in_each_block(measure: _Measure, samples: list[_Sample]) -> list[float] | None:
     if len(samples) < FEWEST_REQUESTS:
         return None
     edges = pairwise(len(samples) * block // BLOCKS for block in range(BLOCKS + 1))
-    values = [statistic(samples[:start] + samples[end:]) for start, end in edges]
+    values = [measure.of(samples[start:end]) for start, end in edges]
     known = [value for value in values if value is not None]
     return known if len(known) == BLOCKS else None
-
-
-def _noise(first: list[float] | None, other: list[float] | None, paired: bool) -> float | None:
-    if first is None or other is None:
-        return None
-    if paired:
-        variance = pvariance([b - a for a, b in zip(first, other, strict=True)])
-    else:
-        variance = pvariance(first) + pvariance(other)
-    return _T_95 * math.sqrt((BLOCKS - 1) * variance)
 
 
 def _drift(*runs: Run) -> float:
@@ -172,18 +201,20 @@ def _drift(*runs: Run) -> float:
 
 
 def _change(
-    first: float | None,
-    value: float | None,
-    noise: float | None,
-    drift: float,
-    more_is_better: bool,
+    measure: _Measure, first: float | None, value: float | None, direction: int | None, drift: float
 ) -> Change | None:
+    """`direction` is that of a steady difference: 0 if there is none, and None if untested."""
     if first is None or value is None:
         return None
-    difference = round(value - first, 9)
-    if noise is None:
-        return Change(difference, None, "too_few")
-    noise = max(noise, drift * abs(first))
-    if abs(difference) <= noise:
-        return Change(difference, noise, "noise")
-    return Change(difference, noise, "better" if (difference > 0) == more_is_better else "worse")
+    if not (difference := round(value - first, 9)):
+        return Change("", "same")
+    if measure.words is percent:
+        size, text = abs(difference), f"{100 * difference:+.3g} pts"
+    elif first:
+        size = abs(difference) / first
+        text = f"{difference / first:+,.{1 if size < 0.01 else 0}%}"
+    else:
+        size, text = math.inf, ""
+    if direction and direction * difference > 0 and size > drift:
+        return Change(text, "better" if (difference > 0) == measure.more_is_better else "worse")
+    return Change(text, "noise" if direction is not None and size <= SMALL else "unsettled")

@@ -8,10 +8,9 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 
-from paceline.scheduling import StepCost
-from paceline.telemetry.diagnosis import diagnose
-from paceline.telemetry.run import Budget, Knee, KneeStep, Run, Sizing
-from paceline.telemetry.summary import judged, percentile
+from paceline.telemetry.diagnosis import diagnose, diagnosed
+from paceline.telemetry.run import Budget, Knee, KneeStep, Run, Sizing, foreground
+from paceline.telemetry.summary import percentile
 from paceline.telemetry.words import seconds
 
 Trial = Callable[[float], Run | None]
@@ -58,7 +57,7 @@ class Search:
             fails_at=fails_at,
             complete=upcoming is None,
         )
-        return chosen and replace(chosen, knee=knee)
+        return chosen and diagnosed(replace(chosen, knee=knee, budget=None))
 
     def _next_rate(self) -> float | None:
         steps = self._steps()
@@ -92,11 +91,8 @@ class Search:
 
 def measure(run: Run, rate: float, budget: Budget) -> KneeStep:
     """Judge one run. Background requests are load, and are not held to the budget."""
-    requests = judged(run.requests)
-    inside = sum(map(budget.admits, requests))
+    requests = budget.judged(run.requests)
     service = run.summary.tiers[requests[0].service_tier]
-    terms = (run.simulation or run.measurement or {}).get("cost")
-    cost = StepCost.from_terms(terms) if terms else None
 
     def times(name: str) -> tuple[float, float] | None:
         known = [time for request in requests if (time := getattr(request, name)) is not None]
@@ -111,10 +107,10 @@ def measure(run: Run, rate: float, budget: Budget) -> KneeStep:
         ttft=times("first_output"),
         gap=times("max_gap"),
         latency=times("latency"),
-        inside=inside / len(requests),
+        inside=budget.share_inside(requests) or 0.0,
         overloaded=service.overloaded,
-        holds=100 * inside >= budget.percentile * len(requests) and not service.overloaded,
-        diagnosis=diagnose(run.summary, requests, run.settings, cost, budget),
+        holds=budget.holds(requests) and not service.overloaded,
+        diagnosis=diagnose(run, budget),
     )
 
 
@@ -169,7 +165,7 @@ def _finish_rate(run: Run) -> float:
     The steady part ends when the last request starts. From then on the server has no prompts to
     read, and finishes faster than it ever could under load.
     """
-    served = [r for r in judged(run.requests) if r.latency is not None]
+    served = [r for r in foreground(run.requests) if r.latency is not None]
     if len(served) < 2:
         return math.inf
     ends = sorted(r.arrival + (r.latency or 0) for r in served)
@@ -182,14 +178,14 @@ def _finish_rate(run: Run) -> float:
     rates = [len(ends) / (ends[-1] - run.requests[0].arrival)]
     if len(steady) > len(ends) // 4 and steady[-1] > steady[0]:
         rates.append((len(steady) - 1) / (steady[-1] - steady[0]))
-    return max(rates) * len(run.requests) / len(judged(run.requests))  # a rate counts every tier
+    return max(rates) * len(run.requests) / len(foreground(run.requests))  # a rate is of all tiers
 
 
 def _times_rise(run: Run) -> bool:
     """A backlog shows in the first token, or else in a batch that grows and slows every answer."""
 
     def rises(name: str) -> bool:
-        times = [time for request in judged(run.requests) if (time := getattr(request, name))]
+        times = [time for r in foreground(run.requests) if (time := getattr(r, name))]
         third = len(times) // 3
         later = max(sum(times[third : 2 * third]), sum(times[len(times) - third :]))
         return later > _RISE * sum(times[:third])

@@ -6,7 +6,7 @@ import math
 import secrets
 import time
 from collections.abc import Callable, Coroutine, Iterator
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from itertools import pairwise
 from typing import Any, Self
 
@@ -21,6 +21,7 @@ from paceline.config import DEFAULT_GAP_SECONDS, DEFAULT_TTFT_SECONDS
 from paceline.errors import PacelineError
 from paceline.machine import allow_open_files
 from paceline.scheduling import Targets
+from paceline.telemetry.diagnosis import diagnosed
 from paceline.telemetry.profile import profile_of_run
 from paceline.telemetry.run import Budget, RequestRecord, Run
 from paceline.telemetry.summary import Tally, summarize
@@ -57,7 +58,7 @@ class LoadGenerator:
     ) -> None:
         self.stopped = False
         self.problems: dict[str, str] = {}  # the first of each kind of failure, in words
-        self._remote, self._timeout = remote, timeout
+        self._remote, self._timeout, self._budget = remote, timeout, budget
         self._runner = asyncio.Runner(loop_factory=uvloop.new_event_loop)
         self._task: asyncio.Task[Any] | None = None
         allow_open_files(2**16)  # each request in flight holds one, and 1,024 is the usual limit
@@ -161,22 +162,34 @@ class LoadGenerator:
             if not reply.failure:
                 gaps = (round(b - a, 6) for a, b in pairwise(reply.token_times))
                 tally.gaps[call.service_tier].update(gaps)
-        settings = self._server_run.settings if self._server_run else {}
-        cost = profile_of_run(self._server_run, "").cost if self._server_run else None
-        open_loop = workload.clients is None
-        return Run(
+        server = self._server_run
+        if server and not self.stopped:
+            tally.cpu_taken = self._runner.run(self._cpu_taken(time.monotonic() - played.began))
+        profile = server and profile_of_run(server, "")
+        run = Run(
             source="bench",
-            settings=settings,
+            settings=server.settings if server else {},
             measurement={
                 "workload": workload.name,
                 "url": self._remote.root,
                 "model": self._bodies.model,
-                "cost": cost and cost.as_given(),
+                "cost": profile and profile.cost.as_given(),
+                "cache_layout": profile and asdict(profile.cache_layout),
                 "notes": [*workload.notes, *self._notes(workload, played, requests)],
             },
-            summary=summarize(requests, tally, self._targets, settings, cost, open_loop),
+            summary=summarize(requests, tally, self._targets, open_loop=workload.clients is None),
+            budget=self._budget,
             requests=requests,
         )
+        return diagnosed(run)
+
+    async def _cpu_taken(self, last_seconds: float) -> float | None:
+        """A server that the load has brought down must not cost the run."""
+        with contextlib.suppress(PacelineError):
+            match await self._remote.get(self._session, f"/run?steps=0&last={last_seconds:.3f}s"):
+                case {"summary": {"cpu_taken": float(share)}}:
+                    return share
+        return None
 
     def _notes(
         self, workload: Workload, played: _Playback, requests: list[RequestRecord]

@@ -2,15 +2,19 @@
 
 from collections.abc import Sequence
 
-from paceline.capacity.analysis.compare import FEWEST_REQUESTS, Change, Figure, compare
+from paceline.capacity.analysis.compare import Change, compare
 from paceline.capacity.reports.knee_report import knee_report
 from paceline.capacity.reports.report import report
-from paceline.capacity.reports.text import Cells, count, paragraph, side_by_side
+from paceline.capacity.reports.text import Cells, paragraph, side_by_side
+from paceline.telemetry.findings import diagnosis_of, warnings
 from paceline.telemetry.run import Run
-from paceline.telemetry.words import figure, flag, percent, seconds
 
-_UNITS = {"seconds": seconds, "rate": figure, "share": percent}
-_MARKS = {"better": "better", "worse": "worse", "noise": "~", "too_few": "?"}
+_MARKS = {"same": "same", "better": "better", "worse": "worse", "noise": "~", "unsettled": "?"}
+_KEY = {
+    "noise": "~ marks a difference within the noise.",
+    "unsettled": "? marks one that these runs are too short to settle.",
+}
+_WIDEST_CELL = 24  # a longer value gets a line of its own
 
 
 def report_on(runs: Sequence[Run], names: Sequence[str]) -> str:
@@ -23,38 +27,28 @@ def report_on(runs: Sequence[Run], names: Sequence[str]) -> str:
 def comparison(runs: Sequence[Run], names: Sequence[str]) -> str:
     """Each run against the first. `names` head the columns."""
     compared = compare(runs)
-    rows: list[Cells] = [["", *names], ["Source", *(r.source or "-" for r in runs)]]
-    rows += [
-        [flag(name), *("-" if v is None else str(v) for v in values)]
-        for name, values in compared.settings.items()
+    rows: list[Cells] = [["", *names]]
+    rows += [[each.label, *map(_cell, each.texts, each.changes)] for each in compared.figures]
+    given = compared.differences
+    long = {label: it for label, it in given.items() if max(map(len, it)) > _WIDEST_CELL}
+    short = [[label, *values] for label, values in given.items() if label not in long]
+    rows += [[], ["What differs"], *short] if short else []
+    lines = [
+        paragraph(f"{label} of {name}: {value}")
+        for label, values in long.items()
+        for name, value in zip(names, values, strict=True)
     ]
-    rows += [["Requests", *(count(len(run.requests)) for run in runs)], []]
-    rows += [[each.label, *_cells(each)] for each in compared.figures]
-    verdicts = {c.verdict for each in compared.figures for c in each.changes if c}
-    notes = [f"Changes are against {names[0]}."]
-    if "noise" in verdicts:
-        notes.append("~ marks a difference within the noise.")
-    if "too_few" in verdicts:
-        notes.append(f"? marks one that under {FEWEST_REQUESTS} requests cannot settle.")
-    if not compared.same_requests:
-        notes.append("The runs had different requests, which may explain a difference.")
-    diagnoses = [
-        f"{name}: {run.summary.diagnosis.text}"
+    verdicts = {change.verdict for each in compared.figures for change in each.changes if change}
+    notes = [f"Changes are against {names[0]}.", *compared.notes]
+    notes += [text for verdict, text in _KEY.items() if verdict in verdicts]
+    findings = [
+        paragraph(" ".join([f"{name}:", found.text, *warnings(run)]))
         for name, run in zip(names, runs, strict=True)
-        if run.summary.diagnosis
+        if (found := diagnosis_of(run))
     ]
-    return "\n\n".join([*side_by_side(rows), *map(paragraph, [" ".join(notes), *diagnoses])])
+    parts = [*side_by_side(rows), "\n".join(lines), paragraph(" ".join(notes)), *findings]
+    return "\n\n".join(filter(None, parts))
 
 
-def _cells(row: Figure) -> list[str]:
-    return [
-        "-" if value is None else _UNITS[row.unit](value) + _against(row.values[0], change)
-        for value, change in zip(row.values, row.changes, strict=True)
-    ]
-
-
-def _against(first: float | None, change: Change | None) -> str:
-    if change is None:
-        return ""
-    share = f"{change.difference / first:+.0%}" if first else ""
-    return f" {share:>6} {_MARKS[change.verdict]:<6}"
+def _cell(text: str, change: Change | None) -> str:
+    return f"{text} {change.text:>9} {_MARKS[change.verdict]:<6}" if change else text

@@ -1,6 +1,6 @@
 """Runs as plain text for an 80-column terminal: one in full, or several side by side."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from itertools import groupby
 from typing import Any, get_args
 
@@ -18,6 +18,7 @@ from paceline.capacity.reports.text import (
 )
 from paceline.config import DEFAULT_GAP_SECONDS, DEFAULT_TTFT_SECONDS, SCHEDULING_OPTIONS
 from paceline.records import Limit
+from paceline.telemetry.findings import littles_law, warnings
 from paceline.telemetry.run import Budget, RequestRecord, Run, Service, StepRecord, Summary
 from paceline.telemetry.words import figure, percent, seconds, target
 
@@ -48,7 +49,7 @@ _FAILURES = {
 }
 
 
-def report(runs: Sequence[Run], varied: Mapping[str, Cells], budget: Budget | None = None) -> str:
+def report(runs: Sequence[Run], varied: Mapping[str, Cells]) -> str:
     """`varied` gives each option that had several values, with its value in each of the runs."""
     headings = [[flag, *values] for flag, values in varied.items()]
     options = [[f"{flag} {value}" for value in values] for flag, values in varied.items()]
@@ -56,27 +57,19 @@ def report(runs: Sequence[Run], varied: Mapping[str, Cells], budget: Budget | No
     parts = [preamble(runs)]
     parts += _compared(runs, headings) if len(runs) > 1 else _alone(runs[0].summary)
     for run, lead in zip(runs, leads, strict=True):
-        parts += [paragraph(lead + text) for text in _findings(run, alone=len(runs) == 1)]
+        parts += [paragraph(lead + text) for text in warnings(run)]
+    if len(runs) == 1 and (law := littles_law(runs[0].summary)):
+        parts.append(paragraph(law))
     for run, lead in zip(runs, leads, strict=True):
         is_short = len(run.requests) <= _MAX_REQUESTS_LISTED
         details = [_request_table(run.requests)] if is_short else []
         details += [_step_table(run.steps)] if run.steps else []
         parts += [lead.rstrip(), *details] if lead and details else details
     for run, lead in zip(runs, leads, strict=True):
-        parts += [paragraph(_verdict(run, budget))] if budget else []
+        parts += [paragraph(_verdict(run, run.budget))] if run.budget else []
         if diagnosis := run.summary.diagnosis:
             parts.append(sentence("Diagnosis", lead + diagnosis.text))
     return "\n\n".join(parts)
-
-
-def littles_law(summary: Summary) -> str | None:
-    if not (law := summary.littles_law):
-        return None
-    return (
-        f"Little's law: {figure(law.arrival_rate)} arrivals a second x "
-        f"{seconds(law.mean_latency)} each = {figure(law.in_system)} in the system. "
-        f"Counting them over time gives {figure(law.counted_in_system)}."
-    )
 
 
 def _verdict(run: Run, budget: Budget) -> str:
@@ -98,7 +91,7 @@ def preamble(runs: Sequence[Run]) -> str:
     def shared(phrases: Callable[[Run], list[str]]) -> list[str]:
         return [text for text in phrases(runs[0]) if all(text in phrases(run) for run in runs)]
 
-    about = _about(runs[0])
+    about = runs[0].about
     if runs[0].simulation:
         lines = [labelled("Simulated", shared(_workload_phrases) or ["synthetic traffic"])]
     else:
@@ -113,17 +106,13 @@ def preamble(runs: Sequence[Run]) -> str:
     return "\n".join([*lines, *(sentence("Note", note) for note in about.get("notes", ()))])
 
 
-def _about(run: Run) -> Mapping[str, Any]:
-    return run.simulation or run.measurement or {}
-
-
 def _workload_phrases(run: Run) -> list[str]:
-    return str(_about(run).get("workload", "")).split(", ")
+    return str(run.about.get("workload", "")).split(", ")
 
 
 def _cost_phrases(run: Run) -> list[str]:
-    noise = _about(run).get("noise")
-    terms = [f"{term}={value:.4g}" for term, value in _about(run)["cost"].items()]
+    noise = run.about.get("noise")
+    terms = [f"{term}={value:.4g}" for term, value in run.about["cost"].items()]
     return terms + [f"noise {percent(noise)}"] * bool(noise)
 
 
@@ -146,7 +135,7 @@ def _setting_phrases(run: Run) -> list[str]:
         "ttft {}": _target(summary.ttft_target, given["ttft"], DEFAULT_TTFT_SECONDS),
         "gap {}": _target(summary.gap_target, given["gap"], DEFAULT_GAP_SECONDS),
     }
-    if run.source == "bench":  # its summary's targets may be the budget, and not the server's
+    if run.knee or run.source == "bench":  # it may be judged by other limits than the server's
         phrases |= {f"{name} {{}}": (it := given[name]) and target(it) for name in ("ttft", "gap")}
     return [form.format(value) for form, value in phrases.items() if value is not None]
 
@@ -170,7 +159,7 @@ def _alone(summary: Summary) -> list[str]:
         ]
     services = [summary] + [service for tier, [service] in tiers.items() if tier]
     heading = [["Tier", "all", *tiers]] if len(services) > 1 else []
-    served = table([*heading, *_service_rows(services)])
+    served = table([*heading, *_inside_rows(services), *_service_rows(services)])
     if not summary.steps:
         return [table(times[1:]), served]
     return [table(times[1:]), *beside(served, table(_server_rows([summary])))]
@@ -181,6 +170,7 @@ def _compared(runs: Sequence[Run], headings: Sequence[Cells]) -> list[str]:
     summaries, rows = [run.summary for run in runs], list(headings)
     for tier, services in _tiers(summaries).items():
         rows += [_BLANK, [_tier_title(tier)]] if tier else [_BLANK]
+        rows += [*_inside_rows(services), _BLANK]
         rows += [
             [f"{_TIMES[name]}, {statistic}", *(_time(s, name, statistic) for s in services)]
             for name, statistics in _COMPARED_TIMES.items()
@@ -204,9 +194,17 @@ def _tier_title(tier: str) -> str:
 
 def _time(service: Service, name: str, statistic: str) -> str:
     """While a queue grows, only the maximum means anything: the rest depend on the run's length."""
-    if service.overloaded and name not in ("gap", "inference") and statistic != "max":
+    if service.queue_grows and name not in ("gap", "inference") and statistic != "max":
         return "grows"
     return seconds(getattr(getattr(service, name), statistic))
+
+
+def _inside_rows(services: Sequence[Service]) -> list[Cells]:
+    return [
+        ["Inside both targets", *(percent(service.inside_targets) for service in services)],
+        ["  first token", *(percent(service.inside_ttft) for service in services)],
+        ["  every gap", *(percent(service.inside_gap) for service in services)],
+    ]
 
 
 def _service_rows(services: Sequence[Service]) -> list[Cells]:
@@ -228,9 +226,6 @@ def _service_rows(services: Sequence[Service]) -> list[Cells]:
     return [
         row("Requests served", lambda s: count(s.requests - s.failed)),
         *counts("failures", _FAILURES),
-        row("Inside both targets", lambda s: percent(s.inside_targets)),
-        row("  first token", lambda s: percent(s.inside_ttft)),
-        row("  every gap", lambda s: percent(s.inside_gap)),
         row("Finished at", lambda s: seconds(s.finished_at)),
         row("Requests a second", lambda s: figure(s.requests_per_second)),
         row("Output tokens a second", lambda s: figure(s.output_tokens_per_second)),
@@ -256,28 +251,9 @@ def _server_rows(summaries: Sequence[Summary]) -> list[Cells]:
         cells["In system (Little's law)"] = lambda s: (
             figure(s.littles_law.in_system) if s.littles_law else "-"
         )
+    if any(summary.cpu_taken for summary in summaries):
+        cells["CPU taken by others"] = lambda s: percent(s.cpu_taken)
     return [[label, *map(cell, summaries)] for label, cell in cells.items()]
-
-
-def _findings(run: Run, alone: bool) -> Iterator[str]:
-    summary = run.summary
-    for tier, [service] in _tiers([summary]).items():
-        if service.overloaded:
-            who = f"Tier {tier} is overloaded" if tier else "Overloaded"
-            rates = f"{figure(service.arrival_rate or 0)} requests arrive a second"
-            effect = "The queue grows without limit, so there is no steady latency."
-            if "queue_full" in service.failures:
-                effect = "The queue limit turns the rest away."
-            yield f"{who}: {rates} and {figure(service.requests_per_second)} finish. {effect}"
-    if alone and (law := littles_law(summary)):
-        yield law
-    cut = sum(
-        not r.failure and r.output_tokens < min(r.wanted_tokens or 0, r.max_tokens or 0)
-        for r in run.requests
-    )
-    if cut:
-        by = "by the context or the cache" if run.simulation else "of the length asked for"
-        yield f"Answers cut short {by}: {cut:,}."
 
 
 def _request_table(requests: Sequence[RequestRecord]) -> str:

@@ -23,6 +23,7 @@ from paceline.errors import PacelineError
 from paceline.scheduling import Scheduler, StepCost, Work
 from paceline.settings import Settings
 from paceline.telemetry import words
+from paceline.telemetry.diagnosis import diagnosed
 from paceline.telemetry.drafting import Drafting
 from paceline.telemetry.profile import Profile, choose_cost
 from paceline.telemetry.run import Run
@@ -152,7 +153,7 @@ class Experiment:
         open_loop = self.workload.clients is None
         settings = {name: getattr(self.config, name) for name in SCHEDULING_OPTIONS}
         settings |= {"replicas": len(schedulers)} if several else {}
-        return Run(
+        run = Run(
             source="simulated",
             settings=settings,
             simulation={
@@ -165,12 +166,11 @@ class Experiment:
                 "noise": self.noise,
                 "seed": self.seed,
             },
-            summary=summarize(
-                requests, simulator.tally, scheduler.targets, settings, cost, open_loop
-            ),
+            summary=summarize(requests, simulator.tally, scheduler.targets, open_loop),
             requests=requests,
             steps=simulator.steps,
         )
+        return diagnosed(run)
 
     def run_with_range(
         self, keep_steps: bool, progress: Callable[[int], object] = lambda _: None

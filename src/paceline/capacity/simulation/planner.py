@@ -14,6 +14,8 @@ from paceline.capacity.workloads.workload import Workload
 from paceline.config import PolicyName
 from paceline.telemetry.profile import Profile
 from paceline.telemetry.run import Budget, Run
+from paceline.telemetry.summary import percentile
+from paceline.telemetry.words import figure, seconds, target
 
 POLICIES: tuple[str, ...] = get_args(PolicyName)  # the default comes first, and wins a tie
 CHOICES: Mapping[str, Sequence[Any]] = {
@@ -22,6 +24,7 @@ CHOICES: Mapping[str, Sequence[Any]] = {
 }
 _LEAST_CACHE_TOKENS = 1024
 _DOUBLINGS = 10
+_WORTH_STALLS = 1.1  # the gain in capacity for which a plan gives up a gap that nobody asked for
 
 
 def capacity_of(run: Run | None) -> float:
@@ -34,6 +37,11 @@ class Plan:
     by_policy: dict[str, Run | None]  # None for one that cannot reach half of the best
     as_it_is: Run  # with no setting changed
 
+    def noting(self, note: str) -> "Plan":
+        assert self.best.knee
+        knee = replace(self.best.knee, notes=[*self.best.knee.notes, note])
+        return replace(self, best=replace(self.best, knee=knee))
+
 
 @dataclass(frozen=True)
 class Planner:
@@ -45,8 +53,31 @@ class Planner:
     on_run: Callable[[], object] = lambda: None
 
     def plan(self, choices: Mapping[str, Sequence[Any]]) -> Plan:
-        """Search `choices`, which take the place of the usual ones. What is `given` stays."""
-        as_it_is = self.knee({})
+        """Search `choices`, which take the place of the usual ones. What is `given` stays.
+
+        Someone who names no gap still expects streams to flow, so the default gap is kept unless
+        that costs capacity.
+        """
+        plan = self._plan(choices, self.knee({}))
+        gap, most = plan.as_it_is.summary.gap_target, capacity_of(plan.best)
+        smooth = replace(self, budget=replace(self.budget, gap=gap))
+        if self.budget.gap or not (gap and most) or measure(plan.best, most, smooth.budget).holds:
+            return plan
+        kept = smooth._plan(choices, plan.as_it_is).best
+        within, rate = f"every gap within {seconds(gap)}", f"{figure(capacity_of(kept))} a second"
+        if most <= _WORTH_STALLS * capacity_of(kept):
+            best = self.knee(kept.settings, capacity_of(kept) / 4)
+            note = f"These settings were chosen to keep {within} too, which they do up to {rate}."
+            return replace(plan, best=best).noting(note)
+        gaps = [request.max_gap or 0 for request in self.budget.judged(plan.best.requests)]
+        stall = (
+            f"{seconds(percentile(gaps, self.budget.percentile))} at p{self.budget.percentile:g}"
+        )
+        other = f"Keeping {within} would serve {rate}: plan with --gap {target(gap)} for that."
+        other = other if capacity_of(kept) else f"No settings keep {within}."
+        return plan.noting(f"The budget names no gap, and streams stall for {stall}. {other}")
+
+    def _plan(self, choices: Mapping[str, Sequence[Any]], as_it_is: Run) -> Plan:
         knobs = {k: v for k, v in {**CHOICES, **choices}.items() if k not in self.given}
         policies = knobs.pop("policy", None) or [self.given.get("policy")]
         if "policy" not in {**self.given, **choices}:

@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from dataclasses import replace
 
-from paceline.capacity.analysis.knee import measure
 from paceline.capacity.loadgen.load import LoadGenerator, find_knee
 from paceline.capacity.studies.budget import sizer
 from paceline.capacity.studies.options import TrafficOptions, one_of_each
@@ -52,8 +51,4 @@ class Bench:
             run = find_knee(generator, self.workload, self.budget, self._seconds, stage)
             return run and self._sized(run)
         counter = stage("Sending", len(self.workload.calls))
-        run = generator.run(self.workload, self._seconds or _FIXED_LOAD_SECONDS, counter)
-        if run and self.budget:
-            diagnosis = measure(run, 0, self.budget).diagnosis
-            return replace(run, summary=replace(run.summary, diagnosis=diagnosis))
-        return run
+        return generator.run(self.workload, self._seconds or _FIXED_LOAD_SECONDS, counter)

@@ -78,7 +78,11 @@ def generate(traffic: Traffic, seed: int) -> Workload:
     else:
         arrivals = pauses
         name = f"closed loop, clients {traffic.clients}, think time {mean_pause:g}s"
-    name += ", real prompts" if traffic.prompts else f", {traffic.prompt_tokens} tokens in"
+    name += (
+        ", real prompts"
+        if traffic.prompts
+        else f", {traffic.prompt_tokens} token{'s' * (str(traffic.prompt_tokens) != '1')} in"
+    )
     calls = [
         Call(
             id=str(number),

@@ -11,8 +11,8 @@ from paceline.constraints import CountOrZero, Duration, checked_field
 from paceline.engine.engines import Engines
 from paceline.protocols.openai.errors import error_reply
 from paceline.server.http.responses import json_response
+from paceline.telemetry.findings import with_findings
 from paceline.telemetry.history import MOST_REQUESTS, MOST_STEPS
-from paceline.telemetry.run import run_lines
 from paceline.telemetry.story import story
 
 
@@ -37,7 +37,7 @@ def history_routes(engines: Engines) -> APIRouter:
 
         def write() -> Response:
             began = time.thread_time()
-            text = "".join(run_lines(history.run(name, seconds, most)))
+            text = with_findings(history.run(name, seconds, most))
             # What this cost, by which the page paces its polling.
             cost = {"Server-Timing": f"cpu;dur={1000 * (time.thread_time() - began):.3f}"}
             return Response(text, headers=cost, media_type="application/json")

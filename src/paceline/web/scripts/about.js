@@ -1,16 +1,9 @@
-// What a run is and what it found, in words and tables.
+// What a run is and what it found. The server's `findings` has judged it; this only draws them.
 
 import { card, factTable, h, note, table } from "./dom.js";
-import { count, figure, flag, percent, round, seconds } from "./words.js";
+import { flag, percent, round, seconds } from "./words.js";
 
 const SOURCES = { simulated: "Simulated", bench: "Measured by bench", live: "Measured live" };
-const UNITS = { seconds, rate: figure, share: percent };
-const VERDICTS = {
-  better: "better",
-  worse: "worse",
-  noise: "within noise",
-  too_few: "too few to tell",
-};
 
 export const about = (run) => run.simulation ?? run.measurement ?? {};
 
@@ -19,43 +12,45 @@ export function sourceBadge({ source }) {
   return h(`span.badge.${kind}`, {}, SOURCES[source] ?? "Source not recorded");
 }
 
-/** The diagnosis, with each option in it set as code. */
-export function diagnosis(found, lead = "") {
+/** Text with each option in it set as code. */
+export const withOptions = (text) =>
+  text.split(/(--[a-z-]+)/).map((part, n) => (n % 2 ? h("code", {}, part) : part));
+
+export function diagnosis(found, lead = "", title = "Diagnosis") {
   if (!found) return null;
-  const parts = found.text
-    .split(/(--[a-z-]+)/)
-    .map((text, n) => (n % 2 ? h("code", {}, text) : text));
   const kind = found.cause ? "p.diagnosis.bound" : "p.diagnosis";
-  return h(kind, {}, h("b", {}, "Diagnosis "), lead, parts);
+  return h(kind, {}, h("b", {}, `${title} `), lead, withOptions(found.text));
 }
 
-export function comparisonCard(shown, { settings, figures, same_requests }) {
-  const cell = ({ unit, values, changes }, n) => {
-    const change = changes[n];
-    const share = change && values[0] ? Math.round((100 * change.difference) / values[0]) : null;
-    const signed = share === null ? "" : `${share < 0 ? "−" : "+"}${count(Math.abs(share))}% `;
-    const tone = { better: ".good", worse: ".bad" }[change?.verdict] ?? ".muted";
-    return [
-      UNITS[unit](values[n]),
-      change && h(`span.change${tone}`, {}, signed + VERDICTS[change.verdict]),
-    ];
-  };
-  const rows = [
-    ["Source", ...shown.map(({ run }) => sourceBadge(run))],
-    ...Object.entries(settings).map(([name, values]) => [
-      h("code", {}, flag(name)),
-      ...values.map(setting),
-    ]),
-    ["Requests", ...shown.map(({ run }) => count(run.requests.length))],
-    ...figures.map((each) => [each.label, ...shown.map((_, n) => cell(each, n))]),
-  ];
-  const caution = same_requests
-    ? ""
-    : " The runs had different requests, which may explain a difference.";
-  return card(
-    "Side by side",
-    table(["Figure", ...shown.map(({ name }) => name)], rows),
-    note(`Changes are against ${shown[0].name}.${caution}`),
+/** Why the figures are not what they seem: overload, a burst, or answers that were cut short. */
+export const warnings = ({ findings }) => findings.warnings.map((text) => h("p.warning", {}, text));
+
+export const remarks = (run) => [...run.findings.warnings, ...run.findings.remarks].map((t) => note(t));
+
+/** Each tier's times against the limits that the run is judged by. */
+export function targets({ findings }) {
+  const tier = ([title, gauges]) =>
+    h(".stack", { role: "group", "aria-label": title }, title && h("h3.tier", {}, title), gauges.map(gauge));
+  return findings.tiers.map(tier);
+}
+
+function gauge({ label, median, tail, limit, verdict, is_met, detail }) {
+  const scale = 1.15 * Math.max(limit, tail ?? 0);
+  const share = (time) => `${(100 * (time ?? 0)) / scale}%`;
+  const judged = is_met ? h("span.good", {}, `✓ ${verdict}`) : h("span.bad", {}, `▲ ${verdict}`);
+  const goal = verdict && h("span", {}, judged, ` ${seconds(limit, round)}`);
+  return h(
+    ".target",
+    { role: "group", "aria-label": label },
+    h("p.split", {}, h("b", {}, label), goal),
+    h(
+      ".track",
+      {},
+      h(".level.tail", { style: { width: share(tail) } }),
+      h(".level", { style: { width: share(median) } }),
+      h(".goal", { style: { left: share(limit) } }),
+    ),
+    note(detail),
   );
 }
 
@@ -70,8 +65,6 @@ export function settingsCard(run) {
     ["Workload", workload],
     ["Model", model],
     ["Server", url],
-    ["First-token target", run.summary.ttft_target && seconds(run.summary.ttft_target, round)],
-    ["Gap target", run.summary.gap_target && seconds(run.summary.gap_target, round)],
     ["Step cost", terms.join(", ")],
     ["Cost from", cost_source],
     ["Noise", noise && percent(noise)],
@@ -79,7 +72,7 @@ export function settingsCard(run) {
     ...[notes ?? []].flat().map((text) => ["Note", text]),
   ];
   const options = Object.entries(run.settings).map(([name, value]) => [
-    h("code", {}, name),
+    h("code", {}, flag(name)),
     setting(value),
   ]);
   const untold = note("This server did not tell its settings.");

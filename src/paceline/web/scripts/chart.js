@@ -10,8 +10,10 @@ const theme = (name) => getComputedStyle(document.documentElement).getPropertyVa
 const rem = () => parseFloat(getComputedStyle(document.documentElement).fontSize);
 const font = (scale = 1) => `${Math.round(0.75 * rem() * scale)}px ${theme("font")}`;
 
-const stroke = (n) =>
-  h(`span.stroke.dash-${n % DASHES.length}`, { style: { color: `var(--series-${n % COLOURS})` } });
+const stroke = (n, style) =>
+  h(style === "points" ? "span.dot" : `span.stroke.dash-${n % DASHES.length}`, {
+    style: { color: `var(--series-${n % COLOURS})` },
+  });
 
 export class Chart {
   #holder = h(".plot", { role: "img" });
@@ -29,7 +31,7 @@ export class Chart {
    */
   constructor(title, { x, y, series, style = "lines" }) {
     Object.assign(this, { title, x, y, series, style });
-    const key = series.map((label, n) => h("li", {}, stroke(n), label));
+    const key = series.map((label, n) => h("li", {}, stroke(n, style), label));
     const legend = series.length > 1 && h("ul.legend", {}, key);
     const caption = h("figcaption.split", {}, h("h3", {}, title), legend);
     this.element = h("figure", {}, caption, this.#holder, this.#readout, this.#details);
@@ -49,16 +51,18 @@ export class Chart {
 
   /**
    * `data` is the x values in order, and then each series. A mark has a `label`, and an `x`, a `y`
-   * or both: a vertical line, a horizontal one, or a point's name.
+   * or both: a vertical line, a horizontal one, or the name of a point of its `series`.
    */
   show(data, marks = []) {
     [this.#data, this.#marks] = [data, marks];
     const ranges = this.series.map((label, n) => {
       const values = data[n + 1].filter((value) => value != null);
       const [least, most] = [Math.min(...values), Math.max(...values)].map((v) => this.y.format(v));
+      if (least === most) return `${label} ${least}`;
       return values.length ? `${label} from ${least} to ${most}` : `${label} unknown`;
     });
-    this.#holder.ariaLabel = `${this.title}: ${[...ranges, ...marks.map((m) => m.label)].join("; ")}.`;
+    const lines = marks.filter((mark) => mark.series == null).map((mark) => mark.label);
+    this.#holder.ariaLabel = `${this.title}: ${[...ranges, ...lines].join("; ")}.`;
     this.#plot?.setData(data);
     this.#read(null);
     this.#tabulate();
@@ -82,7 +86,7 @@ export class Chart {
       dash: DASHES[n % DASHES.length].map((length) => length * devicePixelRatio),
       width: 2,
       spanGaps: true,
-      points: { show: this.style !== "lines", size: 7, fill: theme(`series-${n % COLOURS}`) },
+      points: { show: this.style !== "lines", size: this.style === "points" ? 10 : 7, fill: theme(`series-${n % COLOURS}`) },
       ...(this.style === "points" && { paths: () => null }),
     });
     const options = {
@@ -117,12 +121,19 @@ export class Chart {
   #read(index) {
     if (index == null || index >= this.#data[0].length) return fill(this.#readout, this.x.label);
     const [at, ...values] = this.#row(index);
-    const named = values.map((text, n) => `${this.series[n]} ${text}`);
+    const named = values
+      .map((text, n) => `${this.series[n]} ${text}`)
+      .filter((_, n) => this.#data[n + 1][index] != null);
     fill(this.#readout, `${at}: ${named.join(", ")}`);
   }
 
   #tabulate() {
     if (!this.#details.open) return;
+    if (this.style === "points") {
+      const points = this.#marks.filter((mark) => mark.series != null);
+      const rows = points.map(({ x, y, label }) => [label, this.x.format(x), this.y.format(y)]);
+      return fill(this.#table, table(["Run", "Served a second", this.title], rows));
+    }
     const { length } = this.#data[0];
     const stride = Math.ceil(length / MAX_TABLE_ROWS);
     const indexes = [...Array(length).keys()].filter((n) => (length - 1 - n) % stride === 0);
@@ -132,33 +143,45 @@ export class Chart {
 }
 
 function drawMarks(plot, marks) {
-  const taken = []; // where labels are, so that the next can step out of their way
-  for (const mark of marks) drawMark(plot, mark, taken);
+  const reach = 6 * devicePixelRatio;
+  const at = ({ x, y }) => ({
+    left: x == null ? plot.bbox.left : plot.valToPos(x, "x", true),
+    top: y == null ? plot.bbox.top : plot.valToPos(y, "y", true),
+  });
+  // Where points and labels are, so that the next label can step out of their way.
+  const taken = marks
+    .filter((mark) => mark.series != null)
+    .map(at)
+    .map(({ left, top }) => ({ from: left - reach, to: left + reach, foot: top + reach }));
+  for (const mark of marks) drawMark(plot, mark, at(mark), taken);
 }
 
-function drawMark(plot, { x, y, label }, taken) {
-  const { ctx, bbox } = plot;
-  const [pad, right] = [5 * devicePixelRatio, bbox.left + bbox.width];
-  const left = x == null ? bbox.left : plot.valToPos(x, "x", true);
-  const top = y == null ? bbox.top : plot.valToPos(y, "y", true);
+function drawMark({ ctx, bbox }, { x, y, label, series }, { left, top }, taken) {
+  const isPoint = series != null;
+  const [pad, right] = [(isPoint ? 16 : 5) * devicePixelRatio, bbox.left + bbox.width];
   ctx.save();
-  ctx.strokeStyle = ctx.fillStyle = theme("ink");
+  ctx.strokeStyle = ctx.fillStyle = theme(isPoint ? `series-${series % COLOURS}` : "ink");
   ctx.lineWidth = devicePixelRatio;
-  ctx.setLineDash([pad / 2, pad / 2]);
-  ctx.beginPath();
-  ctx.moveTo(left, top);
-  if (x == null) ctx.lineTo(right, top);
-  if (y == null) ctx.lineTo(left, bbox.top + bbox.height);
-  ctx.stroke();
   ctx.font = font(devicePixelRatio);
   const [width, height] = [ctx.measureText(label).width, 0.85 * rem() * devicePixelRatio];
-  const from = left + pad + width < right ? left + pad : left - pad - width;
-  const box = { from, to: from + width, foot: y == null ? top + height : top - pad / 2 };
+  const isAfter = left + pad + width < right;
+  const from = isAfter ? left + pad : Math.max(bbox.left, left - pad - width);
+  const foot = isPoint ? top + height / 2 : y == null ? top + height : top - pad / 2;
+  const box = { from, to: from + width, foot };
   const meets = (other) =>
     other.from < box.to && box.from < other.to && Math.abs(other.foot - box.foot) < height - 1;
   const step = box.foot > bbox.top + bbox.height / 2 ? -height : height;
   while (taken.some(meets)) box.foot += step;
   taken.push(box);
+  ctx.beginPath();
+  ctx.moveTo(left, top);
+  // A line joins a point to its name, since names that step aside would else swap owners.
+  if (isPoint) ctx.lineTo(isAfter ? box.from - 2 : box.to + 2, box.foot - height / 2);
+  else {
+    ctx.setLineDash([pad / 2, pad / 2]);
+    ctx.lineTo(x == null ? right : left, x == null ? top : bbox.top + bbox.height);
+  }
+  ctx.stroke();
   ctx.textAlign = "left";
   ctx.textBaseline = "bottom";
   ctx.fillText(label, box.from, box.foot);

@@ -1,7 +1,9 @@
 // The charts of a report, each from one run or several.
 
+import { withOptions } from "./about.js";
 import { Chart } from "./chart.js";
-import { card, h, note, table } from "./dom.js";
+import { foldingTable } from "./comparison.js";
+import { card, h, note } from "./dom.js";
 import { RANKS, overTime, percentiles } from "./series.js";
 import { count, figure, percent, round, seconds } from "./words.js";
 
@@ -18,7 +20,11 @@ export function chartRow(charts) {
 
 const limit = (name, time) => (time ? [{ y: time, label: `${name} ${seconds(time, round)}` }] : []);
 
-export function kneeCard({ run: { knee }, findings }) {
+/** Of several runs, all are held to the first one's limits. */
+const goalMark = ({ findings: { goal, goal_name } }, name) =>
+  limit(goal_name === "budget" ? "budget" : "target", goal[name]);
+
+export function kneeCard({ knee, search }) {
   // Past the ceiling more load serves no more, and a line through those steps would double back.
   const steps = [];
   for (const step of knee.steps)
@@ -36,40 +42,42 @@ export function kneeCard({ run: { knee }, findings }) {
     const marks = [...mark, ...limit("budget", knee.budget[name])];
     return new Chart(TIMES[name], options).show(data, marks);
   });
-  const loads = knee.steps.map((step) => [
-    figure(step.rate),
+  const loads = knee.steps.map((step, n) => [
+    `${figure(step.rate)} a second`,
     figure(step.requests_per_second),
     count(step.requests),
     ...measured.map((name) => seconds(step[name]?.[1])),
     percent(step.inside),
-    step.holds
-      ? h("span.good", {}, "✓ holds")
-      : h("span.bad", {}, step.overloaded ? "▲ overload" : "▲ misses"),
+    h(step.holds ? "span.good" : "span.bad", {}, `${step.holds ? "✓" : "▲"} ${search.outcomes[n]}`),
   ]);
   const times = measured.map((name) => `${TIMES[name]}, ${rank}`);
-  const headings = ["Offered a second", "Served", "Sent", ...times, "Inside budget", "Verdict"];
-  const found = findings.map(([label, text]) => [h("dt", {}, label), h("dd", {}, text)]);
+  const headings = ["Offered", "Served a second", "Sent", ...times, "Inside budget", "Verdict"];
+  const entry = ([label, text]) => [h("dt", {}, label), h("dd", {}, withOptions(text))];
+  const line = knee.serve && [h("dt", {}, "Run"), h("dd", {}, h("code.command", {}, knee.serve))];
   return card(
     "Latency against throughput",
-    h("dl.findings", {}, found),
+    h("dl.findings", {}, search.conclusions.map(entry), line),
     chartRow(charts),
-    loads.length > 0 && table(headings, loads),
+    loads.length > 0 && foldingTable(headings, loads),
   );
 }
 
 /** With no search to draw, each run is one point. */
 export function pointsCard(shown) {
-  const points = shown
-    .map(({ name, run }) => ({ name, summary: run.summary, x: run.summary.requests_per_second }))
-    .sort((a, b) => a.x - b.x);
   const charts = ["ttft", "latency"].map((field) => {
-    const known = points.filter(({ summary }) => summary[field].p90 != null);
+    const points = shown.map(({ name, run }, series) => ({
+      x: run.summary.requests_per_second,
+      y: run.summary.tiers[run.findings.tier]?.[field].p90,
+      label: name,
+      series,
+    }));
+    const known = points.filter(({ y }) => y != null).sort((a, b) => a.x - b.x);
     if (!known.length) return null;
-    const marks = known.map(({ name, summary, x }) => ({ x, y: summary[field].p90, label: name }));
-    const target = field === "ttft" ? limit("target", shown[0].run.summary.ttft_target) : [];
-    const options = { x: SERVED, y: TIME, series: ["p90"], style: "points" };
-    const data = [marks.map((mark) => mark.x), marks.map((mark) => mark.y)];
-    return new Chart(`${TIMES[field]}, p90`, options).show(data, [...marks, ...target]);
+    const column = (_, series) => known.map((point) => (point.series === series ? point.y : null));
+    const options = { x: SERVED, y: TIME, series: shown.map(({ name }) => name), style: "points" };
+    const data = [known.map(({ x }) => x), ...shown.map(column)];
+    const marks = [...goalMark(shown[0].run, field), ...known];
+    return new Chart(`${TIMES[field]}, p90`, options).show(data, marks);
   });
   return card("Latency against throughput", chartRow(charts));
 }
@@ -81,11 +89,11 @@ export function distributionsCard(shown) {
   const charts = Object.entries(TIMES).map(([name, title]) => {
     const columns = shown.map(({ run }) => percentiles(run, name === "gap" ? "max_gap" : name));
     if (columns.every(([least]) => least === null)) return null;
-    const targets = new Set(shown.map(({ run }) => run.summary[`${name}_target`]));
-    const marks = [...targets].flatMap((target) => limit("target", target));
+    const marks = goalMark(shown[0].run, name);
     return new Chart(title, { x, y: TIME, series }).show([RANKS, ...columns], marks);
   });
-  return charts.some(Boolean) && card("Distributions", chartRow(charts));
+  const whose = shown.some(({ run }) => run.findings.tiers.length > 1) && note("Of interactive requests.");
+  return charts.some(Boolean) && card("Distributions", whose, chartRow(charts));
 }
 
 export function overTimeCard(run) {

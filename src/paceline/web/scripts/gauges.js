@@ -1,7 +1,7 @@
 // Small pictures of one or two figures. Each also says its figures in words.
 
 import { h, note } from "./dom.js";
-import { count, percent, round, seconds } from "./words.js";
+import { count, seconds } from "./words.js";
 
 const width = (share) => `${100 * Math.min(1, share || 0)}%`;
 
@@ -64,33 +64,4 @@ export function queueAgainstInference({ wait, inference, latency }) {
     ["other", "Paused and other", rest > 1e-6 ? rest : null],
   ]);
   return [bar, note(`Of the mean latency, ${seconds(latency.mean)}.`)];
-}
-
-export function targets(summary) {
-  return [
-    againstTarget("First token", summary.ttft, "p90", summary.ttft_target, summary.inside_ttft),
-    againstTarget("Gap between tokens", summary.gap, "p99", summary.gap_target, summary.inside_gap),
-  ];
-}
-
-function againstTarget(label, stats, rank, target, inside) {
-  const tail = stats[rank];
-  const scale = 1.15 * Math.max(target ?? 0, tail ?? 0);
-  const verdict = tail > target ? h("span.bad", {}, "▲ over") : h("span.good", {}, "✓ within");
-  const judged = tail != null && target != null;
-  const goal = [judged ? verdict : "target", ` ${seconds(target, round)}`];
-  const share = judged && inside != null ? ` · ${percent(inside)} of requests inside` : "";
-  return h(
-    ".target",
-    { role: "group", "aria-label": label },
-    h("p.split", {}, h("b", {}, label), target != null && h("span", {}, goal)),
-    h(
-      ".track",
-      {},
-      h(".level.tail", { style: { width: width(tail / scale) } }),
-      h(".level", { style: { width: width(stats.p50 / scale) } }),
-      target != null && h(".goal", { style: { left: width(target / scale) } }),
-    ),
-    note(`median ${seconds(stats.p50)} · ${rank} ${seconds(tail)}${share}`),
-  );
 }

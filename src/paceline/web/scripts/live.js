@@ -1,11 +1,11 @@
 // The server as it is now, from polling GET /run.
 
-import { diagnosis, sourceBadge } from "./about.js";
+import { diagnosis, sourceBadge, targets } from "./about.js";
 import { Chart } from "./chart.js";
 import { chat } from "./chat.js";
 import { button, card, columns, fill, h, note, stack, tiles } from "./dom.js";
 import { AMOUNT, chartRow } from "./figures.js";
-import { occupancy, queueAgainstInference, targets, tile } from "./gauges.js";
+import { occupancy, queueAgainstInference, tile } from "./gauges.js";
 import { Lanes, legend } from "./lanes.js";
 import { batchText } from "./narration.js";
 import { requestTable } from "./request.js";
@@ -146,7 +146,7 @@ export class Live {
     fill(this.#title, h("h1", {}, measurement.model), sourceBadge(run), policy);
     const judged = requests.length ? `${count(requests.length)} ended in the last minute. ` : "";
     fill(this.#diagnosis, diagnosis(summary.diagnosis, judged));
-    fill(this.#targets, targets(summary));
+    fill(this.#targets, targets(run));
     fill(this.#time, queueAgainstInference(summary));
     const latest = [...requests, ...open].sort((a, b) => b.arrival - a.arrival).slice(0, ROWS);
     const listed = latest.length ? requestTable(latest, run) : note("None in the last minute.");

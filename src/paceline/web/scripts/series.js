@@ -13,10 +13,11 @@ export function overTime(run, start, end, slices) {
       means[n] += level * (Math.min(b, n + 1) - Math.max(a, n));
   };
   for (const request of [...run.requests, ...(run.open ?? [])]) {
-    if (request.failure) continue;
-    const { arrival, wait, ttft, latency } = request;
+    const { arrival, wait, ttft } = request;
+    const latency = request.latency ?? request.ended_after;
+    if (request.failure && latency == null) continue; // it was never let in
     const ended = latency == null ? (run.measurement?.now ?? end) : arrival + latency;
-    const began = Math.min(ended, arrival + (wait ?? ttft ?? (latency == null ? Infinity : 0)));
+    const began = Math.min(ended, arrival + (wait ?? ttft ?? (request.latency == null ? Infinity : 0)));
     const answering = ttft != null && arrival + ttft < ended - 1e-6 ? arrival + ttft : began;
     add(waiting, arrival, began, 1);
     add(running, began, ended, 1);
@@ -30,9 +31,12 @@ export function overTime(run, start, end, slices) {
 
 export const RANKS = Array.from({ length: 101 }, (_, rank) => rank);
 
-/** Each of RANKS for one field of the requests that were served, by nearest rank. */
+/** Each of RANKS for one field of the judged tier's requests that were served, by nearest rank. */
 export function percentiles(run, field) {
-  const served = run.requests.filter((request) => !request.failure && request[field] != null);
+  const served = run.requests.filter(
+    (request) =>
+      request.service_tier === run.findings.tier && !request.failure && request[field] != null,
+  );
   const values = Float64Array.from(served, (request) => request[field]).sort();
   return RANKS.map(
     (rank) => values[Math.max(0, Math.ceil((values.length * rank) / 100) - 1)] ?? null,

@@ -1,13 +1,11 @@
 // Sliders that rerun the server's own simulator. Nothing here knows how a batch is formed.
 
-import { diagnosis } from "./about.js";
-import { card, choices, fill, h, menu, note, stack, tiles } from "./dom.js";
+import { diagnosis, warnings } from "./about.js";
+import { button, card, choices, fill, h, menu, note, stack, tiles } from "./dom.js";
 import { tile } from "./gauges.js";
-import { whyHeld } from "./narration.js";
 import { Player } from "./player.js";
-import { littlesLaw } from "./report.js";
 import { call } from "./server.js";
-import { count, plural, seconds } from "./words.js";
+import { count, plural } from "./words.js";
 
 const tokens = (value) => plural(value, "token");
 const SLIDERS = {
@@ -26,50 +24,87 @@ const SLIDERS = {
 export function whatIf({ stops, presets }) {
   let question;
   let asking = false;
-  const [lesson, problem] = [note(), h("p.problem", { role: "alert" })];
-  const [outcome, stage] = [h(".stack", { role: "status" }), h("div")];
+  const [lesson, total, problem] = [note(), note(), h("p.problem", { role: "alert" })];
+  const [headline, outcome, stage] = [tiles(), stack(), h("div")];
+  headline.role = "status";
   const player = new Player();
-  const results = h(".stack.results", {}, problem, outcome, stage);
+  const results = h(".stack.results", {}, headline, problem, outcome, stage);
 
-  const choose = (preset) => {
-    const { values, script, lesson: text } = presets[preset];
-    lesson.textContent = text;
-    change({ ...values, preset, scripted: script.length > 0 });
+  const exampleOf = (preset) => {
+    const { values, script } = presets[preset];
+    return { ...values, preset, scripted: script.length > 0 };
   };
   const change = (values) => {
     question = { ...question, ...values };
+    const example = exampleOf(question.preset);
+    const changed = Object.keys(example).filter((name) => question[name] !== example[name]);
     for (const [name, control] of Object.entries(controls))
       control.set(question[name], question.scripted);
+    lesson.textContent = presets[question.preset].lesson;
+    total.textContent = sizeOf(question, presets[question.preset].script);
+    restore.disabled = changed.length === 0;
+    writeAddress(question, changed);
     if (!asking) ask();
   };
+  const choose = (preset) => change(exampleOf(preset));
   // One question at a time: of the values that a slider passes meanwhile, only the last is asked.
   const ask = async () => {
     const asked = question;
     results.ariaBusy = asking = true;
     try {
       const run = await (await call("ui/what-if", asked)).json();
-      const peak = busiestStep(run);
-      fill(outcome, describe(run, run.steps[peak]));
-      if (run.steps.length) player.load(run, asked.scripted ? 0 : peak);
+      const remarks = run.findings.remarks.map((text) => note(text));
+      fill(headline, run.outcome.tiles.map((each) => tile(...each)));
+      fill(outcome, warnings(run), diagnosis(run.findings.diagnosis), remarks);
+      if (run.steps.length) player.load(run, asked.scripted ? 0 : run.outcome.step);
       fill(stage, run.steps.length > 0 && player.element);
       fill(problem);
     } catch (error) {
       fill(problem, error.message);
-      [outcome, stage].forEach((stale) => fill(stale));
+      [headline, outcome, stage].forEach((stale) => fill(stale));
     }
     results.ariaBusy = asking = false;
     if (question !== asked) ask();
   };
 
+  const { preset, ...changes } = readAddress(stops, presets);
   const examples = Object.entries(presets).map(([name, { title }]) => [name, title]);
-  const example = menu("Example", examples, examples[0][0], choose);
+  const example = menu("Example", examples, preset, choose);
+  const restore = button("Restore the example", () => choose(question.preset));
   const policies = stops.policy.map((name) => [name, name]);
   const controls = { policy: choices("Policy", policies, (policy) => change({ policy })) };
   for (const name of Object.keys(SLIDERS)) controls[name] = slider(name, stops[name], change);
-  choose(examples[0][0]);
-  const elements = Object.values(controls).map(({ element }) => element);
-  const side = stack(card("Start from", example, lesson), card("Change", elements));
+  change({ ...exampleOf(preset), ...changes });
+  const elements = Object.entries(controls).map(([name, { element }]) => [
+    element,
+    name === "output_tokens" && total,
+  ]);
+  const side = stack(card("Start from", example, lesson), card("Change", elements, restore));
   return h(".what-if", {}, side, results);
+}
+
+function sizeOf({ prompt_tokens: prompt, output_tokens, scripted }, script) {
+  const answer = scripted ? Math.max(...script.map(([, , length]) => length)) : output_tokens;
+  const sum = `${count(prompt)} + ${count(answer)} = ${tokens(prompt + answer)}`;
+  return `${scripted ? "The largest" : "Each"} request is ${sum} in all.`;
+}
+
+/** The example, and what was changed in it. Anything that no slider could give is ignored. */
+function readAddress(stops, presets) {
+  const given = new URLSearchParams(location.search);
+  const names = Object.keys(presets);
+  const allowed = { ...stops, preset: names, scripted: [false] };
+  const found = Object.entries(allowed)
+    .map(([name, values]) => [name, values.find((value) => String(value) === given.get(name))])
+    .filter(([, value]) => value !== undefined);
+  return { preset: names[0], ...Object.fromEntries(found) };
+}
+
+function writeAddress(question, changed) {
+  const address = new URL(location);
+  for (const name of Object.keys(question)) address.searchParams.delete(name);
+  for (const name of ["preset", ...changed]) address.searchParams.set(name, question[name]);
+  history.replaceState(null, "", address);
 }
 
 function slider(name, stops, change) {
@@ -91,37 +126,4 @@ function slider(name, stops, change) {
       scripted && inScript ? "as in the example" : format(value);
   };
   return { element: h("label.slider", {}, h("span.split", {}, label, shown), input), set };
-}
-
-/**
- * The step that shows what bound the run: the most running, and then the longest queue. A limit
- * that lasts outranks a step's budget, which only makes newcomers take turns.
- */
-function busiestStep({ steps }) {
-  const rank = (step) => [step.running, step.waiting, step.held_by === "step_budget" ? 0 : 1];
-  const lead = (a, b) =>
-    rank(a)
-      .map((value, n) => value - rank(b)[n])
-      .find(Boolean) ?? 0;
-  return steps.reduce((best, step, n) => (lead(step, steps[best]) > 0 ? n : best), 0);
-}
-
-function describe({ summary, settings }, step) {
-  const why = step?.waiting ? `because ${whyHeld(step, settings)}` : "nobody, at the peak";
-  const extras = [
-    summary.preemptions && plural(summary.preemptions, "preemption"),
-    summary.failed && `${count(summary.failed)} refused`,
-  ];
-  const requests = plural(summary.requests, "request");
-  const setbacks = extras.filter(Boolean).join(", ") || "no preemptions";
-  return [
-    tiles(
-      tile("Run at once", count(step?.running ?? 0), `of ${requests}, at the peak`),
-      tile("Wait", count(step?.waiting ?? 0), why),
-      tile("Mean wait", seconds(summary.wait.mean), `longest ${seconds(summary.wait.max)}`),
-      tile("All done after", seconds(summary.finished_at), setbacks),
-    ),
-    diagnosis(summary.diagnosis),
-    littlesLaw(summary),
-  ];
 }
