@@ -15,6 +15,7 @@ from typing import Any
 
 from paceline.errors import InvalidRequest, PacelineError
 from paceline.telemetry.findings import Tile, setbacks, with_findings
+from paceline.telemetry.reasons import why_queued
 from paceline.telemetry.run import Run
 from paceline.telemetry.words import plural, seconds
 from paceline.timers import timeout
@@ -22,12 +23,6 @@ from paceline.web.presets import PRESETS, STOPS
 
 MAX_SIMULATION_SECONDS = 20
 
-_WHY: dict[str | None, str] = {
-    "seats": "all seats are taken",
-    "memory": "the cache has no room",
-    "step_budget": "the step is full",
-    "policy": "the policy holds them back",
-}
 _SETTINGS = ("policy", "max_num_seqs", "kv_cache_tokens")
 _CHOICES = {**STOPS, "preset": tuple(PRESETS), "scripted": (False, True)}
 
@@ -86,7 +81,7 @@ def outcome(run: Run) -> dict[str, Any]:
     index = max(among, key=lambda n: (steps[n].running, steps[n].waiting), default=None)
     running, waiting = (0, 0) if index is None else (steps[index].running, steps[index].waiting)
     when = "while others wait" if waiting else "at the peak"
-    why = f"because {_WHY.get(steps[index or 0].held_by)}" if waiting else "nobody is held"
+    why = f"because {why_queued(steps[index or 0], run.settings)}" if waiting else "nobody is held"
     events = [plural(summary.preemptions, "preemption")] * bool(summary.preemptions) + setbacks(run)
     tiles = [
         Tile("Run at once", str(running), f"of {plural(summary.requests, 'request')}, {when}"),
