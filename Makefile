@@ -18,7 +18,7 @@ test: .venv/installed .venv/installed-dev
 test-cluster: .venv/installed .venv/installed-dev
 	$(BIN)/pytest tests/cluster/on_ray $(ARGS)
 
-# Downloads 9 GB, and needs 16 GB of memory.
+# Downloads 10 GB, and needs 16 GB of memory.
 test-models: .venv/installed .venv/installed-dev
 	$(BIN)/pytest -s tests/models/real_weights.py $(ARGS)
 

@@ -4,9 +4,10 @@ set(PACELINE_WARNINGS -Wall -Wextra $<$<BOOL:${PACELINE_STRICT}>:-Werror> CACHE 
 
 find_package(Threads REQUIRED)
 add_library(kernels STATIC
-  cache.cpp decoder.cpp dispatch.cpp embedding.cpp model.cpp pool.cpp sampler.cpp workspace.cpp
+  cache.cpp decoder.cpp dispatch.cpp embedding.cpp encoder.cpp model.cpp pool.cpp sampler.cpp
+  workspace.cpp
   blocks/feed_forward.cpp blocks/paged_attention.cpp blocks/per_layer_inputs.cpp
-  blocks/recurrence.cpp blocks/routing.cpp isa/portable.cpp
+  blocks/pooling.cpp blocks/recurrence.cpp blocks/routing.cpp isa/portable.cpp
   weights/feedback.cpp weights/ggml.cpp weights/input_samples.cpp weights/rounding.cpp
   weights/superblock.cpp)
 set_target_properties(kernels PROPERTIES POSITION_INDEPENDENT_CODE ON CXX_VISIBILITY_PRESET hidden)

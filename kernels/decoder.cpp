@@ -29,13 +29,39 @@ Decoder::Decoder(Model model, CacheMemory memory, const Kernels& kernels, Pool& 
       attention_(cache_, work_),
       recurrent_(cache_, work_),
       feed_forward_(work_),
-      per_layer_inputs_(model_, work_) {
+      per_layer_inputs_(model_, work_),
+      pooler_(work_) {
   for (int thread = 0; thread < pool.threads(); ++thread)
     samplers_.emplace_back(kernels, model_.vocab_size);
 }
 
 std::vector<Reading> Decoder::run(const Step& step) {
-  const int tokens = step.tokens.size(), readouts = step.readouts.size();
+  require(!model_.pooling, "this model has no output layer");
+  forward(step);
+  const int readouts = step.readouts.size();
+  std::vector<Reading> readings(readouts);
+  for (int first = 0; first < readouts; first += kReadoutsAtOnce) {
+    logits_and_sample(&step.readouts[first], std::min(kReadoutsAtOnce, readouts - first),
+                      &readings[first]);
+  }
+  return readings;
+}
+
+Vectors Decoder::pool(const Step& step) {
+  require(model_.pooling.has_value(), "this model does not pool");
+  forward(step);
+  const int texts = step.readouts.size();
+  if (texts == 0) return {};
+  const Rows<float>& vectors = pooler_.begin_step(texts);
+  work_.for_each_row(texts, [&](int text, int thread) {
+    std::copy_n(final_state(step.readouts[text], thread), model_.hidden_size, vectors[text]);
+  });
+  return pooler_.finish(*model_.pooling, texts);
+}
+
+// Leaves the hidden states of the tokens that have readouts.
+void Decoder::forward(const Step& step) {
+  const int tokens = step.tokens.size();
   for (const int token : step.tokens) {
     require(token >= 0 && token < model_.vocab_size, "a token is outside the vocabulary");
   }
@@ -45,7 +71,7 @@ std::vector<Reading> Decoder::run(const Step& step) {
   }
   work_.start_timing();
   cache_.begin_step(step);
-  if (tokens == 0) return {};
+  if (tokens == 0) return;
 
   kept_.resize(tokens);
   std::iota(kept_.begin(), kept_.end(), 0);
@@ -55,15 +81,14 @@ std::vector<Reading> Decoder::run(const Step& step) {
   for (int layer = 0; layer < int(model_.layers.size()); ++layer) {
     mix(layer);
     if (layer == last_caching_layer_) keep_tokens_with_readouts(step);
-    if (kept_.empty()) return {};
+    if (kept_.empty()) return;
     feed_forward(layer);
   }
-  std::vector<Reading> readings(readouts);
-  for (int first = 0; first < readouts; first += kReadoutsAtOnce) {
-    logits_and_sample(&step.readouts[first], std::min(kReadoutsAtOnce, readouts - first),
-                      &readings[first]);
-  }
-  return readings;
+}
+
+float* Decoder::final_state(const Readout& readout, int thread) {
+  const auto kept = std::lower_bound(kept_.begin(), kept_.end(), readout.index);
+  return work_.normalized(hidden_[kept - kept_.begin()], model_.final_norm, thread);
 }
 
 void Decoder::embed(const std::vector<int>& tokens) {
@@ -128,10 +153,8 @@ void Decoder::keep_tokens_with_readouts(const Step& step) {
 
 void Decoder::logits_and_sample(const Readout* readouts, int count, Reading* readings) {
   logits_.reserve(count, odd_stride(model_.output.matrix.panels));
-  work_.prepare_operand(model_.output, count, model_.hidden_size, [&](int i, int thread) {
-    const auto kept = std::lower_bound(kept_.begin(), kept_.end(), readouts[i].index);
-    return work_.normalized(hidden_[kept - kept_.begin()], model_.final_norm, thread);
-  });
+  work_.prepare_operand(model_.output, count, model_.hidden_size,
+                        [&](int i, int thread) { return final_state(readouts[i], thread); });
   work_.multiply(model_.output, count, {Epilogue::kStore, logits_, model_.logits_scale});
 
   std::atomic<const char*> error{nullptr};

@@ -4,6 +4,7 @@
 #include "blocks/feed_forward.h"
 #include "blocks/paged_attention.h"
 #include "blocks/per_layer_inputs.h"
+#include "blocks/pooling.h"
 #include "blocks/recurrence.h"
 #include "sampler.h"
 
@@ -15,10 +16,14 @@ class Decoder {
   Decoder(Model model, CacheMemory memory, const Kernels& kernels, Pool& pool);
 
   std::vector<Reading> run(const Step& step);
+  // For a model that embeds: a vector for each readout.
+  Vectors pool(const Step& step);
 
   const Timings& timings() const { return work_.timings; }
 
  private:
+  void forward(const Step& step);
+  float* final_state(const Readout& readout, int thread);
   void embed(const std::vector<int>& tokens);
   template <class Block>
   void add_block(const std::optional<Norm>& norm, float scale, const Block& block);
@@ -35,6 +40,7 @@ class Decoder {
   RecurrentMixers recurrent_;
   FeedForward feed_forward_;
   PerLayerInputs per_layer_inputs_;
+  Pooler pooler_;
   std::vector<Sampler> samplers_;
 
   std::vector<int> kept_;        // the step's tokens that are still computed, by their index in it

@@ -8,7 +8,7 @@
 
 namespace paceline {
 
-// What a gate goes through before it multiplies a value.
+// What a gate goes through before it multiplies a value, or a value on its own.
 struct Activation {
   enum Kind {
     kSilu,
@@ -16,6 +16,9 @@ struct Activation {
     kClampedSwiglu,  // g * sigmoid(alpha * g) * (value + 1), where both are first held to `limit`
     kSigmoid,
     kIdentity,
+    kExactGelu,
+    kRelu,
+    kTanh,
   };
   Kind kind = kSilu;
   float alpha = 1, limit = 0;
@@ -98,6 +101,23 @@ static constexpr size_t attention_scratch_floats(int queries, int width) {
   return size_t(round_up(queries, kWidth)) * (kSegment + (kSegment + width) / 2 + 8);
 }
 
+// One head of an encoder: some of a text's queries against all of its keys and values.
+struct TextAttention {
+  const float *queries, *keys, *values;  // [token][head_dim], with no padding
+  size_t stride;
+  int tokens, head_dim;
+  int first_query, end_query;
+  float scale;
+  float* outputs;  // [token][head_dim], with no padding
+  size_t output_stride;
+  float* scratch;  // text_attention_scratch_floats
+};
+
+// The keys and values, and for 16 queries themselves and their weights.
+static constexpr size_t text_attention_scratch_floats(int tokens, int head_dim) {
+  return (size_t{2} * round_up(tokens, kWidth) + kWidth) * head_dim + size_t{kWidth} * tokens;
+}
+
 // The recurrent kernels take a few tokens of one sequence, and carry a state from `from` to `to`,
 // which may be the same place. They go a token at a time, so a prompt and a single new token have
 // the same order of sums.
@@ -170,6 +190,13 @@ struct Kernels {
   void (*exponentiate)(const float* values, int count, float shift, float scale, float* out);
   // The sum of the values that reach `floor`, in all and for each chunk.
   double (*sum_at_least)(const float* values, int count, float floor, float* chunk_sums);
+
+  // LayerNorm of `size` values, in place. The padding holds zeros.
+  void (*layer_norm)(const float* weights, const float* biases, int size, float epsilon,
+                     float* values);
+  // values = activation(values)
+  void (*activate)(const Activation& activation, int size, float* values);
+  void (*attend_within_text)(const TextAttention& attention);
 
   // For the benchmarks' roofline. They return something so that they cannot be optimised away.
   int (*only_read)(const std::byte* data, size_t bytes);

@@ -144,6 +144,19 @@ void check_per_layer_inputs(const Model& model) {
   }
 }
 
+void check_layer_norm(const Norm& norm, int size) {
+  check_vector(norm.weight, size);
+  check_vector(norm.bias, size);
+}
+
+void check_pooling(const Pooling& pooling, int size) {
+  for (const Dense& dense : pooling.dense) {
+    check_size(dense.size);
+    check_linear(dense.linear, size, panels_for(dense.size));
+    size = dense.size;
+  }
+}
+
 }  // namespace
 
 std::vector<MixerShape> mixer_shapes(const Model& model) {
@@ -185,7 +198,39 @@ Model checked(Model model) {
   }
   check_per_layer_inputs(model);
   check_norm(model.final_norm, hidden);
-  check_linear(model.output, hidden, panels_for(model.vocab_size));
+  if (model.pooling) {
+    require(model.pooling->mode == Pooling::Mode::kLast, "a decoder pools only its last token");
+    check_pooling(*model.pooling, hidden);
+  } else {
+    check_linear(model.output, hidden, panels_for(model.vocab_size));
+  }
+  return model;
+}
+
+EncoderModel checked(EncoderModel model) {
+  const int hidden = model.hidden_size;
+  for (const int size : {hidden, model.vocab_size, model.position_count, model.type_count}) {
+    check_size(size);
+  }
+  check_embedding(model.embedding, model.vocab_size, hidden);
+  check_embedding(model.positions, model.position_count, hidden);
+  check_embedding(model.types, model.type_count, hidden);
+  const int padding_token = model.padding_token.value_or(0);
+  require(padding_token >= 0 && padding_token < model.position_count,
+          "the padding token has no position");
+  for (const auto& [attention_norm, attention, mlp_norm, mlp] : model.layers) {
+    check_layer_norm(attention_norm, hidden);
+    check_head_sizes({attention.heads, attention.head_dim});
+    const int size = attention.heads * attention.head_dim;
+    check_linear(attention.query_key_value, hidden, 3 * panels_for(size));
+    check_linear(attention.output, size, panels_for(hidden));
+    check_layer_norm(mlp_norm, hidden);
+    check_size(mlp.intermediate_size);
+    check_linear(mlp.up, hidden, panels_for(mlp.intermediate_size));
+    check_linear(mlp.down, mlp.intermediate_size, panels_for(hidden));
+  }
+  check_layer_norm(model.final_norm, hidden);
+  check_pooling(model.pooling, hidden);
   return model;
 }
 

@@ -41,6 +41,7 @@ struct Embedding {
 struct Norm {
   std::vector<float> weight;
   float eps;
+  std::vector<float> bias = {};  // only a LayerNorm has one
 };
 
 struct Linear {
@@ -165,16 +166,60 @@ struct Layer {
   float output_scale = 1;
 };
 
+struct Dense {
+  int size;  // of its output
+  Linear linear;
+  Activation activation;
+};
+
+struct Pooling {
+  enum class Mode { kFirst, kLast, kMean, kMax };
+  Mode mode;
+  std::vector<Dense> dense;
+  bool normalize;
+};
+
 struct Model {
   int hidden_size, vocab_size;
   Embedding embedding;
   float embedding_scale;
   std::vector<Layer> layers;
   Norm final_norm;
-  Linear output;
+  Linear output;  // empty if the model pools
   float logits_scale;
   std::optional<float> logits_cap = {};
   std::optional<PerLayerEmbedding> per_layer_embedding = {};
+  std::optional<Pooling> pooling = {};
+};
+
+struct TextSelfAttention {
+  int heads, head_dim;
+  float scale;
+  Linear query_key_value;  // each of the three is padded to whole panels
+  Linear output;
+};
+
+struct PlainMlp {
+  int intermediate_size;
+  Linear up, down;
+  Activation activation;
+};
+
+struct EncoderLayer {
+  Norm attention_norm;
+  TextSelfAttention attention;
+  Norm mlp_norm;
+  PlainMlp mlp;
+};
+
+// See `Encoder` in models/description.py.
+struct EncoderModel {
+  int hidden_size, vocab_size, position_count, type_count;
+  Embedding embedding, positions, types;
+  std::optional<int> padding_token;
+  std::vector<EncoderLayer> layers;
+  Norm final_norm;
+  Pooling pooling;
 };
 
 std::vector<MixerShape> mixer_shapes(const Model& model);
@@ -184,6 +229,7 @@ void check_shapes(const std::vector<MixerShape>& layers);
 
 // Throws unless every block fits the model's sizes.
 Model checked(Model model);
+EncoderModel checked(EncoderModel model);
 
 // How to pick a token. See `Draw` in records.py.
 struct Draw {
@@ -237,6 +283,18 @@ struct Step {
   std::vector<Row> rows;
   std::vector<std::pair<int, int>> copies;
   std::vector<Readout> readouts;
+};
+
+// A row of an encoder's step. See `Pooled` in records.py.
+struct Text {
+  int count;
+  int first_pooled = 0;
+  std::optional<int> second_text = {};
+};
+
+struct TextStep {
+  std::vector<int> tokens;  // of all the texts, one after another
+  std::vector<Text> texts;
 };
 
 }  // namespace paceline

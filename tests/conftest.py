@@ -1,5 +1,6 @@
 """Models for every test: the real SmolLM2-135M, and tiny ones with random weights."""
 
+import functools
 import json
 import os
 import signal
@@ -10,8 +11,11 @@ import pytest
 
 from paceline.models import load_model
 from paceline.settings import CONFIG_VARIABLE, MODEL_VARIABLE, OPTIONS
+from tests.models.tiny_encoders import save_tiny_encoder
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+MINILM = "sentence-transformers/all-MiniLM-L6-v2"
+MS_MARCO = "cross-encoder/ms-marco-MiniLM-L6-v2"
 
 TINY_CONFIG = {
     "num_hidden_layers": 2,
@@ -67,6 +71,30 @@ def ctrl_c_works():
 def smol():
     """The loaded SmolLM2-135M-Instruct, which is downloaded on first use."""
     return load_model(SMOL)
+
+
+@pytest.fixture(scope="session")
+def minilm():
+    """The loaded all-MiniLM-L6-v2, which embeds."""
+    return load_model(MINILM)
+
+
+@pytest.fixture(scope="session")
+def ms_marco():
+    """The loaded ms-marco-MiniLM-L6-v2, which reranks."""
+    return load_model(MS_MARCO)
+
+
+@pytest.fixture(scope="session")
+def tiny_encoder(tmp_path_factory):
+    """`tiny_encoder(**options)` gives the folder of a small random encoder, as `tiny_model` does.
+
+    The options are `task` ("embed" or "rerank"), `family`, and any key of its config. It takes 128
+    tokens, of which each is a byte, and its vectors have 40 values.
+    """
+    return functools.cache(
+        lambda **options: save_tiny_encoder(tmp_path_factory.mktemp("encoder"), **options)
+    )
 
 
 @pytest.fixture(scope="session")

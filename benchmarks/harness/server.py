@@ -10,7 +10,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -32,14 +32,16 @@ class Server:
 
 def serve(model: str, *options: str, log: Path | None = None) -> AbstractContextManager[Server]:
     """A server whose `model` has answered once. Only `options` change its settings."""
-    return launch([*SERVE, model, "--port", "{port}", *options], log, model)
+    command = [*SERVE, model, "--port", "{port}", *options]
+    return launch(command, log, lambda port: _answers(port, model))
 
 
 @contextmanager
 def launch(
-    command: Sequence[str], log: Path | None = None, model: str = "benchmark"
+    command: Sequence[str], log: Path | None = None, answers: Callable[[int], bool] | None = None
 ) -> Iterator[Server]:
-    """The same for any server of OpenAI's completions. `{port}` stands for its port."""
+    """The same for any server. `{port}` stands for its port. `answers` says whether it is ready
+    on that port, by default from one of OpenAI's completions."""
     port = _free_port()
     command = [word.replace("{port}", str(port)) for word in command]
     settings = (*(option.variable for option in OPTIONS.values()), CONFIG_VARIABLE, "LLAMA_ARG_")
@@ -51,7 +53,7 @@ def launch(
         with log.open("w") as out:
             process = subprocess.Popen(command, env=environment, stdout=out, stderr=out)
         try:
-            while not _answers(port, model):
+            while not (answers or _answers)(port):
                 if process.poll() is not None:
                     raise RuntimeError(f"the server ended at launch:\n{log.read_text()}")
                 time.sleep(_POLL_SECONDS)
@@ -75,7 +77,7 @@ def _free_port() -> int:
         return listener.getsockname()[1]
 
 
-def _answers(port: int, model: str) -> bool:
+def _answers(port: int, model: str = "benchmark") -> bool:
     try:
         (reply,) = client.run(port, [client.Call(client.completion("Hello", 1, model=model))])
     except ConnectionError:

@@ -1,4 +1,4 @@
-// Activation functions. All are made of `exponential`, so they give the same bits on every CPU.
+// Activation functions. None calls the system's maths, so they give the same bits on every CPU.
 #pragma once
 
 #include "floats.h"
@@ -21,6 +21,20 @@ PACELINE_INLINE Floats at_most(float limit, Floats x) {
   return if_less(broadcast(limit), x, broadcast(limit), x);
 }
 
+// x P(x), where P is the normal distribution's, to within 1.1e-6. That is max(x, 0) - |x| P(-|x|),
+// and the 16th root of that tail is so smooth that a short polynomial fits it.
+PACELINE_INLINE Floats exact_gelu(Floats x) {
+  const Floats negative = greater(Floats{} - magnitude(x), broadcast(-5.5f));
+  Floats tail = multiply_add(broadcast(4.42705532e-5f), negative, broadcast(6.82927785e-4f));
+  tail = multiply_add(tail, negative, broadcast(1.37145189e-3f));
+  tail = multiply_add(tail, negative, broadcast(-1.77958924e-2f));
+  tail = multiply_add(tail, negative, broadcast(4.77659777e-2f));
+  tail = multiply_add(tail, negative, broadcast(0.957603633f));
+  PACELINE_UNROLL
+  for (int squarings = 0; squarings < 4; ++squarings) tail = tail * tail;
+  return multiply_add(negative, tail, greater(Floats{}, x));
+}
+
 PACELINE_INLINE Floats activated(const Activation& activation, Floats x) {
   switch (activation.kind) {
     case Activation::kSilu:
@@ -36,6 +50,12 @@ PACELINE_INLINE Floats activated(const Activation& activation, Floats x) {
       return times_sigmoid(x, x * broadcast(activation.alpha));
     case Activation::kSigmoid:
       return times_sigmoid(broadcast(1.0f), x);
+    case Activation::kExactGelu:
+      return exact_gelu(x);
+    case Activation::kRelu:
+      return greater(Floats{}, x);
+    case Activation::kTanh:
+      return hyperbolic_tangent(x);
     case Activation::kIdentity:
       break;
   }

@@ -15,6 +15,27 @@ void rms_norm(const float* row, const float* weights, int size, float epsilon, f
   for (int i = 0; i < size; i += kWidth) store(out + i, load(row + i) * scale * load(weights + i));
 }
 
+void layer_norm(const float* weights, const float* biases, int size, float epsilon, float* values) {
+  Floats sums{}, squares{};
+  for (int i = 0; i < size; i += kWidth) sums = sums + load(values + i);
+  const Floats mean = broadcast(reduce_sum(sums) / size), lanes = by_lane([](int i) { return i; });
+  for (int i = 0; i < size; i += kWidth) {
+    Floats centred = load(values + i) - mean;
+    if (size - i < kWidth) centred = if_less(lanes, broadcast(size - i), centred, Floats{});
+    squares = multiply_add(centred, centred, squares);
+  }
+  const Floats scale = broadcast(1 / __builtin_sqrtf(reduce_sum(squares) / size + epsilon));
+  for (int i = 0; i < size; i += kWidth) {
+    const Floats scaled = (load(values + i) - mean) * scale;
+    store(values + i, multiply_add(scaled, load(weights + i), load(biases + i)));
+  }
+}
+
+void activate(const Activation& given, int size, float* values) {
+  const Activation activation = given;  // a copy, which the stores cannot change
+  for (int i = 0; i < size; i += kWidth) store(values + i, activated(activation, load(values + i)));
+}
+
 void rope(const float* __restrict head, const float* __restrict cos_sin, int pairs, int head_dim,
           float scale, float* __restrict out) {
   for (int i = 0; i < pairs; ++i) {

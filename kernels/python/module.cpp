@@ -10,6 +10,7 @@
 #include <algorithm>
 
 #include "../decoder.h"
+#include "../encoder.h"
 #include "fields.h"
 #include "mapped_file.h"
 #include "matrices.h"
@@ -40,44 +41,60 @@ struct ThreadPool {
   std::mutex running;
 };
 
-// Keeps alive the Python objects whose memory the decoder borrows.
-class BoundDecoder {
+// Keeps alive the Python objects whose memory a decoder or an encoder borrows.
+template <class Network>
+class Bound {
  public:
-  BoundDecoder(nb::object weights, Array<uint8_t, 1> cache, bool half_cache,
-               const std::string& instruction_set, ThreadPool& threads)
-      : weights_(weights),
+  template <class... Arguments>
+  Bound(nb::object borrowed, ThreadPool& threads, Arguments&&... arguments)
+      : borrowed_(borrowed),
         running_(threads.running),
-        cache_(cache),
-        decoder_(read_model(weights),
-                 {reinterpret_cast<std::byte*>(cache.data()), cache.size(), half_cache},
-                 kernels_named(instruction_set), threads.pool) {
-    require(reinterpret_cast<uintptr_t>(cache.data()) % alignof(float) == 0,
-            "the cache is not aligned");
-  }
+        network_(std::forward<Arguments>(arguments)..., threads.pool) {}
 
-  std::vector<Reading> run(nb::handle record) {
-    const Step step = read_step(record);
+  template <class Result, class Input>
+  Result run(Result (Network::*method)(const Input&), const Input& step) {
     nb::gil_scoped_release released;
     std::lock_guard<std::mutex> lock(running_);
-    return decoder_.run(step);
+    return (network_.*method)(step);
   }
 
   nb::dict seconds() {
     std::lock_guard<std::mutex> lock(running_);
     nb::dict seconds;
-    seconds["matmul"] = decoder_.timings().matmul;
-    seconds["attention"] = decoder_.timings().attention;
-    seconds["rest"] = decoder_.timings().rest;
-    seconds["sampling"] = decoder_.timings().sampling;
+    seconds["matmul"] = network_.timings().matmul;
+    seconds["attention"] = network_.timings().attention;
+    seconds["rest"] = network_.timings().rest;
+    seconds["sampling"] = network_.timings().sampling;
     return seconds;
   }
 
  private:
-  nb::object weights_;
+  nb::object borrowed_;
   std::mutex& running_;
-  Array<uint8_t, 1> cache_;
-  Decoder decoder_;
+  Network network_;
 };
+
+void make_decoder(Bound<Decoder>* self, nb::object weights, nb::object given_cache, bool half_cache,
+                  const std::string& instruction_set, ThreadPool& threads) {
+  const auto cache = as<Array<uint8_t, 1>>(given_cache, "cache", /*convert=*/false);
+  require(reinterpret_cast<uintptr_t>(cache.data()) % alignof(float) == 0,
+          "the cache is not aligned");
+  const CacheMemory memory{reinterpret_cast<std::byte*>(cache.data()), cache.size(), half_cache};
+  new (self) Bound<Decoder>(nb::make_tuple(weights, given_cache), threads, read_model(weights),
+                            memory, kernels_named(instruction_set));
+}
+
+void make_encoder(Bound<Encoder>* self, nb::object weights, const std::string& instruction_set,
+                  ThreadPool& threads) {
+  new (self)
+      Bound<Encoder>(weights, threads, read_encoder_model(weights), kernels_named(instruction_set));
+}
+
+nb::object to_array(Vectors vectors) {
+  const size_t size = vectors.size, texts = size ? vectors.values.size() / size : 0;
+  return nb::ndarray<nb::numpy, float>(vectors.values.data(), {texts, size})
+      .cast(nb::rv_policy::copy);
+}
 
 std::optional<Reading> sample(Array<const float, 1> logits, nb::handle row) {
   require(logits.size() > 0, "there are no logits");
@@ -121,12 +138,25 @@ NB_MODULE(_native, module) {
 
   nb::class_<ThreadPool>(module, "ThreadPool").def(nb::init<int>());
 
-  nb::class_<BoundDecoder>(module, "Decoder")
-      .def(nb::init<nb::object, Array<uint8_t, 1>, bool, const std::string&, ThreadPool&>(),
-           "weights"_a, "cache"_a.noconvert(), "half_cache"_a, "instruction_set"_a, "threads"_a,
-           nb::keep_alive<1, 6>())
-      .def("run", &BoundDecoder::run)
-      .def("seconds", &BoundDecoder::seconds);
+  nb::class_<Bound<Decoder>>(module, "Decoder")
+      .def("__init__", make_decoder, "weights"_a, "cache"_a, "half_cache"_a, "instruction_set"_a,
+           "threads"_a, nb::keep_alive<1, 6>())
+      .def("run", [](Bound<Decoder>& self,
+                     nb::handle step) { return self.run(&Decoder::run, read_step(step)); })
+      .def("pool",
+           [](Bound<Decoder>& self, nb::handle step) {
+             return to_array(self.run(&Decoder::pool, read_step(step)));
+           })
+      .def("seconds", &Bound<Decoder>::seconds);
+
+  nb::class_<Bound<Encoder>>(module, "Encoder")
+      .def("__init__", make_encoder, "weights"_a, "instruction_set"_a, "threads"_a,
+           nb::keep_alive<1, 4>())
+      .def("pool",
+           [](Bound<Encoder>& self, nb::handle step) {
+             return to_array(self.run(&Encoder::pool, read_text_step(step)));
+           })
+      .def("seconds", &Bound<Encoder>::seconds);
 
   module.def("instruction_sets", instruction_sets);
   module.def("sample", sample);

@@ -7,6 +7,7 @@
 #include <nanobind/stl/vector.h>
 
 #include <algorithm>
+#include <map>
 
 #include "fields.h"
 #include "matrices.h"
@@ -31,7 +32,9 @@ std::vector<float> read_vector(nb::handle record, const char* name) {
 
 // A packed block has its weights, and keeps the rest in its `description`.
 
-Norm read_norm(nb::handle from) { return {read_vector(from, "weight"), field<float>(from, "eps")}; }
+Norm read_norm(nb::handle from) {
+  return {read_vector(from, "weight"), field<float>(from, "eps"), read_vector(from, "bias")};
+}
 
 template <class Read>
 auto read_optional(nb::handle from, Read read) -> std::optional<decltype(read(from))> {
@@ -55,6 +58,13 @@ bool is_a(nb::handle description, const char* kind) {
   return field<std::string>(description.type(), "__name__") == kind;
 }
 
+template <class Value>
+Value named(nb::handle name, const char* unknown, const std::map<std::string, Value>& values) {
+  const auto found = values.find(as<std::string>(name, "a name"));
+  require(found != values.end(), unknown);
+  return found->second;
+}
+
 Rope read_rope(nb::handle from) {
   if (from.is_none()) return {};
   return {field<std::vector<float>>(from, "frequencies"), field<float>(from, "scale")};
@@ -64,9 +74,14 @@ Activation read_activation(nb::handle from) {
   if (is_a(from, "ClampedSwiglu")) {
     return {Activation::kClampedSwiglu, field<float>(from, "alpha"), field<float>(from, "limit")};
   }
-  const auto name = as<std::string>(from, "an activation");
-  require(name == "silu" || name == "gelu", "an activation is unknown");
-  return {name == "silu" ? Activation::kSilu : Activation::kGelu};
+  return {named<Activation::Kind>(from, "an activation is unknown",
+                                  {{"silu", Activation::kSilu},
+                                   {"gelu", Activation::kGelu},
+                                   {"exact_gelu", Activation::kExactGelu},
+                                   {"relu", Activation::kRelu},
+                                   {"tanh", Activation::kTanh},
+                                   {"sigmoid", Activation::kSigmoid},
+                                   {"identity", Activation::kIdentity}})};
 }
 
 QueryGrowth read_query_growth(nb::handle from) {
@@ -156,6 +171,35 @@ Layer read_layer(nb::handle from) {
           field<float>(from, "output_scale")};
 }
 
+EncoderLayer read_encoder_layer(nb::handle from) {
+  const nb::object mixer = from.attr("mixer"), attention = mixer.attr("description");
+  const nb::object block = from.attr("feed_forward"), mlp = block.attr("description");
+  return {read_norm(from.attr("mixer_norm")),
+          {field<int>(attention, "heads"), field<int>(attention, "head_dim"),
+           field<float>(attention, "scale"), read_linear(mixer, "query_key_value"),
+           read_linear(mixer, "output")},
+          read_norm(from.attr("feed_forward_norm")),
+          {field<int>(mlp, "intermediate_size"), read_linear(block, "up"),
+           read_linear(block, "down"), read_activation(mlp.attr("activation"))}};
+}
+
+Pooling read_pooling(nb::handle from) {
+  using Mode = Pooling::Mode;
+  const nb::object description = from.attr("description");
+  const Mode mode = named<Mode>(description.attr("mode"), "a kind of pooling is unknown",
+                                {{"cls", Mode::kFirst},
+                                 {"lasttoken", Mode::kLast},
+                                 {"mean", Mode::kMean},
+                                 {"max", Mode::kMax}});
+  Pooling pooling{mode, {}, field<bool>(description, "normalize")};
+  for (nb::handle packed : from.attr("dense")) {
+    const nb::object dense = packed.attr("description");
+    pooling.dense.push_back({field<int>(dense, "size"), read_linear(packed, "linear"),
+                             read_activation(dense.attr("activation"))});
+  }
+  return pooling;
+}
+
 Window read_window(nb::handle from) {
   return {field<int>(from, "start"), field<std::vector<int>>(from, "blocks")};
 }
@@ -203,12 +247,43 @@ Model read_model(nb::handle from) {
               field<float>(description, "embedding_scale"),
               {},
               read_norm(from.attr("final_norm")),
-              read_linear(from, "output"),
+              from.attr("output").is_none() ? Linear{} : read_linear(from, "output"),
               field<float>(description, "logits_scale"),
               field<std::optional<float>>(description, "logits_cap"),
-              read_optional(from.attr("per_layer_embedding"), read_per_layer_embedding)};
+              read_optional(from.attr("per_layer_embedding"), read_per_layer_embedding),
+              read_optional(from.attr("pooling"), read_pooling)};
   for (nb::handle layer : from.attr("layers")) model.layers.push_back(read_layer(layer));
   return model;
+}
+
+EncoderModel read_encoder_model(nb::handle from) {
+  const nb::object description = from.attr("description"), encoder = description.attr("encoder");
+  EncoderModel model{field<int>(description, "hidden_size"),
+                     field<int>(description, "vocab_size"),
+                     field<int>(encoder, "position_count"),
+                     field<int>(encoder, "type_count"),
+                     read_embedding_table(from.attr("embedding")),
+                     read_embedding_table(from.attr("positions")),
+                     read_embedding_table(from.attr("types")),
+                     field<std::optional<int>>(encoder, "padding_token"),
+                     {},
+                     read_norm(from.attr("final_norm")),
+                     read_pooling(from.attr("pooling"))};
+  for (nb::handle layer : from.attr("layers")) model.layers.push_back(read_encoder_layer(layer));
+  return model;
+}
+
+TextStep read_text_step(nb::handle from) {
+  TextStep step;
+  for (nb::handle row : from.attr("rows")) {
+    require(field<int>(row, "start") == 0 && !row.attr("readout").is_none(),
+            "an encoder takes only whole texts");
+    const nb::object pooled = row.attr("readout").attr("pooled");
+    step.texts.push_back({field<int>(row, "count"), field<int>(pooled, "first"),
+                          field<std::optional<int>>(pooled, "second_text")});
+    append_tokens(row, 0, step.texts.back().count, step.tokens);
+  }
+  return step;
 }
 
 Readout read_draw(nb::handle row, const std::vector<int>& drafts) {

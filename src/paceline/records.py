@@ -2,7 +2,11 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
+
+if TYPE_CHECKING:
+    import numpy as np
+    from numpy.typing import NDArray
 
 BLOCK_TOKENS = 16
 """Positions in one block of the KV cache."""
@@ -22,6 +26,14 @@ class NoRoom:
     needs_tokens: int  # in whole blocks: its prompt, and any answer so far
     free_tokens: int
     was_preempted: bool
+
+
+@dataclass(frozen=True, slots=True)
+class Pooled:
+    """How to read a sequence that ends in a vector, and not in a token."""
+
+    first: int = 0  # the tokens before this one are a prompt that is left out of the pooling
+    second_text: int | None = None  # where the tokens of the second type begin
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,6 +59,7 @@ class Draw:
     logit_bias: Mapping[int, float] = field(default_factory=dict)
     logprobs: int | None = None  # how many alternatives to report; None reports nothing
     labels: tuple[int, ...] = ()  # tokens whose logprobs are reported whatever is picked
+    pooled: Pooled | None = None  # for a model that embeds or reranks, which picks nothing
 
 
 @dataclass(frozen=True, slots=True)
@@ -73,8 +86,14 @@ class CacheLayout:
     window_blocks: int = 0  # that the sliding layers need for 16 positions
     state_blocks: int = 0  # that the state of the recurrent layers needs, whatever the length
 
+    @property
+    def is_empty(self) -> bool:
+        """As an encoder's is. With nothing to go on from, a sequence is computed in one step."""
+        return self == NO_CACHE
+
 
 FULL_ATTENTION = CacheLayout()
+NO_CACHE = CacheLayout(full_attention=False)
 
 
 @dataclass(slots=True)
@@ -151,6 +170,7 @@ class StepResult:
     stopped: set[int] = field(default_factory=set)
     # For the prompt's tokens from `start + 1` to `start + count`: each follows one of the row's.
     prompt_logprobs: dict[int, list[Logprobs]] = field(default_factory=dict)
+    vectors: "dict[int, NDArray[np.float32]]" = field(default_factory=dict)  # in place of tokens
 
 
 @dataclass(frozen=True, slots=True)

@@ -10,6 +10,7 @@
 #include <random>
 
 #include "../../kernels/decoder.h"
+#include "../../kernels/encoder.h"
 #include "../../kernels/weights/ggml.h"
 #include "../../kernels/weights/rounding.h"
 #include "../../kernels/weights/superblock.h"
@@ -67,6 +68,29 @@ class RandomModel {
                  kPerLayer, embedding(kLayers * kPerLayer), norm(kPerLayer), {Activation::kGelu}}};
   }
 
+  // Its positions and types are rows of tables as tall as the vocabulary.
+  EncoderModel encoder(Pooling::Mode mode) {
+    const auto layer = [&](int heads, int head_dim, int inner, Activation::Kind activation) {
+      const int size = heads * head_dim;
+      return EncoderLayer{layer_norm(),
+                          {heads, head_dim, 0.2f, linear(3 * round_up(size, kWidth), kHidden),
+                           linear(kHidden, size)},
+                          layer_norm(),
+                          {inner, linear(inner, kHidden), linear(kHidden, inner), {activation}}};
+    };
+    return {kHidden,
+            kVocabulary,
+            kVocabulary,
+            kVocabulary,
+            embedding(kHidden),
+            embedding(kHidden),
+            embedding(kHidden),
+            1,
+            {layer(2, 35, 83, Activation::kExactGelu), layer(5, 7, 21, Activation::kRelu)},
+            layer_norm(),
+            {mode, {{37, linear(37, kHidden), {Activation::kTanh}}}, true}};
+  }
+
   Model model;
   std::deque<std::vector<std::byte>> packed;
 
@@ -78,6 +102,8 @@ class RandomModel {
   }
 
   Norm norm(int size) { return {values(size, 1), 1e-5f}; }
+
+  Norm layer_norm() { return {values(kHidden, 1), 1e-5f, values(kHidden, 0.5f)}; }
 
   Embedding embedding(int size) {
     if (has_blocks(format_))
@@ -290,6 +316,54 @@ void check_format(const std::vector<const Kernels*>& all, Format format, float t
   }
 }
 
+// The vectors of four texts, in steps of `together` texts.
+std::vector<float> vectors(const Kernels& kernels, Format format, int threads, size_t together) {
+  const std::vector<Text> texts{{37, 3, 20}, {1}, {16}, {7, 6, 0}};
+  RandomModel random(kernels, format);
+  Pool pool(threads);
+  std::vector<float> result;
+  for (const Pooling::Mode mode : {Pooling::Mode::kMean, Pooling::Mode::kLast}) {
+    Encoder encoder(random.encoder(mode), kernels, pool);
+    TextStep step;
+    for (const Text& text : texts) {
+      step.texts.push_back(text);
+      for (int i = 0; i < text.count; ++i)
+        step.tokens.push_back((text.count + i * 13) % kVocabulary);
+      if (step.texts.size() < together) continue;
+      const std::vector<float> values = encoder.pool(std::exchange(step, {})).values;
+      result.insert(result.end(), values.begin(), values.end());
+    }
+  }
+  return result;
+}
+
+void check_encoder(const std::vector<const Kernels*>& all, Format format, float tolerance) {
+  const std::vector<float> portable = vectors(kPortable, format, 1, 4);
+  const std::vector<float> fused = vectors(*all[0], format, 1, 4);
+  expect(portable.size() == 2 * 4 * 37, "portable", "gives too few vectors");
+  for (const Kernels* kernels : all) {
+    const char* name = kernels->name;
+    const std::vector<float> alone = vectors(*kernels, format, 3, 1);
+    expect(std::equal(alone.begin(), alone.end(), portable.begin(), portable.end(),
+                      [&](float a, float b) { return std::fabs(a - b) <= tolerance; }),
+           name, "has vectors that stray from the portable path's");
+    expect(alone == (kernels == &kPortable ? portable : fused), name,
+           "has vectors that depend on the batch, the threads or the instruction set");
+  }
+}
+
+void check_exact_gelu(const Kernels& kernels) {
+  std::vector<float> inputs{-1e30f, 1e30f};
+  for (int i = 2; i < 256 * kWidth; ++i) inputs.push_back(i / 256.0f - 8);
+  std::vector<float> values = inputs;
+  kernels.activate({Activation::kExactGelu}, values.size(), values.data());
+  const auto is_near = [](double x, double value) {
+    return std::fabs(value - x * std::erfc(-x / std::sqrt(2.0)) / 2) < 1.5e-6;
+  };
+  expect(std::equal(inputs.begin(), inputs.end(), values.begin(), is_near), kernels.name,
+         "strays from GELU");
+}
+
 // Random bytes hold every code. The activations are whole numbers, which their scales leave exact.
 void check_ggml_type(const std::vector<const Kernels*>& all, Format format) {
   constexpr int kRows = 101;
@@ -428,6 +502,9 @@ int main() {
 #endif
   check_pool();
   for (const Kernels* kernels : all) check_integer_attention(*kernels);
+  for (const Kernels* kernels : all) check_exact_gelu(*kernels);
+  check_encoder(all, Format::kFloat32, 1e-5f);
+  check_encoder(all, Format::kInt8, 0.02f);
   check_format(all, Format::kFloat32, 1e-4f);
   check_format(all, Format::kBfloat16, 1e-4f);
   check_format(all, Format::kInt8, 0.05f);  // a last bit can tip a rounding to 8 bits

@@ -9,6 +9,7 @@ from paceline import LLM, SamplingParams
 from paceline.machine import granted_cpus
 from paceline.models import load_model
 from paceline.runners.cpu.runner import CpuRunner
+from tests.models.pooled import TEXTS, errors_of_a_mean
 from tests.runners.cpu.test_reference import STORY
 
 GRANITE, SMOLLM3 = "ibm-granite/granite-3.1-1b-a400m-instruct", "HuggingFaceTB/SmolLM3-3B"
@@ -36,3 +37,18 @@ def test_a_published_model(name):
     assert "Paris" in choice.text
     assert choice.finish_reason == "stop"
     assert error < 1e-3
+
+
+@pytest.mark.timeout(3600)
+@pytest.mark.parametrize(
+    ("name", "max_length", "normalize"),
+    [
+        ("intfloat/e5-small-v2", 512, True),
+        ("sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2", 128, False),
+    ],
+)
+def test_a_published_embedder(name, max_length, normalize):
+    error, cosine = errors_of_a_mean(load_model(name), TEXTS, max_length, normalize)
+    print(f"\n{name}: within {error:.1e}; int8's least cosine is {cosine:.5f}")
+    assert error < 1e-4
+    assert cosine >= 0.999

@@ -12,6 +12,7 @@ import termios
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
+import numpy as np
 import pytest
 from huggingface_hub import constants, hf_hub_download
 
@@ -20,6 +21,7 @@ from paceline.engine import sizing
 from paceline.errors import PacelineError
 from paceline.models import load_model
 from tests.models.gguf.writing import converted
+from tests.models.tiny_encoders import add_modules
 
 MODEL = "someone/tiny"
 COMMIT = "c0ffee" + "0" * 34
@@ -316,3 +318,33 @@ def test_mxfp4_experts_count_at_their_own_size_before_the_download(hub, edit, mo
     edit(hub.folder / "config.json", attention_bias=True)
     with pytest.raises(PacelineError, match=r"about 3\.\d GiB"):  # int8 would take 6.3
         LLM(MODEL)
+
+
+@pytest.fixture
+def encoder_hub(hub, tiny_encoder):
+    shutil.rmtree(hub.folder)
+    shutil.copytree(tiny_encoder(), hub.folder)
+    dense = [(np.ones((3, 40), "f"), None, {})]
+    add_modules(
+        hub.folder, {"pooling_mode": "cls"}, dense, sentence_bert_config={"max_seq_length": 9}
+    )
+    return hub
+
+
+def test_an_encoder_comes_with_its_modules_and_without_its_exports(encoder_hub):
+    hub = encoder_hub
+    needed = [path.name for path in hub.folder.rglob("*") if path.is_file()]
+    for name in ("model.onnx", "vocab.txt", "2_Dense/pytorch_model.bin"):
+        (hub.folder / name).write_text("unwanted")
+    assert load_model(MODEL).description.pooling.dense[0].size == 3
+    assert sorted(hub.downloads()) == sorted(["tiny", *needed])
+    hub.requests.clear()
+    load_model(MODEL)
+    assert not hub.requests
+
+
+def test_an_encoder_that_transformers_cached_gets_its_modules(encoder_hub):
+    for name in ("config.json", "model.safetensors", "tokenizer.json", "tokenizer_config.json"):
+        hf_hub_download(MODEL, name)
+    description = load_model(MODEL).description
+    assert (description.pooling.mode, description.context_tokens) == ("cls", 9)

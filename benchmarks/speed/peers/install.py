@@ -9,7 +9,13 @@ from pathlib import Path
 
 CHECKOUT = Path(__file__).parents[3]
 HOME = "~/.cache/paceline-bench"
-NO_TELEMETRY = {"DO_NOT_TRACK": "1", "CI": "true", "NNCF_CI": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
+NO_TELEMETRY = {
+    "DO_NOT_TRACK": "1",
+    "CI": "true",
+    "NNCF_CI": "1",
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    "ORT_DISABLE_TELEMETRY": "1",
+}
 
 
 def environment(folder: Path, packages: Sequence[str], without: str = "") -> tuple[Path, str]:
@@ -24,6 +30,12 @@ def environment(folder: Path, packages: Sequence[str], without: str = "") -> tup
         ready.touch()
     ask = f"import importlib.metadata as m; print(m.version({packages[0]!r}))"
     return python, subprocess.check_output([python, "-c", ask], text=True).strip()
+
+
+def package(home: Path, name: str, *options: str) -> Path:
+    """A folder that has the package, to be put on this Python's path."""
+    pip = (sys.executable, "-m", "pip", "install", "--quiet", *options)
+    return made_once(home / name, lambda folder: run(*pip, "--target", folder, name))
 
 
 def made_once(target: Path, make: Callable[[Path], object]) -> Path:

@@ -101,10 +101,7 @@ class LlamaCpp:
 
     def _convert(self, model: Model, target: Path) -> None:
         # Of all that the converter imports, the tests' environment lacks only this.
-        packages = install.made_once(
-            self.home / "sentencepiece",
-            lambda folder: _pip("install", "--target", folder, "sentencepiece"),
-        )
+        packages = install.package(self.home, "sentencepiece")
         converter = self._source() / "convert_hf_to_gguf.py"
         options = ("--outtype", "auto", "--outfile", target)
         install.run(

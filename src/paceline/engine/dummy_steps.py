@@ -5,7 +5,7 @@ import time
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from paceline.records import BLOCK_TOKENS, CacheLayout, Draw, Recurrence, Row, Step, Window
+from paceline.records import BLOCK_TOKENS, CacheLayout, Draw, Pooled, Recurrence, Row, Step, Window
 from paceline.runners import Runner
 
 
@@ -37,6 +37,8 @@ class DummySteps:
         tokens = self._random.choices(range(self._vocab_size), k=size.tokens + size.drafts)
         prompt_tokens = start if size.tokens == 1 else end
         known, draw = [0] * start + tokens[: size.tokens], Draw() if size.sample else None
+        if layout.is_empty:  # an encoder's row is a whole text
+            return Row(index, tokens, len(tokens), 0, len(tokens), [], Draw(pooled=Pooled()))
         row = Row(index, known, prompt_tokens, start, size.tokens, [], draw)
         row.drafts = tokens[size.tokens :]
         blocks = -(-(end + size.drafts) // BLOCK_TOKENS)

@@ -13,6 +13,7 @@ from paceline.engine.inputs.logprob_limit import max_answer_tokens
 from paceline.engine.inputs.params import draws
 from paceline.engine.inputs.prompts import Prompts
 from paceline.engine.inputs.submission import Submission
+from paceline.engine.inputs.texts import Texts
 from paceline.engine.loop import StepLoop
 from paceline.engine.open_request import OpenRequest
 from paceline.engine.outputs import Listener
@@ -52,6 +53,7 @@ class Engine:
         self.max_model_len_flag = scheduler.max_length_flag
         self.prompts = Prompts(model, self.max_model_len)
         self.chat = Chat(model.tokenizer, self.prompts)
+        self.texts = Texts(model, self.prompts, self.max_model_len)
         self.compiler = GrammarCompiler(model)
         self.device, self.instruction_set = runner.device, runner.instruction_set
         self.cache_layout = runner.layout
@@ -146,23 +148,27 @@ class Engine:
 
     def _request(self, submission: Submission) -> Request:
         params = submission.params
+        if not submission.pooled:
+            self.model.require("generate")
         self.prompts.token_ids(params.logit_bias, "logit_bias")
         self.prompts.token_ids(params.stop_token_ids, "stop_token_ids")
+        readouts = [Draw(labels=labels) for labels in submission.labels]
+        readouts += [Draw(pooled=pooled) for pooled in submission.pooled]
         # Each prompt of a list draws as it would alone.
-        prompts = () if submission.labels else submission.branches or [submission.prompt]
+        prompts = () if readouts else submission.branches or [submission.prompt]
         own_draws = [draw for _ in prompts for draw in draws(params, self.model.sampling_defaults)]
         if submission.frequency_as_share:
             own_draws = [replace(draw, frequency_as_share=True) for draw in own_draws]
         request = Request(
             submission.id,
             submission.prompt,
-            own_draws or [Draw(labels=labels) for labels in submission.labels],
+            own_draws or readouts,
             max_answer_tokens(submission, self.max_model_len),
             submission.received,
             background=submission.background,
             scope=submission.scope,
             branches=submission.branches,
-            is_decision=bool(submission.labels),
+            is_decision=bool(readouts),
             prompt_logprobs=params.prompt_logprobs,
         )
         try:

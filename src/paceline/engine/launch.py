@@ -44,6 +44,8 @@ def load_with_draft(
         alone = replace(settings, max_model_len=None, kv_cache_tokens=None, quantization=None)
         draft = load_model(settings.draft_model, size_check(alone))
     model = load_model(id_or_folder, size_check(settings, draft.description if draft else None))
+    if draft and (model.description.pooling or draft.description.pooling):
+        raise PacelineError("--draft-model is for models that generate text, and must be one")
     if draft and not model.tokenizer.has_vocabulary_of(draft.tokenizer):
         raise PacelineError(
             f"--draft-model {draft.name} has another vocabulary than {model.name}; "
@@ -74,6 +76,8 @@ def summary(engine: Engine) -> list[str]:
     taken = ", taken only as it is used"
     if engine.device == "cuda":
         place, taken = f"GPU ({engine.instruction_set}) in bfloat16", ""
+    if engine.model.description.pooling:
+        return [f"Serving {engine.model.name} on the {place}.", *_pooling_lines(engine)]
     typical = min(_TYPICAL_REQUEST_TOKENS, engine.max_model_len)
     in_cache = cache_tokens // cache_tokens_for(config, engine.cache_layout, typical)
     bound = "the cache is the limit" if in_cache < seats else "seats are the limit"
@@ -89,6 +93,17 @@ def summary(engine: Engine) -> list[str]:
         f"{_count(config.max_concurrent_requests, 'request')} may be running or queued.",
         *([drafts] if config.speculation else []),
         *explain_policy(config, engine.cost),
+    ]
+
+
+def _pooling_lines(engine: Engine) -> list[str]:
+    texts, tokens = engine.texts, f"{engine.max_model_len:,} tokens"
+    if engine.model.task == "rerank":
+        return [f"It reranks. A query and a document together may have {tokens}."]
+    prompts = ", ".join(name for name, text in texts.prompts.items() if text)
+    return [
+        f"It embeds texts of up to {tokens}, as vectors of {texts.dimensions:,} values.",
+        *([f"Its prompts are named {prompts}."] if prompts else []),
     ]
 
 

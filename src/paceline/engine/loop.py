@@ -150,6 +150,10 @@ class StepLoop:
         deltas = []
         for sequence, row in zip(step.sequences, step.rows, strict=True):
             opened = self._open[sequence.request.id]
+            if not opened.answers:  # it ends in vectors
+                if row.readout is not None:
+                    opened.vectors[sequence.index] = result.vectors[sequence.id]
+                continue
             answer = opened.answers[sequence.index]
             if row.prompt_logprobs is not None:
                 answer.score_prompt(row.start, result.prompt_logprobs[sequence.id])

@@ -4,6 +4,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+import numpy as np
+from numpy.typing import NDArray
+
 from paceline.errors import PacelineError
 from paceline.records import Logprobs, Timing
 
@@ -77,6 +80,15 @@ class Completion:
     prompt_tokens: int
     cached_tokens: int  # how many of the prompt's tokens came from the prefix cache
     timing: Timing
+    # From a model that embeds or reranks, in place of choices: a row for each text.
+    vectors: NDArray[np.float32] = field(
+        default_factory=lambda: np.empty((0, 0), np.float32), compare=False, repr=False
+    )
+
+    @property
+    def scores(self) -> list[float]:
+        """A reranker's, one for each document."""
+        return [float(score) for (score,) in self.vectors]
 
     @property
     def text(self) -> str:

@@ -78,6 +78,9 @@ def fit(
     """
     granted = memory_bound_bytes(settings) if granted is None else granted
     config, quantization = settings.resolved(), settings.quantization or "int8"
+    if model.pooling:  # drafts are guesses at what a model writes, and int4 is fitted to that
+        config = replace(config, speculation=False)
+        quantization = "none" if quantization == "none" else "int8"
     context, layout = _context(config, model.context_tokens), cache_layout(model, quantization)
     draft_tokens = _draft_cache_tokens(config, context, draft, granted) if draft else 0
     draft_bytes = _model_bytes(draft, DRAFT_QUANTIZATION, draft_tokens) if draft else 0
@@ -155,11 +158,13 @@ def _cpu_cache_tokens(
     def needed_bytes(quantization: Quantization, cache_tokens: int) -> int:
         return PROGRAM_BYTES + draft_bytes + _model_bytes(model, quantization, cache_tokens)
 
-    free_tokens = (granted - needed_bytes(quantization, 0)) // token_bytes
     least_tokens = cache_tokens_for(config, layout, _least_cache_tokens(config, context))
-    if free_tokens < least_tokens:
+    if needed_bytes(quantization, least_tokens) > granted:
         needed = {choice: needed_bytes(choice, least_tokens) for choice in get_args(Quantization)}
         raise PacelineError(_too_large(model, needed, granted))
+    if layout.is_empty:
+        return 0
+    free_tokens = (granted - needed_bytes(quantization, 0)) // token_bytes
     _check_given_cache(config, token_bytes, free_tokens, f"the {size_text(granted)} granted")
     share_tokens = min(free_tokens, max(least_tokens, granted // 4 // token_bytes))
     return _cache_tokens(config, cache_tokens_for(config, layout, context), share_tokens)
@@ -168,6 +173,8 @@ def _cpu_cache_tokens(
 def _too_large(model: ModelDescription, needed: dict[str, int], granted: int) -> str:
     default = "as stored" if quantized_types(model) else "in int8"
     sizes = [f"{size_text(needed['int8'])} of memory {default}"]
+    if model.pooling:
+        needed = needed | {"int4": needed["int8"]}
     if needed["int4"] < needed["int8"]:  # a file that has few bits already gains nothing
         sizes.append(f"{size_text(needed['int4'])} in int4")
     fitting = [choice for choice in ("int8", "int4") if needed[choice] <= granted]

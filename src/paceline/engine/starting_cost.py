@@ -30,6 +30,7 @@ _ATTENTION_SLOWDOWN = {"int8": 2.5, "int4": 2.3, "none": 1.3}
 
 _TOKENS_PER_EXPERT = 8  # in the chunk, for the same reason as its length
 _DRAFT_SHARE = 0.4
+_POOLING_SECONDS = 2e-4  # to plan and report a step. Beside an output layer that is not noticed
 
 
 def starting_cost(model: Model, config: EngineConfig, runner: Runner) -> StepCost:
@@ -107,13 +108,14 @@ def _estimate(model: Model, config: EngineConfig, runner: Runner) -> StepCost:
         tokens = min(tokens, config.max_num_batched_tokens)
     elif sparsity and sparsity.expert_chance:
         tokens = max(tokens, min(round(_TOKENS_PER_EXPERT / sparsity.expert_chance), 128))
+    tokens = min(tokens, shape.context_tokens)
     steps = DummySteps(shape.vocab_size, layout, blocks=layout.state_blocks + 1)
     one_token = steps.step([RowSize(0, 1, sample=True)])
     time_step(runner, one_token)  # brings the weights into memory
     one_token_seconds = _fastest(runner, one_token)
     token_seconds = _fastest(runner, steps.step([RowSize(0, tokens, sample=False)])) / tokens
 
-    output_weights = shape.vocab_size * shape.hidden_size
+    output_weights = parameters_in(shape.pooling or shape.output)
     layer_weights = shape.active_layer_parameters
     weight_bytes = bytes_per_weight(shape, config.quantization)
     token_bytes = cache_bytes_per_token(shape, config.quantization, runner.device)
@@ -126,8 +128,11 @@ def _estimate(model: Model, config: EngineConfig, runner: Runner) -> StepCost:
     weight_seconds = token_seconds / (layer_weights * (1 - skipped))
     slowdown = _ATTENTION_SLOWDOWN[config.quantization]
     share_read = sparsity.weights_read(1) if sparsity else 1
+    if shape.encoder:  # each of a pair of tokens attends to the other
+        slowdown *= 2
     return StepCost(
-        step=byte_seconds * output_weights * weight_bytes,
+        step=byte_seconds * output_weights * weight_bytes
+        + (_POOLING_SECONDS if shape.pooling else 0),
         weight_read=byte_seconds * layer_weights * weight_bytes / share_read,
         prompt_token=token_seconds,
         decode_token=weight_seconds * (layer_weights + output_weights),

@@ -23,6 +23,9 @@ class Config:
     def __contains__(self, key: str) -> bool:
         return key in self._values
 
+    def size(self) -> int:
+        return len(self._values)
+
     def replaced(self, **changes: object) -> "Config":
         """A copy in which None removes a key, and a `Config` stands for a section."""
         return Config({**self._given, **changes}, self._prefix)
@@ -110,6 +113,17 @@ class Config:
         if not isinstance(values, list) or any(type(value) is not int for value in values):
             raise self._must_be("a list of whole numbers", key)
         return values
+
+    def texts(self, key: str) -> dict[str, str]:
+        values = self.section(key)._values
+        if not all(isinstance(value, str) for value in values.values()):
+            raise self._must_be("an object of strings", key)
+        return values
+
+    def architecture(self) -> str:
+        """The class of transformers that saved the model, or nothing."""
+        names = self._values.get("architectures")
+        return str(names[0]) if isinstance(names, list) and names else ""
 
     def error(self, key: str, problem: str) -> PacelineError:
         return PacelineError(f"{self._prefix}{key} {problem}")

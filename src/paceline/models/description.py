@@ -36,11 +36,12 @@ class Weight:
 
 @dataclass(frozen=True, slots=True)
 class Norm:
-    """An RMS norm, times `offset` + `weight`."""
+    """An RMS norm, times `offset` + `weight`. With a bias it is a LayerNorm, as encoders have."""
 
     weight: Weight
     eps: float
     offset: float = 0.0
+    bias: Weight | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -63,7 +64,7 @@ class QueryGrowth:
 
 @dataclass(frozen=True, slots=True)
 class SelfAttention:
-    """Causal grouped-query attention."""
+    """Grouped-query attention. It is causal, except in an encoder."""
 
     heads: int
     kv_heads: int
@@ -153,8 +154,10 @@ class ClampedSwiglu:
     limit: float
 
 
-Activation = Literal["silu", "gelu"] | ClampedSwiglu
-"""GELU is in its tanh form."""
+Activation = (
+    Literal["silu", "gelu", "exact_gelu", "relu", "tanh", "sigmoid", "identity"] | ClampedSwiglu
+)
+"""Plain "gelu" is the tanh form."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -207,7 +210,22 @@ class MlpAndExperts:
     experts_output_norm: Norm
 
 
-FeedForward = Mlp | Experts | MlpAndExperts
+@dataclass(frozen=True, slots=True)
+class PlainMlp:
+    """down(activation(up(x))), as encoders have."""
+
+    up: Weight
+    up_bias: Weight
+    down: Weight
+    down_bias: Weight
+    activation: Activation
+
+    @property
+    def intermediate_size(self) -> int:
+        return self.up.shape[0]
+
+
+FeedForward = Mlp | Experts | MlpAndExperts | PlainMlp
 
 
 @dataclass(frozen=True, slots=True)
@@ -253,7 +271,52 @@ class Layer:
     output_scale: Weight | None = None  # one number, which multiplies the hidden state at the end
 
 
+@dataclass(frozen=True, slots=True)
+class Encoder:
+    """What sets an encoder apart. Every token sees the whole text, so there is nothing to cache.
+    Its norms replace the hidden state, and a block's result is added to that.
+    """
+
+    # A row of each is added to a token's embedding.
+    positions: Weight
+    types: Weight  # the second is for the second text of a pair
+    padding_token: int | None  # has the position of its own id, and the others count on from there
+
+    @property
+    def position_count(self) -> int:
+        return self.positions.shape[0]
+
+    @property
+    def type_count(self) -> int:
+        return self.types.shape[0]
+
+
+@dataclass(frozen=True, slots=True)
+class Dense:
+    weight: Weight
+    bias: Weight | None
+    activation: Activation
+
+    @property
+    def size(self) -> int:
+        return self.weight.shape[0]
+
+
 Task = Literal["generate", "embed", "rerank"]
+
+
+@dataclass(frozen=True, slots=True)
+class Pooling:
+    """How a text's final hidden states become one vector. A reranker's has one value: its score."""
+
+    task: Literal["embed", "rerank"]
+    mode: Literal["cls", "mean", "max", "lasttoken"]
+    dense: tuple[Dense, ...] = ()
+    normalize: bool = False
+    include_prompt: bool = True  # among the tokens that are pooled
+    prompts: Mapping[str, str] = field(default_factory=dict, hash=False)  # put before a text
+    default_prompt: str = ""
+    lower_case: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -270,13 +333,16 @@ class ModelDescription:
     logits_scale: float = 1.0
     logits_cap: float | None = None  # logits become cap * tanh(logits / cap)
     per_layer_embedding: PerLayerEmbedding | None = None
+    family: str = field(default="", compare=False)  # the config's `model_type`
+    encoder: Encoder | None = None
+    pooling: Pooling | None = None  # takes the place of `output`, which is tied and never computed
     unused: frozenset[str] = frozenset()  # tensors that a checkpoint may hold to no effect
     # Each weight's `Tensor.dtype`, on which its size in memory depends. Empty until it is known.
     stored_types: Mapping[Weight, str] = field(default_factory=dict, compare=False, repr=False)
 
     @property
     def task(self) -> Task:
-        return "generate"
+        return self.pooling.task if self.pooling else "generate"
 
     @property
     def parameters(self) -> int:

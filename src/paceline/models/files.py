@@ -19,6 +19,10 @@ CHAT_TEMPLATE = "chat_template.jinja"
 TOOL_TEMPLATE = "additional_chat_templates/tool_use.jinja"
 DECISION_CONFIG = "decision.json"
 DECISION_TEMPLATE = "decision_template.jinja"
+MODULES = "modules.json"  # these three are those of sentence-transformers
+TRANSFORMER_MODULE = "sentence_bert_config.json"
+PIPELINE_CONFIG = "config_sentence_transformers.json"
+POOLING_CONFIGS = (MODULES, TRANSFORMER_MODULE, PIPELINE_CONFIG)
 WEIGHTS = "model.safetensors"
 WEIGHTS_INDEX = "model.safetensors.index.json"
 
@@ -58,13 +62,22 @@ def read_json(path: Path, *, optional: bool = False) -> dict[str, Any]:
     """Read a JSON object. An optional file that is absent reads as an empty one."""
     if optional and not path.exists():
         return {}
-    try:
-        value = json.loads(read_text(path))
-    except (ValueError, RecursionError) as error:
-        raise PacelineError(f"{path} is not valid JSON: {error}") from None
-    if not isinstance(value, dict):
+    if not isinstance(value := _parsed(path), dict):
         raise PacelineError(f"{path} must hold a JSON object")
     return value
+
+
+def read_json_list(path: Path) -> list[Any]:
+    if not isinstance(value := _parsed(path), list):
+        raise PacelineError(f"{path} must hold a JSON list")
+    return value
+
+
+def _parsed(path: Path) -> object:
+    try:
+        return json.loads(read_text(path))
+    except (ValueError, RecursionError) as error:
+        raise PacelineError(f"{path} is not valid JSON: {error}") from None
 
 
 def names_in(folder: Path) -> list[str]:
@@ -91,6 +104,11 @@ def weights_entry(names: Collection[str], model: str) -> str:
             "use a safetensors copy of it"
         )
     raise PacelineError(f"{model} has no {WEIGHTS}; use a model with safetensors weights")
+
+
+def names_of(weights: list[Path]) -> list[str]:
+    """Within the model's folder, which holds the first. A Dense module's lie in one of its own."""
+    return [str(path.relative_to(weights[0].parent)) for path in weights]
 
 
 def weight_files(entry: Path) -> list[Path]:

@@ -48,7 +48,9 @@ def load_model(id_or_folder: str | os.PathLike[str], before_download: Check | No
     """Find or download a model, and check it. The weights stay on disk until they are read."""
     name = os.fspath(id_or_folder)
     source = _read(name, locate(name, before_download))
-    tokenizer = Tokenizer(source.vocabulary, source.description.vocab_size)
+    tokenizer = Tokenizer(
+        source.vocabulary, source.description.vocab_size, generates=not source.description.pooling
+    )
     return Model(
         name,
         source.folder,

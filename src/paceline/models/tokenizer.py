@@ -5,7 +5,7 @@ import json
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import tokenizers
 
@@ -32,6 +32,15 @@ def whole_characters(text: str) -> str:
     return text.encode("utf-16-le", "surrogatepass").decode("utf-16-le", "replace")
 
 
+class Frame(NamedTuple):
+    """The control tokens that the tokenizer puts around a text, or around a pair of texts."""
+
+    before: list[int]
+    between: list[int]
+    after: list[int]
+    has_types: bool  # whether what follows `between` is of the second token type
+
+
 class Detokenizer:
     """Turns one answer's tokens into text, holding back only a character that is incomplete.
 
@@ -56,10 +65,10 @@ class Detokenizer:
 class Tokenizer:
     """A model's tokenizer and chat template. Any thread may use it."""
 
-    def __init__(self, vocabulary: Vocabulary, vocab_size: int) -> None:
+    def __init__(self, vocabulary: Vocabulary, vocab_size: int, generates: bool = True) -> None:
         self._backend, named = vocabulary.backend, vocabulary.named_tokens
         _mark_as_control(self._backend, named)
-        self._piece_bytes = _choose_piece_bytes(self._backend, vocabulary.path)
+        self._piece_bytes = _choose_piece_bytes(self._backend, vocabulary.path, generates)
         self._added = self._backend.get_added_tokens_decoder()
         self._known_ids = max(self._backend.get_vocab_size(False), max(self._added, default=0) + 1)
         self._vocab_size = vocab_size
@@ -73,6 +82,19 @@ class Tokenizer:
     def encode(self, text: str, add_start: bool = True) -> list[int]:
         """A raw prompt. Its author may write control tokens; a start token is added if usual."""
         return self._encode(self.controls.activate(text), "prompt", add_start=add_start)
+
+    def encode_texts(self, texts: Sequence[str]) -> list[list[int]]:
+        """As `encode` reads them, but without their `frame`."""
+        given = [whole_characters(self.controls.activate(text)) for text in texts]
+        encodings = self._backend.encode_batch_fast(given, add_special_tokens=False)
+        return [self._known(encoding.ids, "input") for encoding in encodings]
+
+    def frame(self, pair: bool) -> Frame:
+        encoding = self._backend.encode("a", "a" if pair else None)
+        ids, added = encoding.ids, encoding.special_tokens_mask
+        start, end = added.index(0), len(ids) - added[::-1].index(0)
+        between = [ids[at] for at in range(start, end) if added[at]]
+        return Frame(ids[:start], between, ids[end:], has_types=encoding.type_ids[end - 1] == 1)
 
     def spans(self, text: str) -> Iterator[tuple[int, int, int]]:
         """The tokens that `encode` gives, each with the characters where it starts and stops."""
@@ -185,7 +207,10 @@ class Tokenizer:
         text = whole_characters(text)
         # Unlike `encode`, the batch call lets go of the GIL, so a long prompt stalls no stream.
         (encoding,) = self._backend.encode_batch_fast([text], add_special_tokens=add_start)
-        ids = self.controls.real_ids(encoding.ids)
+        return self._known(encoding.ids, field)
+
+    def _known(self, encoded: list[int], field: str) -> list[int]:
+        ids = self.controls.real_ids(encoded)
         if ids and max(ids) >= self._vocab_size:
             raise InvalidRequest(
                 f"the model has no weights for the token {self.token_text(max(ids))!r} "
@@ -211,14 +236,17 @@ def _mark_as_control(backend: tokenizers.Tokenizer, named: Mapping[str, str]) ->
     )
 
 
-def _choose_piece_bytes(backend: tokenizers.Tokenizer, path: Path) -> Callable[[str], bytes]:
+def _choose_piece_bytes(
+    backend: tokenizers.Tokenizer, path: Path, generates: bool
+) -> Callable[[str], bytes]:
     """How this vocabulary spells bytes. Knowing that, decoding needs no tokens but the newest."""
     decoder = json.loads(backend.decoder.__getstate__()) if backend.decoder else {"type": "no"}
     steps = {step["type"] for step in decoder.get("decoders", [decoder])}
     kind = type(backend.model).__name__
     if kind == "BPE" and steps == {"ByteLevel"}:
         return _byte_level_bytes
-    if kind == "BPE" and steps <= _SENTENCEPIECE_STEPS:
+    # If the model writes no text, its pieces are only ever shown one by one.
+    if not generates or (kind == "BPE" and steps <= _SENTENCEPIECE_STEPS):
         return _sentencepiece_bytes
     raise PacelineError(
         f"{path} holds a {kind} model with {' and '.join(sorted(steps))} decoding; "

@@ -30,7 +30,7 @@ class Request:
     cacheable_tokens: int | None = None
     # Different ends for the prompt. If there are any, each takes an equal run of the draws.
     branches: abc.Sequence[abc.Sequence[int]] = ()
-    is_decision: bool = False  # its branches are questions, and it is answered once all of them are
+    is_decision: bool = False  # its branches are questions or texts, and are answered all together
     prompt_logprobs: int | None = None  # score the prompt too, with this many alternatives
 
     # The scheduler fills these in.
@@ -41,6 +41,11 @@ class Request:
 
     def timing(self, now: float) -> Timing:
         return self.account.timing(self.arrival - self.intake_seconds, self.arrival, now)
+
+    @property
+    def is_pooled(self) -> bool:
+        """Whether its branches are texts that each end in a vector."""
+        return bool(self.draws and self.draws[0].pooled)
 
     @property
     def prompt_tokens(self) -> int:

@@ -60,7 +60,8 @@ class Scheduler:
         self.background = WaitingQueue()  # waiting too, under a policy that puts such work last
         self.running: dict[Sequence, None] = {}  # in order of admission
         self.admits = True  # false while the model is being drained, to make room for another
-        self._blocks = blocks = config.kv_cache_tokens and config.kv_cache_tokens // BLOCK_TOKENS
+        blocks = config.kv_cache_tokens // BLOCK_TOKENS if config.kv_cache_tokens else None
+        self._blocks = blocks
         self._kv_capacity_tokens = blocks and blocks * BLOCK_TOKENS
         self.memory = CacheManager(layout, blocks, config.max_num_batched_tokens)
         in_cache = self.memory.longest_sequence()
@@ -97,7 +98,8 @@ class Scheduler:
             raise InvalidRequest("n must be at least 1", "n")
         if request.max_tokens < 1:
             raise InvalidRequest("max_tokens must be at least 1", "max_tokens")
-        if self.max_length is not None and prompt_tokens >= self.max_length:
+        answer_tokens = 0 if request.is_pooled else 1
+        if self.max_length is not None and prompt_tokens + answer_tokens > self.max_length:
             raise ContextExceeded(
                 f"the prompt has {prompt_tokens} tokens, and a prompt and its answer must fit in "
                 f"{self.max_length} ({self.max_length_flag})",
@@ -112,11 +114,12 @@ class Scheduler:
         prompts: list[abc.Sequence[int]] = [[*request.prompt, *end] for end in request.branches]
         prompts = prompts or [request.prompt]
         shortest, max_length = min(map(len, prompts)), self.max_length or sys.maxsize
-        request.max_tokens = min(request.max_tokens, max_length - shortest)
+        request.max_tokens = min(request.max_tokens, max(1, max_length - shortest))
         if len(request.draws) > 1 or request.branches:
             # Each sibling computes its last token itself, to get logits of its own to draw from.
             request.shared_tokens = min(len(request.prompt), shortest - 1)
-        if not self.config.prefix_cache:  # siblings still share, under a salt that is theirs alone
+        if not self.config.prefix_cache or self.memory.layout.is_empty:
+            # Siblings still share, under a salt that is theirs alone.
             request.scope = replace(request.scope, salt=str(next(self._sequence_ids)))
             request.cacheable_tokens = 0
         background = request.background and self._policy.defers_background
@@ -145,6 +148,7 @@ class Scheduler:
             return None
         step = PlannedStep([], planned_at=now, tokens_left=self.config.max_num_batched_tokens)
         step.most_seconds, step.held_by = most_seconds, None if self.admits else "loading"
+        step.whole_rows = self.memory.layout.is_empty
         self._grow(step)
         plan = self._policy.plan(
             State(*self.admissible(), self.running, self.memory, self.cost, now)
@@ -201,7 +205,7 @@ class Scheduler:
             if sequence.id in result.stopped or end + 1 >= sequence.max_length:
                 sequence.finish_reason = "stop" if sequence.id in result.stopped else "length"
                 self._remove(sequence)
-                if all(sibling.finish_reason for sibling in sequence.request.sequences):
+                if all(sibling.finish_reason for sibling in reversed(sequence.request.sequences)):
                     self._answered.append(sequence.request)
         return self._release_answered(now)
 

@@ -49,6 +49,7 @@ class PlannedStep(Step):
     planned_at: float = 0.0
     tokens_left: int = 0  # of the step budget
     most_seconds: float = math.inf  # that other models can spare; streams may take more
+    whole_rows: bool = False  # whether a sequence must be computed at once, or not at all
     sequences: list[Sequence] = field(default_factory=list)  # one for each row
     preempted: list[Sequence] = field(default_factory=list)  # to free seats or blocks for this step
     work: Work = field(default_factory=Work)
@@ -66,13 +67,12 @@ class PlannedStep(Step):
         """How many of the sequence's tokens can join, if the step is to take at most `seconds`."""
         start = sequence.expected_start if sequence.status is Status.WAITING else sequence.computed
         count = min(sequence.length - start, self.tokens_left)
-        if not count or seconds == math.inf:
-            return count
-        needs_logits = sequence.status is Status.DECODING or sequence.prompt_logprobs is not None
-        # An empty step takes a token however long that is: a target never stops progress.
-        return cost.longest_chunk(self.work, start, count, seconds, needs_logits) or int(
-            not self.rows
-        )
+        if count and seconds != math.inf:
+            scored = sequence.status is Status.DECODING or sequence.prompt_logprobs is not None
+            count = cost.longest_chunk(self.work, start, count, seconds, scored)
+        least = sequence.length if self.whole_rows else 1
+        # An empty step takes the least however long that is: a limit never stops progress.
+        return count if count >= least else 0 if self.rows else least
 
     def add(self, sequence: Sequence, cost: StepCost, seconds: float) -> None:
         """Give a running sequence a row of as many tokens as fit."""
@@ -90,4 +90,4 @@ class PlannedStep(Step):
             self.rows.append(row)
             self.sequences.append(s)
             self.work.add_row(row)
-            self.tokens_left -= count
+            self.tokens_left = max(0, self.tokens_left - count)

@@ -163,7 +163,7 @@ def cache_layout(document: dict[str, Any]) -> CacheLayout:
         for name in ("window_tokens", "window_blocks", "state_blocks")
     )
     layout = CacheLayout(bool(given["full_attention"]), window_tokens, window_blocks, state_blocks)
-    if bool(window_tokens) != bool(window_blocks) or layout == CacheLayout(full_attention=False):
+    if bool(window_tokens) != bool(window_blocks):
         raise PacelineError("cache_layout describes no model; calibrate again")
     if max(window_blocks, state_blocks) > _MOST_LAYOUT_BLOCKS:
         raise PacelineError(f"cache_layout may give at most {_MOST_LAYOUT_BLOCKS:,} blocks")

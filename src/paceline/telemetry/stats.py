@@ -96,7 +96,9 @@ class EngineStats:
         self.preemptions += len(step.preempted)
         self.prefill_tokens += step.work.prompt_tokens
         accepted = sum(step.accepted.values())
-        self.output_tokens += accepted + sum(row.readout is not None for row in step.rows)
+        self.output_tokens += accepted + sum(
+            bool(row.readout and not row.readout.pooled) for row in step.rows
+        )
         self.drafts += len(step.accepted)
         self.drafted_tokens += step.work.draft_tokens
         self.accepted_tokens += accepted

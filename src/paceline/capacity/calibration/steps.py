@@ -38,6 +38,7 @@ def calibrate(
     seconds: float = CALIBRATION_SECONDS,
 ) -> Profile:
     """Time steps of every kind, fit the cost to most of them, and test it on the rest."""
+    model.require("generate")
     samples: list[Sample] = []
     began = time.perf_counter()
     for step in _varied_steps(model, config, runner):

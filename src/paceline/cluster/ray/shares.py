@@ -59,10 +59,12 @@ class Share:
             own["kv_cache_tokens"] = self._cache_tokens(served[0].model)
         return launch_all([ServedModel(model, replace(given, **own)) for model, given in served])
 
-    def _cache_tokens(self, model: str) -> int:
+    def _cache_tokens(self, model: str) -> int | None:
         """Neighbours split one process's quarter of memory, but none loses context by that."""
         description = load_model(model).description
         alone = fit(self.settings, description)
+        if not alone.kv_cache_tokens:  # an encoder has no cache
+            return None
         token_bytes = cache_bytes_per_token(description, alone.quantization)
         tokens = granted_memory_bytes() // 4 // self.per_machine // token_bytes
         layout = cache_layout(description, alone.quantization)

@@ -58,9 +58,9 @@ class Masks:
         self._worker.shutdown(wait=False, cancel_futures=True)
 
     def add(self, opened: OpenRequest) -> None:
-        for sequence, answer in zip(opened.request.sequences, opened.answers, strict=True):
+        for index, answer in enumerate(opened.answers):
             if opened.matcher or not answer.may_stop():
-                self._limited[sequence] = _Limited(answer, opened.matcher)
+                self._limited[opened.request.sequences[index]] = _Limited(answer, opened.matcher)
 
     def remove(self, request: Request) -> None:
         for sequence in request.sequences:

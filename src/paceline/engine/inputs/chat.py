@@ -86,6 +86,7 @@ class Chat:
 
     def prompt(self, conversation: Conversation, budget: RenderBudget | None = None) -> ChatPrompt:
         """The conversation in the model's template, up to where the model is to go on."""
+        self._prompts.check_task()
         given = conversation.messages
         if not isinstance(given, list | tuple) or not given:
             raise InvalidRequest("messages must be a list of at least one message", "messages")

@@ -15,12 +15,13 @@ class Prompts:
     """Checks and tokenises prompts for one model. It is safe from any thread."""
 
     def __init__(self, model: Model, max_model_len: int) -> None:
-        self._tokenizer = model.tokenizer
+        self._model, self._tokenizer = model, model.tokenizer
         self._vocab_size = model.description.vocab_size
         self._max_model_len = max_model_len
 
     def from_text(self, prompt: str | Sequence[int], add_start: bool = True) -> list[int]:
         """The tokens of a prompt that is to be continued as it stands."""
+        self.check_task()
         if isinstance(prompt, str):
             self.check_size(prompt, "prompt")
             tokens = self._tokenizer.encode(prompt, add_start)
@@ -44,6 +45,9 @@ class Prompts:
                 raise InvalidRequest(f"{rule}; got {reprlib.repr(token)}", field)
             ids.append(int(token))
         return ids
+
+    def check_task(self) -> None:
+        self._model.require("generate")
 
     def check_count(self, entries: int, field: str) -> None:
         """Refuse more messages than there are tokens in the context, before any is read."""

@@ -8,7 +8,7 @@ from paceline.engine.decoding.forms.expected import Expected
 from paceline.engine.decoding.grammar import Grammar
 from paceline.engine.inputs.params import SamplingParams, grammar_of
 from paceline.errors import InvalidRequest
-from paceline.records import CacheScope
+from paceline.records import CacheScope, Pooled
 
 if TYPE_CHECKING:
     from paceline.engine.decoding.grammar_matcher import GrammarMatcher
@@ -32,6 +32,8 @@ class Submission:
     # A decision has these: for each branch, the tokens whose odds of coming next are wanted. They
     # come back as that choice's `logprobs[0].labels`.
     labels: Sequence[tuple[int, ...]] = ()
+    pooled: Sequence[Pooled] = ()  # from `Texts`: each branch is a text, and ends in a vector
+    dimensions: int | None = None  # how many of each vector's values are wanted
     grammar: Grammar | None = None  # by default, the schema or regex in `params`
     expected: Expected | None = None  # if the answer may have a thought or tool calls
     matcher: "GrammarMatcher | None" = None  # without it, `Engine.submit` waits for it to compile

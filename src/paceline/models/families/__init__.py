@@ -1,13 +1,13 @@
 """Each family maps its config and tensor names to building blocks. No runner knows one by name."""
 
 from collections.abc import Mapping
-from pathlib import Path
+from dataclasses import replace
 from typing import Any, Protocol
 
-from paceline.errors import PacelineError
 from paceline.models.config import Config
-from paceline.models.description import ModelDescription
+from paceline.models.description import ModelDescription, Pooling
 from paceline.models.families import (
+    bert,
     gemma3,
     gemma4,
     gemma4_unified,
@@ -25,8 +25,8 @@ from paceline.models.families import (
     qwen3_5_moe,
     qwen3_moe,
     smollm3,
+    xlm_roberta,
 )
-from paceline.models.files import read_json
 
 
 class Family(Protocol):
@@ -62,7 +62,9 @@ FAMILIES: Mapping[str, Family] = {
     "qwen3_moe": qwen3_moe,
     "smollm3": smollm3,
 }
-"""By the config's `model_type`."""
+"""The decoders, by the config's `model_type`."""
+
+ENCODERS: Mapping[str, Family] = {"bert": bert, "roberta": xlm_roberta, "xlm-roberta": xlm_roberta}
 
 # Multimodal models, by `model_type`: transformers' class, and the families that their `text_config`
 # may name, of which the first is the default. Only that text model is run.
@@ -87,27 +89,28 @@ _SUPPORTED: Mapping[str, tuple[object, ...]] = {
 }
 
 
-def read_description(path: Path, model: str) -> ModelDescription:
-    """Describe the model whose config is at `path`, or say which key stands in the way."""
-    values = read_json(path)
-    try:
-        return describe(values)
-    except PacelineError as error:
-        raise PacelineError(f"cannot run {model}: in {path.name}, {error}") from None
-
-
-def describe(values: Mapping[str, Any]) -> ModelDescription:
+def describe(values: Mapping[str, Any], pools: bool = False) -> ModelDescription:
+    """With `pools`, a decoder is described as one that embeds, and so has no output layer."""
     config = Config(values)
     _check_quantization(config)
-    model_type = config.one_of("model_type", tuple(sorted({*FAMILIES, *MULTIMODAL})))
+    model_type = config.one_of("model_type", tuple(sorted({*FAMILIES, *MULTIMODAL, *ENCODERS})))
+    if (pools or model_type in ENCODERS) and "auto_map" in config:
+        raise config.error("auto_map", "names code of the model's own, which is never run")
+    if pools and config.architecture().endswith("Model"):
+        config = config.replaced(architectures=None)
     if model_type in MULTIMODAL:
         model_type, config = _text_model(config, *MULTIMODAL[model_type])
-    family = FAMILIES[model_type]
+    family = ENCODERS.get(model_type) or FAMILIES[model_type]
     config = config.with_defaults(family.DEFAULTS)
     architectures = tuple([name] for name in family.ARCHITECTURES)
     supported = {key: value for key, value in _SUPPORTED.items() if key not in family.DEFAULTS}
     config.refuse_other_than({"architectures": architectures, **supported})
-    return family.describe(config)
+    model = replace(family.describe(config), family=model_type)
+    if model.pooling or not pools:
+        return model
+    return replace(
+        model, pooling=Pooling("embed", "lasttoken"), output=model.embedding, tied_output=True
+    )
 
 
 def _text_model(config: Config, architecture: str, families: tuple[str, ...]) -> tuple[str, Config]:

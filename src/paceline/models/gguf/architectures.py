@@ -245,6 +245,8 @@ ARCHITECTURES: Mapping[str, Architecture] = {
 def describe(contents: Contents) -> tuple[Architecture, ModelDescription]:
     if (kind := contents.get("general.type", str, "model")) in ("mmproj", "adapter", "imatrix"):
         raise PacelineError(f"it is an {kind} file, which goes beside a model; give the model's")
+    if any(key.endswith(".pooling_type") and value for key, value in contents.metadata.items()):
+        raise PacelineError("it embeds or reranks; give such a model's safetensors, and no GGUF")
     name = contents.one_of("general.architecture", tuple(ARCHITECTURES))
     architecture, keys = ARCHITECTURES[name], Keys(contents, name)
     config = common_config(keys)

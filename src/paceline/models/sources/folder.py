@@ -10,9 +10,9 @@ import tokenizers
 from paceline.constraints import checked
 from paceline.errors import PacelineError
 from paceline.models import files
-from paceline.models.families import read_description
 from paceline.models.sources.decision_config import read_decision_config
 from paceline.models.sources.identity import Identity
+from paceline.models.sources.modules import read_description
 from paceline.models.sources.source import SAMPLING_DEFAULTS, Source, Vocabulary
 from paceline.models.weights.checkpoint import open_checkpoint, with_stored_types
 
@@ -22,7 +22,7 @@ def read_folder(model: str, folder: Path) -> Source:
     origin = folder if os.path.isdir(os.path.expanduser(model)) else folder.parent
     identity = Identity.of_folder(model, origin, folder)
     with identity.unchanged():
-        description = read_description(folder / files.CONFIG, model)
+        description = read_description(folder, model)
         config = files.read_json(folder / files.CONFIG)
         checkpoint = open_checkpoint(identity.weight_files, config, description, model)
         files.require(files.TOKENIZER, files.names_in(folder), model)

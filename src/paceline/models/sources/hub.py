@@ -10,8 +10,8 @@ from huggingface_hub import constants  # takes milliseconds, unlike the rest of 
 from paceline.errors import PacelineError
 from paceline.models import files
 from paceline.models.description import ModelDescription
-from paceline.models.families import read_description
 from paceline.models.gguf import names as gguf_names
+from paceline.models.sources.modules import module_files, read_description
 
 _REQUIRED = (files.CONFIG, files.TOKENIZER, files.TOKENIZER_CONFIG)
 _OPTIONAL = (
@@ -21,8 +21,10 @@ _OPTIONAL = (
     files.TOOL_TEMPLATE,
     files.DECISION_CONFIG,
     files.DECISION_TEMPLATE,
+    *files.POOLING_CONFIGS,
 )
 _LISTING_SECONDS = 30
+_NAMES_BYTES = 1 << 16  # of a weights file or its index, which both begin with tensors' names
 _MENDING_SECONDS = 3  # short, since the launch goes on without an answer
 
 _log = logging.getLogger(__name__)
@@ -66,15 +68,20 @@ def _cached_folder(model: str) -> Path | None:
         entry = folder / files.weights_entry(files.names_in(folder), model)
     except (OSError, PacelineError):
         return None
-    needed = [*(folder / name for name in _REQUIRED), entry]
+    needed = [*(folder / name for name in (*_REQUIRED, *module_files(folder))), entry]
     whole = all(map(Path.exists, needed)) and all(map(Path.exists, files.weight_files(entry)))
     return folder if whole else None
 
 
 def _lacking(folder: Path) -> str:
-    """Another tool may have left out the files that hold the template and the end tokens."""
+    """Another tool may have left out the files that hold the template and the end tokens, or
+    those that say how to pool."""
     wanted = [files.GENERATION_CONFIG]
-    if b'"chat_template"' not in files.read_bytes(folder / files.TOKENIZER_CONFIG):
+    with files.opened(folder / files.weights_entry(files.names_in(folder), folder.name)) as file:
+        generates = b"model." in file.read(_NAMES_BYTES)
+    if not generates:
+        wanted = [*files.POOLING_CONFIGS]
+    elif b'"chat_template"' not in files.read_bytes(folder / files.TOKENIZER_CONFIG):
         wanted.append(files.CHAT_TEMPLATE)
     return " or ".join(
         name for name in wanted if not ((folder / name).exists() or _absence(folder, name).exists())
@@ -134,7 +141,9 @@ def _download_folder(model: str, check: Check | None) -> Path:
     files.require(files.CONFIG, names, model)
     # Whatever can be refused is refused before gigabytes are downloaded.
     config = _download(model, files.CONFIG)
-    description = read_description(config, model)
+    if files.MODULES in names:
+        _download_optional(model, config.parent, names)
+    description = read_description(config.parent, model)
     if check:
         check(description)
     entry = files.weights_entry(names, model)
@@ -158,6 +167,9 @@ def _download_optional(model: str, folder: Path, names: Collection[str]) -> None
         else:
             _absence(folder, name).parent.mkdir(parents=True, exist_ok=True)
             _absence(folder, name).touch()
+    for name in module_files(folder):
+        files.require(name, names, model)
+        _download(model, name, folder.name)
 
 
 def _download_gguf(repository: str, tag: str, check: Check | None) -> Path:

@@ -16,6 +16,7 @@ from paceline.config import Quantization
 from paceline.errors import PacelineError
 from paceline.models import files
 from paceline.models.sources import cache
+from paceline.models.sources.modules import module_files
 
 _TOKENIZER_FILES = (files.TOKENIZER, files.TOKENIZER_CONFIG, files.CHAT_TEMPLATE)
 _DECISION_FILES = (files.DECISION_CONFIG, files.DECISION_TEMPLATE)
@@ -40,16 +41,22 @@ class Identity:
 
     @classmethod
     def of_folder(cls, model: str, origin: Path, folder: Path) -> "Identity":
-        small = {*_IN_JOB_DIGEST, *_IN_FINGERPRINT}
+        in_modules = module_files(folder)
+        dense = [name for name in in_modules if name.endswith(files.WEIGHTS)]
+        pooling = [name for name in (*files.POOLING_CONFIGS, *in_modules) if name not in dense]
+        small = {*_IN_JOB_DIGEST, *_IN_FINGERPRINT, *pooling}
         watched = (*small, files.SPECIAL_TOKENS, files.WEIGHTS, files.WEIGHTS_INDEX)
         stamps = cache.stamps(folder / name for name in watched)
         names = files.names_in(folder)
         files.require(files.CONFIG, names, model)
-        self = cls(model, origin, files.weight_files(folder / files.weights_entry(names, model)))
+        weights = files.weight_files(folder / files.weights_entry(names, model))
+        self = cls(model, origin, [*weights, *(folder / name for name in dense)])
         read = {name: files.read_bytes(folder / name) for name in small if (folder / name).exists()}
         self._stamps = stamps
-        self._small_hashes = {name: _sha256(read[name]) for name in read.keys() & _IN_FINGERPRINT}
-        self.digest_with(*(read[name] for name in _IN_JOB_DIGEST if name in read))
+        self._small_hashes = {
+            name: _sha256(read[name]) for name in read.keys() & {*_IN_FINGERPRINT, *pooling}
+        }
+        self.digest_with(*(read[name] for name in (*_IN_JOB_DIGEST, *pooling) if name in read))
         return self
 
     def digest_with(self, *settings: bytes) -> None:
@@ -99,7 +106,8 @@ class Identity:
 
         def hash_files() -> dict[str, str]:
             with self.unchanged(), ThreadPoolExecutor() as pool:
-                return dict(pool.map(_hash_file, self.weight_files))
+                names = files.names_of(self.weight_files)
+                return dict(zip(names, pool.map(_hash_file, self.weight_files), strict=True))
 
         return dict(cache.remembered(self.cache_folder() / "sha256", hash_files))
 
@@ -114,9 +122,9 @@ class Identity:
         return b"".join(samples)
 
 
-def _hash_file(path: Path) -> tuple[str, str]:
+def _hash_file(path: Path) -> str:
     with files.opened(path) as file:
-        return path.name, hashlib.file_digest(file, "sha256").hexdigest()
+        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def _sha256(*parts: bytes) -> str:

@@ -9,8 +9,9 @@ from typing import Any
 
 from paceline.errors import PacelineError
 from paceline.models.description import ModelDescription, Weight, weights_in
+from paceline.models.files import names_of
 from paceline.models.weights.layouts import as_ordinary, transposed
-from paceline.models.weights.names import as_described, text_model
+from paceline.models.weights.names import as_described, as_under_a_head, text_model
 from paceline.models.weights.safetensors import read_tensors
 from paceline.models.weights.tensors import FLOAT_TYPES, Tensor
 
@@ -22,9 +23,14 @@ def open_checkpoint(
     paths: list[Path], config: Mapping[str, Any], description: ModelDescription, model: str
 ) -> Checkpoint:
     """Read the headers of the weights' files, and none of their values."""
-    stored = {name: tensor for p in paths for name, tensor in read_tensors(p).items()}
+    stored = {
+        file.removesuffix(path.name) + name: tensor
+        for path, file in zip(paths, names_of(paths), strict=True)
+        for name, tensor in read_tensors(path).items()
+    }
     try:
-        stored = as_described(as_ordinary(text_model(stored), config), description)
+        stored = as_under_a_head(text_model(stored)) if description.pooling else text_model(stored)
+        stored = as_described(as_ordinary(stored, config), description)
         if description.tied_output:
             _share(stored, description.embedding.name, description.output.name)
         checkpoint = {weight: _find(weight, stored) for weight in weights_in(description)}

@@ -13,6 +13,9 @@ _TEXT_PREFIXES = {
     "language_model.lm_head.": "lm_head.",
 }
 _STACKED_EXPERTS = re.compile(r"(.*\.experts)\.(gate_up|down)_proj")
+_BODY = re.compile(r"^(model|bert|roberta)\.")
+_HEAD = re.compile(r"(classifier|cls|lm_head)\.|.*/")  # the last is a module's own folder
+_OLDER_NORMS = {"LayerNorm.gamma": "LayerNorm.weight", "LayerNorm.beta": "LayerNorm.bias"}
 
 
 def text_model(stored: Mapping[str, Tensor]) -> dict[str, Tensor]:
@@ -26,6 +29,20 @@ def text_model(stored: Mapping[str, Tensor]) -> dict[str, Tensor]:
     if not text:
         return dict(stored)
     return text | {name: tensor for name, tensor in stored.items() if name.startswith("lm_head.")}
+
+
+def as_under_a_head(stored: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """For a model that pools. Its body's tensors have a prefix only if it was saved with a head,
+    and a head that predicts tokens is left out."""
+    tensors = {}
+    for name, tensor in stored.items():
+        for older, newer in _OLDER_NORMS.items():
+            name = name.replace(older, newer)
+        if not _HEAD.match(name):
+            tensors["model." + _BODY.sub("", name)] = tensor
+        elif not name.startswith("lm_head."):
+            tensors[name] = tensor
+    return tensors
 
 
 def as_described(stored: Mapping[str, Tensor], description: ModelDescription) -> dict[str, Tensor]:

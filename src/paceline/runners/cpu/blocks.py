@@ -7,6 +7,7 @@ import numpy as np
 
 from paceline._native import PANEL_OUTPUTS
 from paceline.models.description import (
+    Dense,
     Experts,
     FeedForward,
     GatedDeltaRule,
@@ -17,6 +18,8 @@ from paceline.models.description import (
     Norm,
     PerLayerEmbedding,
     PerLayerInput,
+    PlainMlp,
+    Pooling,
     SelfAttention,
     ShortConvolution,
     Weight,
@@ -29,9 +32,12 @@ class PackedNorm:
     def __init__(self, norm: Norm, packer: Packer) -> None:
         self.weight, self.eps = packer.vector(norm.weight), norm.eps
         self.weight[: norm.weight.shape[0]] += norm.offset
+        self.bias = _vector(norm.bias, packer)
 
 
 class UnweightedNorm:
+    bias = None
+
     def __init__(self, size: int, eps: float) -> None:
         self.weight, self.eps = _padded(np.ones(size, np.float32)), eps
 
@@ -83,6 +89,13 @@ class PackedMlp:
         self.down_bias = _vector(block.down_bias, packer)
 
 
+class PackedPlainMlp:
+    def __init__(self, block: PlainMlp, packer: Packer) -> None:
+        self.description = block
+        self.up, self.up_bias = packer.matrix(block.up), packer.vector(block.up_bias)
+        self.down, self.down_bias = packer.matrix(block.down), packer.vector(block.down_bias)
+
+
 class PackedExperts:
     def __init__(self, block: Experts, packer: Packer) -> None:
         self.description, shared = block, block.shared
@@ -121,6 +134,20 @@ class PackedPerLayerInput:
         self.output_norm = PackedNorm(block.output_norm, packer)
 
 
+class PackedDense:
+    def __init__(self, block: Dense, packer: Packer) -> None:
+        self.description = block
+        # Only one row of each text meets it, so rounding would save no time.
+        self.linear = packer.matrix(block.weight, exact=True)
+        self.linear_bias = _vector(block.bias, packer)
+
+
+class PackedPooling:
+    def __init__(self, block: Pooling, packer: Packer) -> None:
+        self.description = block
+        self.dense = [PackedDense(dense, packer) for dense in block.dense]
+
+
 class PackedLayer:
     def __init__(self, layer: Layer, packer: Packer) -> None:
         self.description = layer
@@ -146,6 +173,8 @@ def _block(block: Mixer | FeedForward, packer: Packer) -> object:
             return PackedConvolution(block, packer)
         case Mlp():
             return PackedMlp(block, packer)
+        case PlainMlp():
+            return PackedPlainMlp(block, packer)
         case Experts():
             return PackedExperts(block, packer)
         case MlpAndExperts():

@@ -10,11 +10,17 @@ import numpy as np
 from paceline._native import PANEL_OUTPUTS
 from paceline.config import Quantization
 from paceline.models import Checkpoint, Model, ModelDescription, Tensor
-from paceline.models.description import weights_in
+from paceline.models.description import Weight, weights_in
 from paceline.models.weights.tensors import Floats, Indices, Storage
-from paceline.runners.cpu.blocks import PackedLayer, PackedNorm, PackedPerLayerEmbedding
+from paceline.runners.cpu.blocks import (
+    PackedLayer,
+    PackedNorm,
+    PackedPerLayerEmbedding,
+    PackedPooling,
+)
 from paceline.runners.cpu.int4.matrix import Int4Matrix
 from paceline.runners.cpu.int4.passes import pack_twice
+from paceline.runners.cpu.matrices import Matrix
 from paceline.runners.cpu.memory import Bytes, reserve
 from paceline.runners.cpu.packer import Embedding, Packer
 from paceline.runners.cpu.weight_cache import Packed, cached
@@ -37,9 +43,16 @@ class PackedWeights:
         self.final_norm = PackedNorm(description.final_norm, packer)
         per_layer = description.per_layer_embedding
         self.per_layer_embedding = per_layer and PackedPerLayerEmbedding(per_layer, packer)
-        self.embedding, self.output = packer.embedding_and_output(
-            description.embedding, description.output
-        )
+        self.pooling = description.pooling and PackedPooling(description.pooling, packer)
+        self.output: Matrix | None = None
+        if self.pooling:
+            self.embedding = packer.embedding(description.embedding)
+        else:
+            self.embedding, self.output = packer.embedding_and_output(
+                description.embedding, description.output
+            )
+        if encoder := description.encoder:
+            self.positions, self.types = map(packer.embedding, (encoder.positions, encoder.types))
         self.matrices = packer.matrices
         self._parts = [*packer.matrices, *packer.tables]
         self.size = sum(part.size for part in self._parts)
@@ -94,7 +107,7 @@ def bytes_per_weight(description: ModelDescription, quantization: Quantization) 
 
 def _planned(description: ModelDescription, quantization: Quantization) -> PackedWeights:
     """Needs none of the weights' files. Until their types are known, they count as bfloat16."""
-    checkpoint = {
+    checkpoint: dict[Weight, Tensor] = {
         weight: _Blank(_NoStorage(description.stored_types.get(weight, "BF16")), weight.shape)
         for weight in weights_in(description)
     }

@@ -4,21 +4,28 @@ import os
 from collections.abc import Sequence
 from itertools import islice
 
+import numpy as np
+from numpy.typing import NDArray
+
 from paceline import _native
 from paceline.config import Quantization
 from paceline.errors import PacelineError
 from paceline.models import Model, ModelDescription
-from paceline.records import BLOCK_TOKENS, CacheLayout, Logprobs, Step, StepResult
+from paceline.records import BLOCK_TOKENS, NO_CACHE, CacheLayout, Logprobs, Step, StepResult
 from paceline.runners.cpu.memory import reserve
 from paceline.runners.cpu.packing import packed_weights
 
 
 def cache_bytes_per_token(description: ModelDescription, quantization: Quantization) -> int:
     """A sixteenth of a block, of whichever kind."""
+    if description.encoder:
+        return 0
     return _native_layout(description, quantization).block_bytes // BLOCK_TOKENS
 
 
 def cache_layout(description: ModelDescription, quantization: Quantization) -> CacheLayout:
+    if description.encoder:
+        return NO_CACHE
     layout = _native_layout(description, quantization)
     return CacheLayout(
         layout.full_attention, layout.window_tokens, layout.window_blocks, layout.state_blocks
@@ -61,7 +68,12 @@ class CpuRunner:
         weights = packed_weights(model, quantization, threads)
         self._weights_in_use = weights.memory.in_use
         self.pool = pool or _native.ThreadPool(threads)
-        self._decoder = _native.Decoder(
+        self._embeds = model.description.pooling is not None
+        self._network: _native.Decoder | _native.Encoder
+        if model.description.encoder:
+            self._network = _native.Encoder(weights, self.instruction_set, self.pool)
+            return
+        self._network = _native.Decoder(
             weights,
             cache=reserve(blocks * BLOCK_TOKENS * token_bytes, "the KV cache (--kv-cache-tokens)"),
             half_cache=quantization != "none",
@@ -71,7 +83,9 @@ class CpuRunner:
 
     def run(self, step: Step) -> StepResult:
         with self._weights_in_use():
-            readings = iter(self._decoder.run(step))
+            if self._embeds or isinstance(self._network, _native.Encoder):
+                return _pooled(step, self._network.pool(step))
+            readings = iter(self._network.run(step))
         result = StepResult({})
         for row in step.rows:
             if row.prompt_logprobs is not None:
@@ -87,11 +101,16 @@ class CpuRunner:
         return result
 
     def seconds(self) -> dict[str, float]:
-        return self._decoder.seconds()
+        return self._network.seconds()
 
     def close(self) -> None:
-        for holder in ("_decoder", "_weights_in_use", "pool"):
+        for holder in ("_network", "_weights_in_use", "pool"):
             vars(self).pop(holder, None)
+
+
+def _pooled(step: Step, vectors: NDArray[np.float32]) -> StepResult:
+    ids = [row.sequence_id for row in step.rows if row.readout is not None]
+    return StepResult({id: [] for id in ids}, vectors=dict(zip(ids, vectors, strict=True)))
 
 
 def _accepted(drafts: Sequence[int], readings: list[_native.Reading]) -> list[_native.Reading]:

@@ -16,6 +16,8 @@ def gpu_context_tokens(model: ModelDescription) -> int:
 
 def missing_block(model: ModelDescription) -> str | None:
     """A sentence that names what the model needs and the GPU runner lacks, if there is anything."""
+    if model.pooling:
+        return "this model embeds or reranks, which the GPU runner does not"
     missing = list(dict.fromkeys(name for name, needed in _needs(model) if needed))
     if not missing:
         return None

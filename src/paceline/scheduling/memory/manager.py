@@ -149,7 +149,8 @@ class CacheManager:
     def _longest_hit(self, sequence: Sequence, known: int = 0) -> int:
         """Each kind cuts it back to where it could go on, until all agree."""
         hit = reusable_blocks(sequence)
-        while True:
+        while self._kinds:
             hits = [hit := kind.longest_hit(sequence, known, hit) for kind in self._kinds]
             if hits[0] == hit:
                 return hit
+        return 0

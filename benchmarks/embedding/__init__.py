@@ -1,0 +1,1 @@
+"""Embedding speed, against the programs that a user could pick instead."""
