@@ -44,6 +44,10 @@ class Unavailable(PacelineError):
     """The engine is shutting down, or has stopped making progress."""
 
 
+class LoadFailed(Unavailable):
+    """One of several models could not be brought back into memory. The others carry on."""
+
+
 class InUse(PacelineError):
     """Another process, or another thread, is writing the file."""
 

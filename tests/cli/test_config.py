@@ -66,6 +66,10 @@ def test_models_rank_the_same_way(read, monkeypatch):
     assert [(it.model, it.settings.gap) for it in read(TWO, "chat")] == [("org/chat", 0.07)]
 
 
+def test_a_number_given_for_text_stays_as_typed(read):
+    assert read("api-key = 1.10")[0].settings.api_key == "1.10"
+
+
 def test_relative_paths_start_at_the_file(read, tmp_path):
     (tmp_path / "weights").mkdir()
     [(model, settings)] = read('data-dir = "jobs"\n[models.weights]')
@@ -82,6 +86,7 @@ def test_a_file_as_windows_saves_it(read, encoding):
     ("text", "complaint"),
     [
         ("port = ", "not valid TOML"),
+        ("port =\xa01", "line 1.*no-break space"),
         ("prot = 1", "no option 'prot'; did you mean port"),
         ("gap = 100", "gap needs a unit"),
         ("max-memory = 4", "must be a size with its unit"),

@@ -66,10 +66,15 @@ def _read(path: Path) -> tuple[_Table, dict[str, _Table]]:
 
     if path.is_file() and path.stat().st_size > MAX_CONFIG_BYTES:
         raise PacelineError(f"{path} is over the limit of {MAX_CONFIG_BYTES:,} bytes")
+    text = read_text(path)
     try:
-        document = tomllib.loads(read_text(path))
+        document = tomllib.loads(text, parse_float=str)  # so 1.10 stays as typed
     except (tomllib.TOMLDecodeError, RecursionError) as error:
-        raise PacelineError(f"{path} is not valid TOML: {error}") from None
+        # An editor shows these as it shows the plain ones, and they come with text from a web page.
+        pasted = "; it has a no-break space or a curly quote" * bool(
+            {*text} & {*"\xa0\u201c\u201d"}
+        )
+        raise PacelineError(f"{path} is not valid TOML: {error}{pasted}") from None
     models = document.pop("models", {})
     if not (isinstance(models, dict) and all(isinstance(it, dict) for it in models.values())):
         raise PacelineError(f"{path}: models must be a table for each, such as [models.chat]")
@@ -101,7 +106,7 @@ def _table(given: dict[str, Any], path: Path, name: str | None) -> _Table:
         if option.name in table.options:
             raise PacelineError(f"{called} repeats {option.flag} under another name")
         # As text, so that `gap = 100` is asked for its unit just as `--gap 100` is.
-        is_number = isinstance(value, int | float) and not isinstance(value, bool)
+        is_number = isinstance(value, int) and not isinstance(value, bool)
         value = option.parse(str(value) if is_number else value, called)
         if spelling.startswith("no_"):
             value = not value

@@ -11,7 +11,14 @@ from pathlib import Path
 from paceline.config import EngineConfig
 from paceline.engine.engine import Engine
 from paceline.engine.engines import Engines
-from paceline.errors import DiskTrouble, InUse, InvalidRequest, PacelineError, Unavailable
+from paceline.errors import (
+    DiskTrouble,
+    InUse,
+    InvalidRequest,
+    LoadFailed,
+    PacelineError,
+    Unavailable,
+)
 from paceline.jobs.answers import require_engine
 from paceline.jobs.earlier_results import check_earlier_results
 from paceline.jobs.results import ResultCounts, ResultFile, parse_result
@@ -219,6 +226,8 @@ class Batches:
                         if not self._report(batch_id, results):
                             break
                         reported_at = time.monotonic()
+        except LoadFailed as error:  # left unfinished, it would hold up the other models' batches
+            return _errors("server_error", error)
         except (Unavailable, DiskTrouble):
             raise
         except PacelineError as error:

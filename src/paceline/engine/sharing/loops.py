@@ -13,7 +13,7 @@ from typing import NamedTuple
 from paceline.engine.drafting.draft_model import DraftModel
 from paceline.engine.driver import Driver
 from paceline.engine.loop import StepLoop
-from paceline.errors import PacelineError, Unavailable
+from paceline.errors import LoadFailed, PacelineError
 from paceline.machine import trim_heaps
 from paceline.runners import Runner
 from paceline.scheduling.sharing.residency import Residency, Swap, demand_of
@@ -137,4 +137,4 @@ class SharedLoops:
     def _on_failure(self, loop: StepLoop) -> None:
         """The next request for it tries again, and the other models are not harmed."""
         self._residency.note_failed()
-        loop.abort_all(Unavailable(f"{self._members[loop].name} could not be loaded; see the log"))
+        loop.abort_all(LoadFailed(f"{self._members[loop].name} could not be loaded; see the log"))

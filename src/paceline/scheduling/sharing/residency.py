@@ -51,7 +51,7 @@ class Swap(Generic[Key]):
 
 @dataclass(slots=True)
 class _Stay:
-    due_seconds: float = STAY_SECONDS
+    due_seconds: float
     served_seconds: float = 0.0
     used_at: float = 0.0
 
@@ -63,7 +63,7 @@ class Residency(Generic[Key]):
         """No model is larger than the bound."""
         self.draining: list[Key] = []  # these are to admit nobody
         self._bound_bytes, self._sizes = bound_bytes, sizes
-        self._stays = {model: _Stay() for model in loaded}  # in the order of their loading
+        self._stays = {model: _Stay(STAY_SECONDS) for model in loaded}  # in order of loading
         self._waiting_since: dict[Key, float] = {}
         self._next: Key | None = None  # for whom `draining` makes room
         self._loading = False
