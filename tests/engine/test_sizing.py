@@ -40,11 +40,21 @@ def test_the_context_is_never_more_than_the_cache_holds(fit):
     assert (settings.kv_cache_tokens, settings.max_model_len) == (256, 256)
 
 
+def test_int4_needs_memory_to_be_packed_in_as_well(fit, smol):
+    running = sizing.loaded_bytes(
+        fit(2048, quantization="int4", kv_cache_tokens=256), smol.description
+    )
+    running_mib = (sizing.PROGRAM_BYTES + running) // MIB
+    with pytest.raises(PacelineError, match="in int4"):
+        fit(running_mib + 2, quantization="int4")
+    assert fit(running_mib + 25, quantization="int4").kv_cache_tokens > 256
+
+
 @pytest.mark.parametrize(
     ("granted_mib", "given", "advice"),
     [
         (256, {}, "256 MiB is granted; use a smaller model or more memory"),
-        (330, {}, r"in int8, 2\d\d MiB in int4 and .* --quantization int4 or more"),
+        (330, {}, r"in int8, 30\d MiB in int4 and .* --quantization int4 or more"),
         (420, {"quantization": "none"}, "--quantization int8"),
         (1024, {"kv_cache_tokens": 10**6}, "--kv-cache-tokens 1000000 needs .* give at most"),
         (1024, {"max_model_len": 8193}, "--max-model-len 8193 is more than the 8192"),

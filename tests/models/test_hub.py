@@ -195,7 +195,7 @@ def test_so_is_one_that_is_too_large(hub, edit, monkeypatch):
     edit(hub.folder / "config.json", model_type="qwen3_moe", architectures=..., **sizes)
     with pytest.raises(
         PacelineError,
-        match=r"about 29.0 GiB .* int8, 16.\d GiB in int4 and 55.4 GiB .* 16.0 GiB is",
+        match=r"about 29.0 GiB .* int8, 18.\d GiB in int4 and 55.4 GiB .* 16.0 GiB is",
     ):
         LLM(MODEL)
     assert hub.downloads() == ["tiny", "config.json"]

@@ -345,9 +345,9 @@ def test_behind_a_backlog_of_prompts_a_stream_goes_on_and_a_leavers_body_is_let_
     server, go_on, waiting = serve(tiny_model()), Event(), []
     real = flow.text_work
 
-    def noting(request, work, long, chat):
+    def noting(request, work, long, **how):
         waiting.extend([weakref.ref(work)] * long)
-        return real(request, work, long, chat)
+        return real(request, work, long, **how)
 
     monkeypatch.setattr(flow, "text_work", noting)
     flow._text_worker.submit(go_on.wait)

@@ -136,9 +136,10 @@ def test_time_in_another_models_step_is_accounted_for(both):
     assert (timing["waited_for"], timing["load_ms"]) == ("other_model", 0)
 
 
-def test_a_model_that_cannot_fit_alone_is_named_at_launch(folders):
-    with pytest.raises(PacelineError, match=r"^a: this model needs about"):
-        InProcess(folders, **ONE_AT_A_TIME | {"max_memory": "250MiB"})
+@pytest.mark.parametrize(("bound", "name"), [("250MiB", "a"), ("230MiB", "embed")])
+def test_a_model_that_cannot_fit_alone_is_named_at_launch(folders, tiny_encoder, bound, name):
+    with pytest.raises(PacelineError, match=f"^{name}: this model needs about"):
+        InProcess({"embed": tiny_encoder()} | folders, **ONE_AT_A_TIME | {"max_memory": bound})
 
 
 def test_a_model_loads_at_its_first_request_and_the_other_gives_its_memory_back(serve, tiny_model):

@@ -18,6 +18,7 @@ from paceline.runners import (
     open_cpu_runner,
     open_gpu_runner,
     packed_bytes,
+    packing_bytes,
 )
 from paceline.runners.gpu.support import gpu_context_tokens
 from paceline.scheduling.memory import CacheManager
@@ -155,16 +156,19 @@ def _cpu_cache_tokens(
     layout = cache_layout(model, quantization)
     token_bytes = cache_bytes_per_token(model, quantization)
 
-    def needed_bytes(quantization: Quantization, cache_tokens: int) -> int:
-        return PROGRAM_BYTES + draft_bytes + _model_bytes(model, quantization, cache_tokens)
+    def least_bytes(quantization: Quantization) -> int:
+        """Packing is over before there is a cache or a draft model."""
+        running = draft_bytes + _model_bytes(model, quantization, least_tokens)
+        return PROGRAM_BYTES + max(running, packing_bytes(model, quantization))
 
     least_tokens = cache_tokens_for(config, layout, _least_cache_tokens(config, context))
-    if needed_bytes(quantization, least_tokens) > granted:
-        needed = {choice: needed_bytes(choice, least_tokens) for choice in get_args(Quantization)}
+    if least_bytes(quantization) > granted:
+        needed = {choice: least_bytes(choice) for choice in get_args(Quantization)}
         raise PacelineError(_too_large(model, needed, granted))
     if layout.is_empty:
         return 0
-    free_tokens = (granted - needed_bytes(quantization, 0)) // token_bytes
+    free_bytes = granted - PROGRAM_BYTES - draft_bytes - packed_bytes(model, quantization)
+    free_tokens = free_bytes // token_bytes
     _check_given_cache(config, token_bytes, free_tokens, f"the {size_text(granted)} granted")
     share_tokens = min(free_tokens, max(least_tokens, granted // 4 // token_bytes))
     return _cache_tokens(config, cache_tokens_for(config, layout, context), share_tokens)

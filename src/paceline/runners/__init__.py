@@ -10,7 +10,7 @@ from paceline.models.rope import for_context
 from paceline.records import CacheLayout, Step, StepResult
 from paceline.runners.cpu import runner as cpu_runner
 from paceline.runners.cpu.formats import EXACT_TYPES, INT4_SOURCE_TYPES
-from paceline.runners.cpu.packing import bytes_per_weight, packed_bytes
+from paceline.runners.cpu.packing import bytes_per_weight, packed_bytes, packing_bytes
 from paceline.runners.cpu.runner import cache_layout
 from paceline.runners.gpu.choice import choose_device
 
@@ -30,6 +30,7 @@ __all__ = [
     "open_draft_runner",
     "open_gpu_runner",
     "packed_bytes",
+    "packing_bytes",
 ]
 
 

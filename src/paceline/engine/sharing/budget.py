@@ -16,13 +16,15 @@ from paceline.engine.sizing import (
 from paceline.errors import PacelineError
 from paceline.models import ModelDescription
 from paceline.records import BLOCK_TOKENS
-from paceline.runners import cache_bytes_per_token, cache_layout
+from paceline.runners import cache_bytes_per_token, cache_layout, packing_bytes
 from paceline.settings import Settings
 
 LEAST_CONTEXT_TOKENS = 4096
 """Caches shrink so that all models fit at once, but not to less than one request of this length."""
 
-_VOCABULARY_ENTRY_BYTES = 1024  # in a tokenizer's tables and a grammar's, which always stay
+_VOCABULARY_ENTRY_BYTES = 1100  # in a tokenizer's tables and a grammar's
+_TEMPLATE_BYTES = 24 * 2**20  # the process that renders a chat template
+_USUAL_TOKENIZER_BYTES = 76 * 2**20  # of both, what `PROGRAM_BYTES` includes
 _FLOAT_BYTES = 4
 _ACTIVATIONS = 16  # that a step keeps for each token, in vectors of the hidden size
 
@@ -49,13 +51,13 @@ def divide(wanted: Sequence[Wanted]) -> Budget:
     """If all can be loaded at once, their caches share the quarter that one model's would have.
     Otherwise each is sized as if it were alone."""
     bound = memory_bound_bytes(wanted[0].settings)
-    vocabularies = _VOCABULARY_ENTRY_BYTES * sum(each.model.vocab_size for each in wanted[1:])
-    available = bound - PROGRAM_BYTES - vocabularies
+    tokenizers = max(0, sum(map(_tokenizer_bytes, wanted)) - _USUAL_TOKENIZER_BYTES)
+    available = bound - PROGRAM_BYTES - tokenizers
 
     def budget(configs: list[EngineConfig]) -> Budget:
         return Budget(bound, available, configs, list(map(_size, wanted, configs)))
 
-    alone = budget([_alone(each, bound, vocabularies) for each in wanted])
+    alone = budget([_alone(each, bound, tokenizers) for each in wanted])
     least = budget([_with_cache(*pair, 0) for pair in zip(wanted, alone.configs, strict=True)])
     if not least.all_fit:
         return alone
@@ -66,8 +68,8 @@ def divide(wanted: Sequence[Wanted]) -> Budget:
     return budget([_with_cache(*pair, share) for pair in zip(wanted, alone.configs, strict=True)])
 
 
-def _alone(wanted: Wanted, bound: int, vocabularies: int) -> EngineConfig:
-    left = bound - vocabularies - _working_bytes(wanted)
+def _alone(wanted: Wanted, bound: int, tokenizers: int) -> EngineConfig:
+    left = bound - tokenizers - _working_bytes(wanted)
     try:
         return fit(wanted.settings, wanted.model, wanted.draft, left)
     except PacelineError as error:
@@ -90,7 +92,14 @@ def _with_cache(wanted: Wanted, alone: EngineConfig, more_bytes: int) -> EngineC
 
 
 def _size(wanted: Wanted, config: EngineConfig) -> int:
-    return loaded_bytes(config, wanted.model, wanted.draft) + _working_bytes(wanted)
+    running = loaded_bytes(config, wanted.model, wanted.draft) + _working_bytes(wanted)
+    return max(running, packing_bytes(wanted.model, config.quantization))
+
+
+def _tokenizer_bytes(wanted: Wanted) -> int:
+    """These stay while the weights are swapped out, since requests are checked as they come."""
+    entries = wanted.model.vocab_size + (wanted.draft.vocab_size if wanted.draft else 0)
+    return _VOCABULARY_ENTRY_BYTES * entries + _TEMPLATE_BYTES * (wanted.model.task == "generate")
 
 
 def _cache_bytes(wanted: Wanted, config: EngineConfig) -> int:

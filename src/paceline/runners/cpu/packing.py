@@ -19,7 +19,7 @@ from paceline.runners.cpu.blocks import (
     PackedPooling,
 )
 from paceline.runners.cpu.int4.matrix import Int4Matrix
-from paceline.runners.cpu.int4.passes import pack_twice
+from paceline.runners.cpu.int4.passes import pack_twice, scratch_bytes
 from paceline.runners.cpu.matrices import Matrix
 from paceline.runners.cpu.memory import Bytes, reserve
 from paceline.runners.cpu.packer import Embedding, Packer
@@ -96,6 +96,12 @@ def packed_weights(model: Model, quantization: Quantization, threads: int) -> Pa
 def packed_bytes(description: ModelDescription, quantization: Quantization) -> int:
     """The memory that the weights will take."""
     return _planned(description, quantization).size
+
+
+def packing_bytes(description: ModelDescription, quantization: Quantization) -> int:
+    """The most memory that packing them takes, the weights included."""
+    planned = _planned(description, quantization)
+    return planned.size + scratch_bytes(planned)
 
 
 def bytes_per_weight(description: ModelDescription, quantization: Quantization) -> float:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from paceline.models import Model
 from paceline.progress import progress_bar
 from paceline.runners.cpu.int4.matrix import Int4Matrix
-from paceline.runners.cpu.int4.writing import write_texts
+from paceline.runners.cpu.int4.writing import cache_bytes, write_texts
 
 if TYPE_CHECKING:
     from paceline.runners.cpu.packing import PackedWeights
@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 _SAMPLES_SHARE = 0.12  # of the weights' size is what the samples may take
 _MAX_SAMPLES = 384  # the fitted packing's time grows with them
 _SAMPLE_BYTES_PER_INPUT = 1.125
+_FEEDBACK_BYTES_PER_INPUT = 16  # two floats for each sample, in the two matrices that are under way
 
 
 def pack_twice(
@@ -26,9 +27,8 @@ def pack_twice(
     threads: int,
 ) -> None:
     """`weights` must have their place in memory, and `fillers` pack all of them plainly."""
-    matrices = [m for m in weights.matrices if isinstance(m, Int4Matrix) and m.has_own_scales]
-    sample_bytes = _SAMPLE_BYTES_PER_INPUT * sum(matrix.inputs for matrix in matrices)
-    samples = min(_MAX_SAMPLES, int(_SAMPLES_SHARE * weights.size / sample_bytes))
+    matrices = _sampled(weights)
+    samples = _sample_count(weights)
     with progress_bar("{title}") as stage:
         show = stage("Packing to int4, only this once: a first rounding (1 of 3)", len(fillers))
         for done, _ in enumerate(pool.map(call, fillers), 1):
@@ -48,3 +48,22 @@ def pack_twice(
             show(done)
             running = pool.map(call, pieces)
         list(running)
+
+
+def scratch_bytes(weights: "PackedWeights") -> int:
+    """What `pack_twice` takes beside the weights: the samples, and a cache or else the feedback."""
+    if not (inputs := [matrix.inputs for matrix in _sampled(weights)]):
+        return 0
+    samples = _sample_count(weights)
+    feedback = _FEEDBACK_BYTES_PER_INPUT * samples * max(inputs)
+    kept = int(_SAMPLE_BYTES_PER_INPUT * samples * sum(inputs))
+    return kept + max(cache_bytes(weights.description), feedback)
+
+
+def _sampled(weights: "PackedWeights") -> list[Int4Matrix]:
+    return [m for m in weights.matrices if isinstance(m, Int4Matrix) and m.has_own_scales]
+
+
+def _sample_count(weights: "PackedWeights") -> int:
+    sample_bytes = _SAMPLE_BYTES_PER_INPUT * sum(matrix.inputs for matrix in _sampled(weights))
+    return min(_MAX_SAMPLES, int(_SAMPLES_SHARE * weights.size / sample_bytes))

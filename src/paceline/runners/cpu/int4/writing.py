@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from itertools import count, islice
 
 from paceline import _native
-from paceline.models import Model
+from paceline.models import Model, ModelDescription
 from paceline.records import BLOCK_TOKENS, Draw, Recurrence, Row, Step, Window
 from paceline.runners.cpu.memory import reserve
 
@@ -48,12 +48,16 @@ _TEXT_TOKENS = 64
 _TEXTS_AT_ONCE = 8  # enough rows to keep the CPU busy, in a cache that is small beside the weights
 
 
+def cache_bytes(description: ModelDescription) -> int:
+    layout = _native.CacheLayout(description.mixers, half=True)
+    return _TEXTS_AT_ONCE * sum(_seat_blocks(layout, _TEXT_TOKENS)) * layout.block_bytes
+
+
 def write_texts(weights: object, model: Model, threads: int) -> Iterator[float]:
     """Runs the steps one by one, and yields the share that is done."""
     layout = _native.CacheLayout(model.description.mixers, half=True)
     length = min(_TEXT_TOKENS, model.description.context_tokens)
-    spans, unused = -(-length // BLOCK_TOKENS), count()
-    sizes = (spans * layout.full_attention, spans * layout.window_blocks, layout.state_blocks)
+    sizes, unused = _seat_blocks(layout, length), count()
     seats = [[list(islice(unused, size)) for size in sizes] for _ in range(_TEXTS_AT_ONCE)]
     cache = reserve(next(unused) * layout.block_bytes, "packing the weights")
     # Always the fastest instruction set, so that choosing another does not change the weights.
@@ -70,6 +74,12 @@ def write_texts(weights: object, model: Model, threads: int) -> Iterator[float]:
                 if len(tokens) == at + 1:
                     tokens.append(reading.token)
             yield (first + len(texts) * (at + 1) / length) / len(OPENINGS)
+
+
+def _seat_blocks(layout: _native.CacheLayout, tokens: int) -> tuple[int, int, int]:
+    """For one text: of full attention, of windows, and of recurrent state."""
+    spans = -(-tokens // BLOCK_TOKENS)
+    return spans * layout.full_attention, spans * layout.window_blocks, layout.state_blocks
 
 
 def _row(
