@@ -95,7 +95,8 @@ def routes(server):
 
 def commands():
     root = typer.main.get_command(app)
-    for name, command in {"paceline": root, **root.commands}.items():
+    models = {f"models {name}": it for name, it in root.commands["models"].commands.items()}
+    for name, command in {"paceline": root, **root.commands, **models}.items():
         yield f"command {name}"
         arguments = [each for each in command.params if each.param_type_name == "argument"]
         yield from (f"command {name} argument {place + 1}" for place in range(len(arguments)))

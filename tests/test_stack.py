@@ -3,6 +3,7 @@ and the newest of them, so it needs no PyTorch and no client but httpx."""
 
 import contextlib
 import json
+import os
 import subprocess
 import sys
 
@@ -81,6 +82,7 @@ def test_the_pages_and_the_reference(served):
     ("command", "printed"),
     [
         ("serve --help", "A Hugging Face id"),
+        ("chat {url} --max-tokens 2 --temperature 0", "2 tokens"),
         ("batch in.json -o out.jsonl --model {model}", "1 answered"),
         ("decide in.csv -o out.csv --column text --question Urgent? --model {model}", "2 answered"),
         ("bench {url} --clients 1 --requests 2 --output-tokens 2", "2 requests"),
@@ -93,6 +95,20 @@ def test_a_command(served, tiny_model, tmp_path, command, printed):
     (tmp_path / "in.csv").write_text("text\nUn café, s'il vous plaît\nDéjà vu\n", "cp1252")
     arguments = command.format(model=tiny_model(), url=served.url).split()
     program = [sys.executable, "-m", "paceline.cli.main", *arguments]
-    outcome = subprocess.run(program, cwd=tmp_path, capture_output=True, text=True)
+    outcome = subprocess.run(program, cwd=tmp_path, input="hi", capture_output=True, text=True)
     assert outcome.returncode == 0, outcome.stderr
     assert printed in outcome.stdout + outcome.stderr
+
+
+def test_one_file_is_removed_from_the_hugging_face_cache(tmp_path):
+    repository = tmp_path / "hub/models--someone--tiny"
+    blobs, snapshot = repository / "blobs", repository / "snapshots" / ("0" * 40)
+    for folder in (blobs, snapshot):
+        folder.mkdir(parents=True)
+    for tag in ("Q4_0", "Q8_0"):
+        (blobs / tag).write_text("GGUF")
+        (snapshot / f"tiny-{tag}.gguf").symlink_to(f"../../blobs/{tag}")
+    caches = {"HF_HUB_CACHE": str(repository.parent), "PACELINE_CACHE_DIR": str(tmp_path)}
+    program = [sys.executable, "-m", "paceline.cli.main", "models", "rm", "someone/tiny:Q8_0"]
+    subprocess.run(program, env=os.environ | caches, check=True)
+    assert (os.listdir(blobs), os.listdir(snapshot)) == (["Q4_0"], ["tiny-Q4_0.gguf"])

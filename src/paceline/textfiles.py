@@ -36,16 +36,19 @@ _decode = json.JSONDecoder().raw_decode  # `json.loads`, but more may follow the
 codecs.register_error("paceline", lambda error: (_UNDECODABLE, error.end))
 
 
-def open_text(path: Path, encodings: Sequence[str]) -> TextIO:
+def open_text(path: Path, encodings: Sequence[str], data: bytes | None = None) -> TextIO:
     """Open text in one of `encodings`, with every kind of line end as a newline.
 
     The last is for text with so many control characters that chardet names none.
     A stray byte does not stop the reading: ask `encoding_problem` about what was read.
+    `data` is the file's contents, if the caller has read them.
     """
     import chardet  # slow to import, and a server may never need it
 
     try:
-        file: BinaryIO = path.open("rb") if path.is_file() else io.BytesIO(path.read_bytes())
+        if data is None and not path.is_file():  # a pipe cannot be read twice
+            data = path.read_bytes()
+        file: BinaryIO = path.open("rb") if data is None else io.BytesIO(data)
         sample = _sample(file)
         file.seek(0)
     except OSError as error:
@@ -85,9 +88,9 @@ def encoding_problem(text: str, encoding: str) -> str | None:
     return None
 
 
-def read_text(path: Path) -> str:
+def read_text(path: Path, data: bytes | None = None) -> str:
     """A file's text, less the byte-order marks that joining files leaves in it."""
-    with open_text(path, UNICODE_OR_1252) as file:
+    with open_text(path, UNICODE_OR_1252, data) as file:
         lines = list(file)
     for number, line in enumerate(lines, 1):
         if problem := encoding_problem(line, file.encoding):

@@ -14,7 +14,9 @@ import typer
 from paceline.cli.batch import batch
 from paceline.cli.bench import bench
 from paceline.cli.calibrate import calibrate
+from paceline.cli.chat import chat
 from paceline.cli.decide import decide
+from paceline.cli.models import models
 from paceline.cli.plan import plan
 from paceline.cli.rekey import rekey
 from paceline.cli.serve import serve
@@ -30,8 +32,9 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
-for _command in (serve, batch, decide, bench, calibrate, simulate, plan, view, rekey):
+for _command in (serve, chat, batch, decide, bench, calibrate, simulate, plan, view, rekey):
     app.command()(_command)
+app.add_typer(models, name="models")
 
 
 def _show_version(wanted: bool) -> None:

@@ -8,13 +8,14 @@ import shutil
 import time
 from collections.abc import Callable, Iterable
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from filelock import FileLock
 from xxhash import xxh3_128_hexdigest
 
-from paceline.disk import replacing
+from paceline.disk import replacing, writing
 from paceline.errors import DiskTrouble
 from paceline.machine import cache_dir
 
@@ -27,6 +28,16 @@ _STAMPS_FILE = "stamps.json"
 _ENTRY_NAME = re.compile(r"[0-9a-f]{16}-([0-9a-f]{32}|int8|none)")
 
 
+@dataclass(frozen=True, slots=True)
+class Entry:
+    """What has been made from one checkpoint."""
+
+    folder: Path
+    weight_files: list[Path]  # of the checkpoint, which may have gone since
+    size_bytes: int
+    quantizations: list[str]  # in which the weights are packed
+
+
 def stamps(paths: Iterable[Path]) -> Stamps:
     return {str(path.absolute()): _stamp(path) for path in paths}
 
@@ -37,7 +48,7 @@ def are_current(taken: Stamps) -> bool:
 
 def open_entry(origin: Path, key: str, checkpoint: Stamps) -> Path:
     """The folder for one version of the weights from `origin`. It may not be writable."""
-    root = cache_dir() / "weights"
+    root = _root()
     prefix = hashlib.sha256(os.fsencode(origin.resolve())).hexdigest()[:16]
     entry = root / f"{prefix}-{key[:32]}"
     with suppress(OSError), FileLock(root / "lock"):
@@ -48,6 +59,27 @@ def open_entry(origin: Path, key: str, checkpoint: Stamps) -> Path:
         entry.mkdir(exist_ok=True)
         (entry / _STAMPS_FILE).write_text(json.dumps(checkpoint))  # its date is the last use
     return entry
+
+
+def entries() -> list[Entry]:
+    """One that cannot be read is left out. The next launch removes it, if it is this user's."""
+    found = []
+    for folder in sorted(_root().glob("*")):
+        if not _ENTRY_NAME.fullmatch(folder.name):
+            continue
+        with suppress(OSError, ValueError, TypeError):
+            paths = [Path(path) for path in json.loads((folder / _STAMPS_FILE).read_bytes())]
+            size_bytes = sum(path.stat().st_size for path in folder.iterdir())
+            packed = sorted({path.name.partition("-")[0] for path in folder.glob("[!.]*.bin")})
+            if paths:
+                found.append(Entry(folder, paths, size_bytes, packed))
+    return found
+
+
+def remove_entry(entry: Entry) -> None:
+    """A running server keeps its open file."""
+    with writing(entry.folder), FileLock(_root() / "lock"):
+        shutil.rmtree(entry.folder)
 
 
 def remembered(path: Path, make: Callable[[], Any]) -> Any:
@@ -61,6 +93,10 @@ def remembered(path: Path, make: Callable[[], Any]) -> Any:
     with suppress(DiskTrouble), replacing(path) as file:
         file.write(xxh3_128_hexdigest(text).encode() + b"\n" + text)
     return value
+
+
+def _root() -> Path:
+    return cache_dir() / "weights"
 
 
 def _is_wanted(entry: Path) -> bool:
