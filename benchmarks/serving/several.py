@@ -58,7 +58,7 @@ def beside(seconds: float, rate: float, texts: int, senders: int) -> bool:
 
 
 def swap(seconds: float, rate: float, bound_mib: int) -> bool:
-    """Besides the arrivals, one client keeps the first model from ever being idle."""
+    """Besides the arrivals, two clients keep the first model from ever being idle."""
     calls, stop = _chats([SMALL, LARGER], seconds, rate), threading.Event()
 
     def keep_busy(port: int) -> list[client.Reply]:
@@ -168,11 +168,11 @@ def _verdict(holds: bool, claim: str) -> bool:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("what", choices=["beside", "swap"])
-    parser.add_argument("--seconds", type=float, default=140)
+    parser.add_argument("--seconds", type=float, default=170)
     parser.add_argument("--rate", type=float, help="chats a second; default 1.5, or 0.5 for swap")
     parser.add_argument("--texts", type=int, default=64, help="in each request of the job")
     parser.add_argument("--senders", type=int, default=4, help="of the job's requests")
-    parser.add_argument("--bound-mib", type=int, default=900)
+    parser.add_argument("--bound-mib", type=int, default=720)
     given = parser.parse_args()
     if given.what == "beside":
         sys.exit(not beside(given.seconds, given.rate or 1.5, given.texts, given.senders))
