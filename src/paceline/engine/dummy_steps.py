@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from paceline.records import BLOCK_TOKENS, CacheLayout, Draw, Pooled, Recurrence, Row, Step, Window
 from paceline.runners import Runner
+from paceline.scheduling.memory import blocks_for
 
 
 class RowSize(NamedTuple):
@@ -41,7 +42,7 @@ class DummySteps:
             return Row(index, tokens, len(tokens), 0, len(tokens), [], Draw(pooled=Pooled()))
         row = Row(index, known, prompt_tokens, start, size.tokens, [], draw)
         row.drafts = tokens[size.tokens :]
-        blocks = -(-(end + size.drafts) // BLOCK_TOKENS)
+        blocks = blocks_for(end + size.drafts)
         if layout.full_attention:
             row.blocks = self._table(blocks)
         if layout.window_blocks:

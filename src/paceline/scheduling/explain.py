@@ -2,11 +2,16 @@
 
 from paceline.config import DEFAULT_GAP_SECONDS, DEFAULT_TTFT_SECONDS, SchedulerConfig
 from paceline.scheduling.cost import StepCost
-from paceline.scheduling.targets import PLANNED_SHARE, TYPICAL_PROMPT_TOKENS, Targets, step_limits
+from paceline.scheduling.targets import (
+    PLANNED_SHARE,
+    TYPICAL_ANSWER_TOKENS,
+    TYPICAL_PROMPT_TOKENS,
+    Targets,
+    step_limits,
+)
 from paceline.scheduling.work import Work
 
-_TYPICAL_ANSWER_TOKENS = 128
-_TYPICAL_CONTEXT_TOKENS = TYPICAL_PROMPT_TOKENS + _TYPICAL_ANSWER_TOKENS // 2
+_TYPICAL_CONTEXT_TOKENS = TYPICAL_PROMPT_TOKENS + TYPICAL_ANSWER_TOKENS // 2
 
 
 def explain_policy(config: SchedulerConfig, cost: StepCost) -> list[str]:
@@ -28,8 +33,8 @@ def explain_policy(config: SchedulerConfig, cost: StepCost) -> list[str]:
         return [
             f"Policy static: batches of up to {config.max_num_seqs} start and end together.",
             f"A step of a full batch takes about {_ms(decode_seconds)}, so a newcomer waits up to "
-            f"{_ms(_TYPICAL_ANSWER_TOKENS * decode_seconds)} behind answers of "
-            f"{_TYPICAL_ANSWER_TOKENS} tokens (--ttft is {_ms(targets.ttft)}).",
+            f"{_ms(TYPICAL_ANSWER_TOKENS * decode_seconds)} behind answers of "
+            f"{TYPICAL_ANSWER_TOKENS} tokens (--ttft is {_ms(targets.ttft)}).",
         ]
     steps = config.max_waiting_tokens
     wait = steps * decode_seconds

@@ -16,6 +16,7 @@ MOST_OVERHEAD = 0.125
 """A default target grows until a step spends no more than this share of its time on overhead."""
 
 TYPICAL_PROMPT_TOKENS = 128
+TYPICAL_ANSWER_TOKENS = 128
 
 _TYPICAL_PROMPT = Work().with_chunk(0, TYPICAL_PROMPT_TOKENS)
 _SMALLEST_MIXED_STEP = Work().with_decodes(1, 1).with_chunk(0, 1)

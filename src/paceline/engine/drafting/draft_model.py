@@ -14,9 +14,9 @@ from paceline.runners import Runner
 from paceline.scheduling import Sequence, Status, StepCost, Work
 from paceline.scheduling.memory import CacheManager
 from paceline.scheduling.speculation import MOST_DRAFT_TOKENS, Allowance, Draft, Guess
+from paceline.scheduling.targets import TYPICAL_ANSWER_TOKENS
 
 _CHUNK_TOKENS = 256
-_USUAL_ANSWER_TOKENS = 128
 _USUAL_SAVING = 0.4  # of the time that an answer would take without drafts
 
 _log = logging.getLogger(__name__)
@@ -44,6 +44,7 @@ class DraftModel:
         """`vocab_size` is the smaller of the two models', which may be padded differently."""
         self.runner = runner
         self.cost = cost
+        self._failed = False
         self._context, self._vocab_size = context, vocab_size
         step_tokens = _CHUNK_TOKENS + MOST_DRAFT_TOKENS
         self._memory = CacheManager(runner.layout, cache_tokens // BLOCK_TOKENS, step_tokens)
@@ -73,7 +74,7 @@ class DraftModel:
             result = self.runner.run(Step(rows))
         except Exception as error:  # a guess is never worth a request
             _log.error("The draft model failed, and will draft no more: %s", error, exc_info=error)
-            self._context = 0
+            self._failed = True
             return [None] * len(drafts), 0.0
         seconds = time.perf_counter() - began
         self.cost = self.cost.refined(work, seconds)
@@ -94,7 +95,7 @@ class DraftModel:
 
     def _follower(self, draft: Draft, allowance: Allowance) -> _Follower | None:
         sequence = draft.sequence
-        if sequence.length + MOST_DRAFT_TOKENS > self._context:
+        if self._failed or sequence.length + MOST_DRAFT_TOKENS > self._context:
             return None
         if follower := self._followers.get(sequence):
             if follower.draft is not draft:
@@ -111,7 +112,7 @@ class DraftModel:
 
     def _pays_to_catch_up(self, sequence: Sequence, start: int, allowance: Allowance) -> bool:
         """An answer that has gone on for long is expected to go on for as long again."""
-        to_come = max(_USUAL_ANSWER_TOKENS, sequence.output_tokens)
+        to_come = max(TYPICAL_ANSWER_TOKENS, sequence.output_tokens)
         to_come = min(to_come, sequence.max_length - sequence.length)
         behind = self.cost.chunk_seconds(start, sequence.length - start)
         return behind < _USUAL_SAVING * to_come * allowance.token_seconds

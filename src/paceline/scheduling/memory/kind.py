@@ -26,6 +26,10 @@ class Kind(ABC):
     def longest_hit(self, sequence: Sequence, known: int, most: int) -> int:
         """The longest, up to `most`, from which the sequence could go on; or else `known`."""
 
+    def next_hit(self, sequence: Sequence) -> int:
+        """The next that a running sequence will leave in the cache."""
+        return sequence.computed // BLOCK_TOKENS + 1
+
     @abstractmethod
     def needs(self, sequence: Sequence, hit: int) -> tuple[list[int], int]:
         """To go on from `hit`: the cached blocks that it would share, and how many blank ones."""

@@ -8,7 +8,7 @@ from paceline.scheduling.memory.attention import FullAttention, SlidingWindow
 from paceline.scheduling.memory.hashes import block_hash, reusable_blocks, tail_hash
 from paceline.scheduling.memory.kind import Kind
 from paceline.scheduling.memory.pool import BlockPool
-from paceline.scheduling.memory.recurrent import RecurrentState, next_snapshot
+from paceline.scheduling.memory.recurrent import RecurrentState
 from paceline.scheduling.request import Sequence
 
 _ANY_LENGTH = 2**31
@@ -68,9 +68,9 @@ class CacheManager:
         sequence.computed = BLOCK_TOKENS * hit
         for kind, (cached, blank) in zip(self._kinds, needs, strict=True):
             kind.assign(sequence, cached, self.pool.take(blank))
-        if self.layout.state_blocks and self.layout.full_attention:
-            seen = self._kinds[0].longest_hit(sequence, hit, reusable_blocks(sequence))
-            sequence.parts_at = BLOCK_TOKENS * seen
+        most = reusable_blocks(sequence)
+        seen = max([kind.longest_hit(sequence, hit, most) for kind in self._kinds])
+        sequence.parts_at = BLOCK_TOKENS * seen
 
     def release(self, sequence: Sequence) -> None:
         self.pool.drop(reversed(self.held(sequence)))
@@ -118,8 +118,7 @@ class CacheManager:
                 sequence.computed = shared
                 return True
         else:
-            if self.layout.state_blocks:
-                index = next_snapshot(sequence) // BLOCK_TOKENS - 1
+            index = max([kind.next_hit(sequence) for kind in self._kinds]) - 1
             if index >= reusable_blocks(sequence):
                 return True
             next_hash = block_hash(sequence, index)

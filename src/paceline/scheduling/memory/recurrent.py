@@ -35,6 +35,11 @@ class RecurrentState(Kind):
                 return hit
         return known
 
+    def next_hit(self, sequence: Sequence) -> int:
+        rolling = sequence.computed - sequence.computed % ROLLING_TOKENS + ROLLING_TOKENS
+        ahead = [tokens for tokens in _landmarks(sequence) if tokens > sequence.computed]
+        return min([rolling, *ahead]) // BLOCK_TOKENS
+
     def needs(self, sequence: Sequence, hit: int) -> tuple[list[int], int]:
         return self.pool.published(self._keys(sequence, hit)) if hit else [], self._size
 
@@ -106,12 +111,6 @@ class RecurrentState(Kind):
     def _keys(self, sequence: Sequence, hit: int) -> Iterator[tuple[bytes, str, int]]:
         tokens = block_hash(sequence, hit - 1)
         return ((tokens, "state", part) for part in range(self._size))
-
-
-def next_snapshot(sequence: Sequence) -> int:
-    """The first point ahead of a sequence from which another could go on."""
-    rolling = sequence.computed - sequence.computed % ROLLING_TOKENS + ROLLING_TOKENS
-    return min(tokens for tokens in (rolling, *_landmarks(sequence)) if tokens > sequence.computed)
 
 
 def _landmarks(sequence: Sequence) -> list[int]:
