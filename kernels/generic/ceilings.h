@@ -6,7 +6,7 @@
 namespace paceline {
 namespace {
 
-// It reads two streams at once, as multiply_row does.
+// It reads two streams at once, as multiply_one_tile does.
 int only_read(const std::byte* data, size_t bytes) {
   IntVector seen{};
   for (size_t i = 0, half = bytes / 2; i + kCacheLine <= half; i += kCacheLine) {

@@ -34,16 +34,16 @@ struct Prefetcher {
 
 // Exact integer products of one group, for kRows rows and 16 outputs.
 template <int kRows>
-PACELINE_INLINE void multiply_group(const std::byte* quads, const QuantizedGroup* rows,
-                                    size_t row_stride, Prefetcher& prefetcher,
-                                    IntVector (&totals)[kRows][kParts]) {
+PACELINE_INLINE void multiply_group(const std::byte* quads,
+                                    const QuantizedGroup* const (&rows)[kRows],
+                                    Prefetcher& prefetcher, IntVector (&totals)[kRows][kParts]) {
   PACELINE_UNROLL
   for (int run = 0; run < kGroup / kQuad / Int8::kQuadsPerRun; ++run) {
     Int8::Sums sums[kRows][kParts];
     PACELINE_UNROLL
     for (int r = 0; r < kRows; ++r) {
       PACELINE_UNROLL
-      for (int p = 0; p < kParts; ++p) sums[r][p] = Int8::begin(rows[r * row_stride], run);
+      for (int p = 0; p < kParts; ++p) sums[r][p] = Int8::begin(*rows[r], run);
     }
     PACELINE_UNROLL
     for (int i = 0; i < Int8::kQuadsPerRun; ++i) {
@@ -56,7 +56,7 @@ PACELINE_INLINE void multiply_group(const std::byte* quads, const QuantizedGroup
       }
       PACELINE_UNROLL
       for (int r = 0; r < kRows; ++r) {
-        const IntVector quad = broadcast_word(rows[r * row_stride].values + q * kQuad);
+        const IntVector quad = broadcast_word(rows[r]->values + q * kQuad);
         PACELINE_UNROLL
         for (int p = 0; p < kParts; ++p) sums[r][p] = Int8::add(sums[r][p], weights[p], quad);
       }
@@ -74,15 +74,20 @@ PACELINE_INLINE void multiply_group(const std::byte* quads, const QuantizedGroup
 // Adds one group of a panel, scaled, to kRows rows of `sums`.
 template <int kRows>
 PACELINE_INLINE void add_group(const std::byte* panel, int inputs, int group,
-                               const QuantizedGroup* rows, Prefetcher& prefetcher, float* sums) {
-  const int groups = inputs / kGroup;
+                               const QuantizedGroup* operands, Prefetcher& prefetcher, float* sums) {
+  const QuantizedGroup* rows[kRows];
+  PACELINE_UNROLL
+  for (int r = 0; r < kRows; ++r) {
+    // Or the compiler would load a row's quads once for two panels, and keep them on the stack.
+    rows[r] = opaque(operands + r * (inputs / kGroup) + group);
+  }
   IntVector totals[kRows][kParts] = {};
-  multiply_group<kRows>(quads_in(panel, inputs, group), rows + group, groups, prefetcher, totals);
+  multiply_group<kRows>(quads_in(panel, inputs, group), rows, prefetcher, totals);
   const Floats weight_scales = load(reinterpret_cast<const Bfloat*>(panel) + group * kWidth);
   PACELINE_UNROLL
   for (int r = 0; r < kRows; ++r) {
     const Floats total = PACELINE_EACH(__builtin_convertvector(totals[r][p], Vector));
-    const Floats scale = weight_scales * broadcast(rows[r * groups + group].scale);
+    const Floats scale = weight_scales * broadcast(rows[r]->scale);
     store(sums + r * kWidth, multiply_add(total, scale, load(sums + r * kWidth)));
   }
 }
@@ -101,14 +106,13 @@ __attribute__((noinline)) void multiply_tile(const Product& product, int panel, 
   epilogue(product, panel, first_row, kRows, sums);
 }
 
-// A single tile prefetches just ahead of itself. Several each prefetch a part of the next panel.
-void multiply_rows(const Product& product) {
+// Each tile prefetches a part of the next panel.
+void multiply_tiles(const Product& product) {
   const int inputs = product.matrix.inputs, tiles = divide_up(product.rows, Int8::kRows);
-  const size_t ahead = tiles == 1 ? scale_bytes(inputs) + product.rows * kPrefetchBytes
-                                  : panel_bytes(Format::kInt8, inputs);
   for (int panel = product.first_panel; panel < product.end_panel; ++panel) {
-    Prefetcher prefetcher{address_of(panel_in(product.matrix, panel)) + ahead,
-                          tiles == 1 ? kQuadBytes : kQuadBytes / tiles + 1};
+    Prefetcher prefetcher{
+        address_of(panel_in(product.matrix, panel)) + panel_bytes(Format::kInt8, inputs),
+        kQuadBytes / tiles + 1};
     in_tiles<Int8::kRows>(0, product.rows, [&](auto rows, int first) PACELINE_LAMBDA {
       multiply_tile<rows.value>(product, panel, first, prefetcher);
       prefetcher.address += prefetcher.step * (inputs / kQuad);
@@ -116,22 +120,34 @@ void multiply_rows(const Product& product) {
   }
 }
 
-// One row waits only for memory, which serves two streams of reads faster than one.
-void multiply_row(const Product& product) {
-  const int inputs = product.matrix.inputs;
-  const auto* row = reinterpret_cast<const QuantizedGroup*>(product.operands);
+// A single tile waits only for memory, which serves two streams of reads faster than one. So it
+// takes two panels at once, and prefetches one group ahead in each, on into the next two.
+template <int kRows>
+__attribute__((noinline)) void multiply_one_tile(const Product& product) {
+  const int inputs = product.matrix.inputs, groups = inputs / kGroup;
+  const auto* rows = reinterpret_cast<const QuantizedGroup*>(product.operands);
   for (int first = product.first_panel; first < product.end_panel; first += 2) {
     const int panels = lesser(2, product.end_panel - first);
-    alignas(kCacheLine) float sums[2][kWidth] = {};
-    for (int g = 0; g < inputs / kGroup; ++g) {
+    alignas(kCacheLine) float sums[2][kRows * kWidth] = {};
+    for (int g = 0; g < groups; ++g) {
       for (int i = 0; i < panels; ++i) {
         const std::byte* data = panel_in(product.matrix, first + i);
-        Prefetcher prefetcher{address_of(quads_in(data, inputs, g)) + kPrefetchBytes, kQuadBytes};
-        add_group<1>(data, inputs, g, row, prefetcher, sums[i]);
+        const uintptr_t next = address_of(data) + 2 * panel_bytes(Format::kInt8, inputs);
+        prefetch(next + g * kWidth * sizeof(Bfloat));  // its scales
+        Prefetcher prefetcher{
+            g + 1 < groups ? address_of(quads_in(data, inputs, g + 1)) : next + scale_bytes(inputs),
+            kQuadBytes};
+        add_group<kRows>(data, inputs, g, rows, prefetcher, sums[i]);
       }
     }
-    for (int i = 0; i < panels; ++i) epilogue(product, first + i, 0, 1, sums[i]);
+    for (int i = 0; i < panels; ++i) epilogue(product, first + i, 0, kRows, sums[i]);
   }
+}
+
+void multiply_int8(const Product& product) {
+  if (product.rows > Int8::kRows) return multiply_tiles(product);
+  in_tiles<Int8::kRows>(0, product.rows,
+                        [&](auto rows, int) { multiply_one_tile<rows.value>(product); });
 }
 
 template <class Weight>

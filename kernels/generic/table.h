@@ -27,7 +27,7 @@ namespace {
 void multiply(const Product& product) {
   switch (product.matrix.format) {
     case Format::kInt8:
-      return product.rows == 1 ? multiply_row(product) : multiply_rows(product);
+      return multiply_int8(product);
     case Format::kBfloat16:
       return multiply_floats<Bfloat>(product);
     case Format::kFloat32:

@@ -72,6 +72,12 @@ PACELINE_INLINE Value opaque(Value value) {
   return value;
 }
 
+template <class Value>
+PACELINE_INLINE Value* opaque(Value* pointer) {
+  asm volatile("" : "+r"(pointer));
+  return pointer;
+}
+
 // Takes an integer address, since what lies ahead may be outside any array.
 PACELINE_INLINE void prefetch(uintptr_t address) {
   __builtin_prefetch(reinterpret_cast<const void*>(address));
