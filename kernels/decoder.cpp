@@ -79,8 +79,7 @@ void Decoder::forward(const Step& step) {
   recurrent_.begin_step(step);
   embed(step.tokens);
   for (int layer = 0; layer < int(model_.layers.size()); ++layer) {
-    mix(layer);
-    if (layer == last_caching_layer_) keep_tokens_with_readouts(step);
+    layer == last_caching_layer_ ? mix_and_keep_readouts(layer, step) : mix(layer);
     if (kept_.empty()) return;
     feed_forward(layer);
   }
@@ -142,6 +141,20 @@ void Decoder::feed_forward(int index) {
 
 // Once a token has left all that it will in the cache, the rest of the model only serves to predict
 // the next one. Where many layers reuse an earlier one's keys and values, that is most of the work.
+void Decoder::mix_and_keep_readouts(int index, const Step& step) {
+  const Layer& layer = model_.layers[index];
+  const auto* attention = std::get_if<SelfAttention>(&layer.mixer);
+  // The few tokens that go on are projected twice, which costs less than attending with them all.
+  const bool early = attention && 4 * step.readouts.size() < kept_.size();
+  if (early) {
+    attention_.fill_cache(*attention, index, {hidden_, int(kept_.size()), layer.mixer_norm});
+  } else {
+    mix(index);
+  }
+  keep_tokens_with_readouts(step);
+  if (early && !kept_.empty()) mix(index);
+}
+
 void Decoder::keep_tokens_with_readouts(const Step& step) {
   kept_.clear();
   for (const Readout& readout : step.readouts) kept_.push_back(readout.index);

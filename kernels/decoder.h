@@ -29,6 +29,7 @@ class Decoder {
   void add_block(const std::optional<Norm>& norm, float scale, const Block& block);
   void mix(int layer);
   void feed_forward(int layer);
+  void mix_and_keep_readouts(int layer, const Step& step);
   void keep_tokens_with_readouts(const Step& step);
   void logits_and_sample(const Readout* readouts, int count, Reading* readings);
 

@@ -38,14 +38,18 @@ void PagedAttention::keep(const std::vector<int>& tokens) {
   }
 }
 
-void PagedAttention::run(const SelfAttention& block, int layer, const Input& input,
-                         const Residual& residual) {
+void PagedAttention::fill_cache(const SelfAttention& block, int layer, const Input& input) {
   if (!block.shape.has_heads_and_window_of(shape_)) plan(block.shape);
   const Rows<float>& cos_sin = angles(block.rope);
   work_.project(block.query_key_value, input, projected_);
   work_.for_each_row(input.tokens, [&](int token, int thread) {
     rope_and_store_kv(block, layer, cos_sin[token], token, thread);
   });
+}
+
+void PagedAttention::run(const SelfAttention& block, int layer, const Input& input,
+                         const Residual& residual) {
+  fill_cache(block, layer, input);
   // Only once every token is cached, because a row may read blocks that another row writes.
   attend(layer);
   work_.add_elapsed(work_.timings.attention);

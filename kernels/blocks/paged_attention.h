@@ -16,6 +16,9 @@ class PagedAttention {
   // Later layers take only these of the step's tokens, which are in rising order.
   void keep(const std::vector<int>& tokens);
 
+  // The first half of `run`. Doing it again for a token changes nothing.
+  void fill_cache(const SelfAttention& block, int layer, const Input& input);
+
   void run(const SelfAttention& block, int layer, const Input& input, const Residual& residual);
 
  private:

@@ -74,7 +74,8 @@ PACELINE_INLINE void multiply_group(const std::byte* quads,
 // Adds one group of a panel, scaled, to kRows rows of `sums`.
 template <int kRows>
 PACELINE_INLINE void add_group(const std::byte* panel, int inputs, int group,
-                               const QuantizedGroup* operands, Prefetcher& prefetcher, float* sums) {
+                               const QuantizedGroup* operands, Prefetcher& prefetcher,
+                               float* sums) {
   const QuantizedGroup* rows[kRows];
   PACELINE_UNROLL
   for (int r = 0; r < kRows; ++r) {
