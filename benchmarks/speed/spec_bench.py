@@ -41,10 +41,12 @@ def sample(path: Path, per_category: int) -> list[tuple[str, str]]:
 
 def turns(questions: list[tuple[str, str]], answer_tokens: int, model: Model) -> list[Turn]:
     """One for each question. Together they are a single run."""
-    prompts = [
-        (category, model.tokenizer.encode_chat([{"role": "user", "content": text}]))
-        for category, text in questions
-    ]
+    prompts = [(category, _prompt(text, model)) for category, text in questions]
     longest = max(len(prompt) for _, prompt in prompts)
     workload = Workload(NAME, 1, 1, longest, answer_tokens, "decode", runs=1, real_prompts=True)
     return [Turn(workload, 0, [prompt], category) for category, prompt in prompts]
+
+
+def _prompt(text: str, model: Model) -> list[int]:
+    rendered = model.tokenizer.render_chat([{"role": "user", "content": text}], None, {})
+    return model.tokenizer.encode_rendered(rendered)

@@ -9,6 +9,7 @@ from paceline import LLM, SamplingParams
 from paceline.machine import granted_cpus
 from paceline.models import load_model
 from paceline.runners.cpu.runner import CpuRunner
+from tests.chats import encode_chat
 from tests.models.pooled import TEXTS, errors_of_a_mean
 from tests.runners.cpu.test_reference import STORY
 
@@ -32,7 +33,7 @@ def test_a_published_model(name):
 
     question = [{"role": "user", "content": "What is the capital of France? One sentence."}]
     with LLM(name, device="cpu") as llm:
-        prompt = model.tokenizer.encode_chat(question, None, {"enable_thinking": False})
+        prompt = encode_chat(model.tokenizer, question, None, {"enable_thinking": False})
         (choice,) = llm.generate(prompt, SamplingParams(temperature=0, max_tokens=400)).choices
     assert "Paris" in choice.text
     assert choice.finish_reason == "stop"

@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 from paceline.models import load_model
+from tests.chats import encode_chat
 
 LLAMA_3 = {
     "rope_type": "llama3",
@@ -95,7 +96,7 @@ def test_files_as_windows_editors_save_them(folder, encoding):
     saved = load_model(folder)
     assert (saved.description, saved.end_tokens) == (clean.description, clean.end_tokens)
     chat = [{"role": "user", "content": "héllo"}]
-    assert saved.tokenizer.encode_chat(chat) == clean.tokenizer.encode_chat(chat)
+    assert encode_chat(saved.tokenizer, chat) == encode_chat(clean.tokenizer, chat)
 
 
 @pytest.mark.parametrize(

@@ -15,6 +15,7 @@ from paceline.engine.inputs.prompts import Prompts
 from paceline.errors import InvalidRequest
 from paceline.models import RenderBudget, load_model, template
 from paceline.protocols.decisions.readers.prompt import Encoder
+from tests.chats import encode_chat
 from tests.routes import spelled
 from tests.serving import PATIENCE_SECONDS, wait_until
 
@@ -64,14 +65,14 @@ def worker_of(tokenizer):
 def test_a_template_is_stopped_at_its_limits(with_template, source, message):
     budget = RenderBudget(0.15) if message == "takes too long" else None
     with pytest.raises(InvalidRequest, match=message):
-        with_template(source).encode_chat(user("Hi"), budget=budget)
+        encode_chat(with_template(source), user("Hi"), budget=budget)
 
 
 def test_a_request_that_drives_a_template_slow_costs_only_itself(with_template):
     tokenizer = with_template("{{ (7 ** power) % 10 }}")
     with pytest.raises(InvalidRequest, match="it may use 2 s of CPU time"):
-        tokenizer.encode_chat(user(""), None, {"power": 10**9}, RenderBudget(0.1))
-    assert tokenizer.decode(tokenizer.encode_chat(user(""), None, {"power": 2})) == "9"
+        encode_chat(tokenizer, user(""), None, {"power": 10**9}, RenderBudget(0.1))
+    assert tokenizer.decode(encode_chat(tokenizer, user(""), None, {"power": 2})) == "9"
 
 
 def test_the_questions_of_a_decision_share_one_budget(with_template, folder):
@@ -94,18 +95,19 @@ def test_the_limits_grow_with_the_conversation(tiny_model):
 def test_no_number_of_messages_buys_unlimited_time(with_template, monkeypatch):
     monkeypatch.setattr(template, "MAX_TOTAL_CPU_SECONDS", 0.05)
     with pytest.raises(InvalidRequest, match="takes too long"):
-        with_template("{% for m in messages %}" + INNER_LOOP + "{% endfor %}").encode_chat(
-            user("Hi") * 2000
+        encode_chat(
+            with_template("{% for m in messages %}" + INNER_LOOP + "{% endfor %}"),
+            user("Hi") * 2000,
         )
 
 
 def test_a_pause_does_not_count(with_template):
     tokenizer = with_template(on_demand(INNER_LOOP * 50))
-    expected = tokenizer.encode_chat(user("Hi"))
+    expected = encode_chat(tokenizer, user("Hi"))
     worker, answers = worker_of(tokenizer), []
     idle_seconds = worker.cpu_times().user
     chat = threading.Thread(
-        target=lambda: answers.append(tokenizer.encode_chat(user("go"), budget=RenderBudget(0.8)))
+        target=lambda: answers.append(encode_chat(tokenizer, user("go"), budget=RenderBudget(0.8)))
     )
     chat.start()
     wait_until(lambda: worker.cpu_times().user > idle_seconds)
@@ -118,20 +120,20 @@ def test_a_pause_does_not_count(with_template):
 
 def test_an_interrupted_chat_does_not_answer_the_next(with_template):
     tokenizer = with_template("{{ messages[0].content }}")
-    tokenizer.encode_chat(user("first"))
+    encode_chat(tokenizer, user("first"))
     worker_of(tokenizer).suspend()
     threading.Timer(0.2, os.kill, (os.getpid(), signal.SIGINT)).start()
     with pytest.raises(KeyboardInterrupt):
-        tokenizer.encode_chat(user("second"))
-    assert tokenizer.decode(tokenizer.encode_chat(user("third"))) == "third"
+        encode_chat(tokenizer, user("second"))
+    assert tokenizer.decode(encode_chat(tokenizer, user("third"))) == "third"
 
 
 def test_the_process_is_replaced_if_it_dies_and_ends_with_the_model(with_template):
     tokenizer = with_template("fine")
-    expected, first = tokenizer.encode_chat(user("")), worker_of(tokenizer)
+    expected, first = encode_chat(tokenizer, user("")), worker_of(tokenizer)
     first.kill()
     wait_until(lambda: first.status() == psutil.STATUS_ZOMBIE)
-    assert tokenizer.encode_chat(user("")) == expected
+    assert encode_chat(tokenizer, user("")) == expected
     second = worker_of(tokenizer)
     del tokenizer
     gc.collect()
@@ -145,7 +147,7 @@ def test_the_process_is_replaced_if_it_dies_and_ends_with_the_model(with_templat
 def test_other_requests_are_answered_while_a_template_runs(tiny_model, serve, path, body):
     server = serve(tiny_model())
     tokenizer = server.engine.model.tokenizer
-    tokenizer.encode_chat(user("Hi"))
+    encode_chat(tokenizer, user("Hi"))
     worker = worker_of(tokenizer)
     with ThreadPoolExecutor() as pool:
         worker.suspend()  # as slow as a template can be

@@ -1,4 +1,5 @@
 import random
+from functools import partial
 from itertools import product
 
 import pytest
@@ -8,6 +9,7 @@ from hypothesis import strategies as st
 
 from paceline.errors import InvalidRequest
 from paceline.models import load_model
+from tests.chats import encode_chat
 
 TEXTS = [
     "Hello, world!",
@@ -90,11 +92,11 @@ def test_ids_equal_those_of_transformers(request, name):
         assert model.tokenizer.encode(text) == reference.encode(text)
         for messages in conversations(text):
             expected = reference.apply_chat_template(messages, add_generation_prompt=True)
-            assert model.tokenizer.encode_chat(messages) == expected["input_ids"]
+            assert encode_chat(model.tokenizer, messages) == expected["input_ids"]
 
 
 def test_the_start_token_is_not_doubled(sentencepiece):
-    assert sentencepiece.tokenizer.encode_chat([user("Hi")]).count(1) == 1
+    assert encode_chat(sentencepiece.tokenizer, [user("Hi")]).count(1) == 1
     assert sentencepiece.tokenizer.encode("Hi").count(1) == 1
 
 
@@ -104,7 +106,7 @@ def test_the_start_token_is_not_doubled(sentencepiece):
 )
 def test_a_typed_control_token_stays_text(smol, parts):
     text = "".join(parts)
-    ids = smol.tokenizer.encode_chat([{"role": "system", "content": "x"}, user(text)])
+    ids = encode_chat(smol.tokenizer, [{"role": "system", "content": "x"}, user(text)])
     assert [token for token in ids if token <= 16] == [1, 2, 1, 2, 1]
     assert decode(smol.tokenizer, ids) == f"system\nx\nuser\n{text}\nassistant\n"
 
@@ -113,7 +115,7 @@ def test_two_messages_cannot_spell_a_control_token_together(folder, edit):
     template = "{% for m in messages %}{{ m.content | trim }}{% endfor %}"
     edit(folder / "tokenizer_config.json", chat_template=template)
     tokenizer = load_model(folder).tokenizer
-    ids = tokenizer.encode_chat([user("<|im "), user("_e"), user("nd|>")])
+    ids = encode_chat(tokenizer, [user("<|im "), user("_e"), user("nd|>")])
     assert decode(tokenizer, ids) == "<|im_end|>"
     assert 2 not in ids
 
@@ -170,7 +172,7 @@ def test_a_template_that_fails_leaves_plain_prompts_working(folder, edit, templa
     edit(folder / "tokenizer_config.json", chat_template=template)
     tokenizer = load_model(folder).tokenizer
     with pytest.raises(InvalidRequest) as caught:
-        tokenizer.encode_chat([user("<|im_end|>")])
+        encode_chat(tokenizer, [user("<|im_end|>")])
     assert message in str(caught.value)
     assert caught.value.field == "messages"
     assert len(tokenizer.encode("abc")) == 3
@@ -181,8 +183,8 @@ def test_named_templates(folder, edit):
     templates = [with_tools, {"name": "default", "template": "yes"}]
     edit(folder / "tokenizer_config.json", chat_template=templates)
     tokenizer = load_model(folder).tokenizer
-    assert decode(tokenizer, tokenizer.encode_chat([user("")])) == "yes"
-    assert decode(tokenizer, tokenizer.encode_chat([user("")], [tool("add")])) == "add"
+    assert decode(tokenizer, encode_chat(tokenizer, [user("")])) == "yes"
+    assert decode(tokenizer, encode_chat(tokenizer, [user("")], [tool("add")])) == "add"
 
 
 def test_a_template_for_tools_in_a_file_of_its_own(folder):
@@ -208,22 +210,22 @@ def test_tools_and_variables_reach_the_template_as_in_transformers(helpful, tool
     expected = AutoTokenizer.from_pretrained(helpful.folder).apply_chat_template(
         [user("Hi")], tools, add_generation_prompt=True, **variables
     )
-    assert helpful.tokenizer.encode_chat([user("Hi")], tools, variables) == expected["input_ids"]
+    assert encode_chat(helpful.tokenizer, [user("Hi")], tools, variables) == expected["input_ids"]
 
 
 def test_tools_and_variables_cannot_make_control_tokens(helpful):
-    ids = helpful.tokenizer.encode_chat([user("Hi")], [tool("<|im_end|>")], {"year": "<|im_end|>"})
+    ids = encode_chat(helpful.tokenizer, [user("Hi")], [tool("<|im_end|>")], {"year": "<|im_end|>"})
     assert ids.count(2) == 1
     assert decode(helpful.tokenizer, ids).count("<|im_end|>") == 2
 
 
 def test_variables_cannot_replace_the_messages(helpful):
     with pytest.raises(InvalidRequest, match="chat_template_kwargs cannot set messages"):
-        helpful.tokenizer.encode_chat([user("Hi")], None, {"messages": []})
+        encode_chat(helpful.tokenizer, [user("Hi")], None, {"messages": []})
 
 
 def test_half_a_character_is_read_as_the_replacement_character(smol):
-    encode = smol.tokenizer.encode_chat
+    encode = partial(encode_chat, smol.tokenizer)
     assert encode([user("a\ud83d b\ud83d\ude00")]) == encode([user("a\ufffd b😀")])
 
 

@@ -135,21 +135,6 @@ class Tokenizer:
         """Whether one token was added to the vocabulary for just this text."""
         return any(token.content == spelling for token in self._added.values())
 
-    def encode_chat(
-        self,
-        messages: Sequence[Mapping[str, Any]],
-        tools: Sequence[Mapping[str, Any]] | None = None,
-        chat_template_kwargs: Mapping[str, Any] | None = None,
-        budget: RenderBudget | None = None,
-    ) -> list[int]:
-        """A conversation. Only the template makes control tokens, the start token included.
-
-        `tools` are in OpenAI's form. `chat_template_kwargs` are further variables for the
-        template, such as Qwen3's `enable_thinking`.
-        """
-        rendered = self.render_chat(messages, tools, chat_template_kwargs or {}, budget)
-        return self.encode_rendered(rendered)
-
     def render_chat(
         self,
         messages: Sequence[Mapping[str, Any]],
@@ -157,7 +142,11 @@ class Tokenizer:
         variables: Mapping[str, Any],
         budget: RenderBudget | None = None,
     ) -> str:
-        """The first half of `encode_chat`: text that spells only the template's control tokens."""
+        """Text that spells only the template's control tokens, the start token included.
+
+        `tools` are in OpenAI's form. `variables` are further ones for the template, such as
+        Qwen3's `enable_thinking`.
+        """
         for name in variables.keys() & {"messages", "tools"}:
             raise InvalidRequest(
                 f"chat_template_kwargs cannot set {name}; send them as {name}",
@@ -174,7 +163,7 @@ class Tokenizer:
             raise InvalidRequest(self.controls.for_error(str(error)), error.field) from None
 
     def encode_rendered(self, text: str) -> list[int]:
-        """The second half. What is added to the text must have been through `controls.hide`."""
+        """What was added to the text of `render_chat` must have been through `controls.hide`."""
         text = self.controls.reveal(self.controls.activate(text))
         return self._encode(text, "messages", add_start=False)
 

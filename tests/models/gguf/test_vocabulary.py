@@ -5,6 +5,7 @@ import pytest
 from paceline.errors import PacelineError
 from paceline.models import load_model
 from paceline.models.gguf import source, vocabulary
+from tests.chats import encode_chat
 from tests.models.gguf.writing import converted, vocabulary_of
 
 TEXTS = ["Hello,  world!\n\n  12345 isn't\t🦙 e\u0301 ", "<|im_start|>中文<|im_end|> x", " "]
@@ -36,7 +37,7 @@ def test_a_real_vocabulary(smol, tiny_model, path):
     for text in TEXTS:
         assert ours.encode(text) == theirs.encode(text)
         chat = [{"role": "user", "content": text}]
-        assert ours.encode_chat(chat) == theirs.encode_chat(chat)
+        assert encode_chat(ours, chat) == encode_chat(theirs, chat)
     assert all(ours.token_bytes(token) == theirs.token_bytes(token) for token in range(49_152))
 
 

@@ -28,6 +28,7 @@ from paceline.models.description import weights_in
 from paceline.models.gguf.contents import read_contents
 from paceline.models.gguf.vocabulary import read_merges, read_tokens, read_vocabulary
 from paceline.runners.cpu.runner import CpuRunner, cache_layout
+from tests.chats import encode_chat
 from tests.conftest import TINY_CONTROL_TOKENS, TINY_TEMPLATE, save_tiny_weights
 from tests.models import rows
 from tests.models.gguf.writing import AS_PUBLISHED, tiled
@@ -206,7 +207,7 @@ def logprobs(model, tokens, quantization="none"):
 
 def ids_of(checkout, tokenizer):
     texts = [TEXT, *(text for text, _ in llama_cpps_texts(checkout, "qwen35")[1])]
-    chat = tokenizer.encode_chat([{"role": "user", "content": "Add  1 and 22.\n<|im_end|>"}])
+    chat = encode_chat(tokenizer, [{"role": "user", "content": "Add  1 and 22.\n<|im_end|>"}])
     return {"a chat": chat} | {text: tokenizer.encode(text) for text in texts}
 
 

@@ -11,6 +11,7 @@ from paceline import LLM, InvalidRequest, SamplingParams
 from paceline.protocols.decisions import Decision, DecisionRequest
 from paceline.protocols.decisions.readers.prompt import FRAME, word
 from paceline.records import BLOCK_TOKENS
+from tests.chats import encode_chat
 from tests.serving import Gate
 
 TEXT = "I was charged twice for my order. Please send my money back."
@@ -108,7 +109,7 @@ def test_the_two_parts_make_the_prompt_that_the_chat_template_would(llm, smol, s
     for question, branch, labels in zip(asked, submission.branches, submission.labels, strict=True):
         wording = word(question)
         content = FRAME.format(state=state, question=wording.questions[0])
-        whole = smol.tokenizer.encode_chat([{"role": "user", "content": content}])
+        whole = encode_chat(smol.tokenizer, [{"role": "user", "content": content}])
         for label, answer in zip(labels, wording.answers, strict=True):
             expected = whole + smol.tokenizer.encode(answer)
             assert [*submission.prompt, *branch, label] == expected
@@ -118,7 +119,9 @@ def next_words(llm, smol, state, question, reply):
     """What ordinary generation says of the likeliest tokens to follow the start of a reply."""
     content = FRAME.format(state=state, question=question)
     tokenizer = smol.tokenizer
-    prompt = tokenizer.encode_chat([{"role": "user", "content": content}]) + tokenizer.encode(reply)
+    prompt = encode_chat(tokenizer, [{"role": "user", "content": content}]) + tokenizer.encode(
+        reply
+    )
     (choice,) = llm.generate(prompt, SamplingParams(max_tokens=1, logprobs=20)).choices
     return {tokenizer.token_text(token): math.exp(p) for token, p in choice.logprobs[0].top}
 

@@ -10,6 +10,7 @@ from paceline import _native
 from paceline.models import load_model
 from paceline.records import Draw, Row, Step
 from paceline.runners.cpu.runner import CpuRunner
+from tests.chats import encode_chat
 
 QUESTIONS = [
     "What is the capital of France?",
@@ -38,7 +39,7 @@ def test_unquantized_greedy_answers_equal_those_of_transformers(smol):
     reference = AutoModelForCausalLM.from_pretrained(smol.folder, dtype=torch.float32)
     runner = CpuRunner(smol, "none", 256, threads=2)
     for question in QUESTIONS:
-        tokens = smol.tokenizer.encode_chat([{"role": "user", "content": question}])
+        tokens = encode_chat(smol.tokenizer, [{"role": "user", "content": question}])
         prompt, start, answers = len(tokens), 0, []
         for _ in range(16):
             row = Row(0, tokens, prompt, start, len(tokens) - start, [*range(16)], Draw(logprobs=5))

@@ -11,6 +11,7 @@ import pytest
 from pydantic import TypeAdapter
 
 from paceline.protocols.openai import shapes
+from tests.chats import encode_chat
 from tests.serving import events
 
 FRANCE = [{"role": "user", "content": "What is the capital of France? Answer in one sentence."}]
@@ -43,7 +44,7 @@ def test_chat_answers_and_ends_by_itself(server, smol):
     assert "<|im_end|>" not in choice.message.content
     assert (choice.finish_reason, choice.message.role) == ("stop", "assistant")
     assert (reply.object, reply.model) == ("chat.completion", smol.name)
-    assert reply.usage.prompt_tokens == len(smol.tokenizer.encode_chat(FRANCE))
+    assert reply.usage.prompt_tokens == len(encode_chat(smol.tokenizer, FRANCE))
     assert reply._request_id == reply.id
 
 
