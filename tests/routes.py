@@ -2,7 +2,7 @@
 
 import json
 
-ROUTES = ("completions", "chat", "responses", "messages", "tgi", "decision")
+ROUTES = ("completions", "chat", "responses", "messages", "ollama", "tgi", "decision")
 STREAMING = ROUTES[:-1]
 
 
@@ -15,6 +15,10 @@ def spelled(route, prompt, stream=False, **options):
         parameters = {"max_new_tokens": options.get("max_tokens", 16), "details": True}
         path = "/generate_stream" if stream else "/generate"
         return path, {"inputs": prompt, "parameters": parameters}
+    if route == "ollama":
+        greedy = {"temperature": 0, "num_predict": options.get("max_tokens", 16)}
+        messages = [{"role": "user", "content": prompt}]
+        return "/api/chat", {"messages": messages, "stream": stream, "options": greedy}
     options = {"temperature": 0, "max_tokens": 16, "stream": stream, **options}
     if route == "responses":
         options["max_output_tokens"] = options.pop("max_tokens")
@@ -35,6 +39,9 @@ def error_message(route, text):
     if route == "decision":
         detail = document["detail"]
         return detail if isinstance(detail, str) else detail[0]["msg"]
+    if route == "ollama":
+        assert document.keys() == {"error"}
+        return document["error"]
     if route == "tgi":
         assert document.keys() == {"error", "error_type"}
         return document["error"]

@@ -1,6 +1,7 @@
 """Real servers for any test. pytest loads this file as a plugin.
 
 `server` is one `paceline serve` process on the 135M model, shared by the whole run.
+`application` is another, which has an embedder and a reranker beside that model.
 `serve(model, **settings)` starts the same server on a thread, where a test can hold up its steps.
 `serve_command(*arguments)` starts a process of the test's own.
 """
@@ -235,6 +236,13 @@ class InProcess(Served):
 @pytest.fixture(scope="session")
 def server(smol, tmp_path_factory):
     with contextlib.closing(Command(tmp_path_factory.mktemp("server"), smol.name)) as command:
+        yield command
+
+
+@pytest.fixture(scope="session")
+def application(smol, minilm, ms_marco, tmp_path_factory):
+    folder, models = tmp_path_factory.mktemp("server"), (smol.name, minilm.name, ms_marco.name)
+    with contextlib.closing(Command(folder, *models, "--data-dir", folder)) as command:
         yield command
 
 

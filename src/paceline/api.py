@@ -5,11 +5,16 @@ import time
 import uuid
 import warnings
 import weakref
-from collections.abc import Generator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Mapping, Sequence, Set
+from functools import partial
 from numbers import Integral
 from queue import Empty, SimpleQueue
 from typing import Any, Self, TypedDict, Unpack, overload
 
+import numpy as np
+from numpy.typing import NDArray
+
+from paceline.constraints import Count, checked_field
 from paceline.engine import DEFAULT_MODEL
 from paceline.engine.engine import Engine
 from paceline.engine.inputs.conversation import Effort, Message
@@ -19,6 +24,9 @@ from paceline.engine.launch import launch
 from paceline.engine.outputs import Completion, Delta, Report
 from paceline.errors import Aborted, InvalidRequest, PacelineError, Unavailable
 from paceline.protocols.decisions import Decision, DecisionRequest
+from paceline.protocols.embeddings.replies import ranked
+from paceline.protocols.embeddings.requests import is_one_input
+from paceline.protocols.embeddings.shapes import RankedDocument
 from paceline.protocols.openai.forms import ChatOptions
 from paceline.protocols.wire import checked_object
 from paceline.settings import OPTIONS, Settings
@@ -26,6 +34,7 @@ from paceline.settings import OPTIONS, Settings
 Params = SamplingParams | Sequence[SamplingParams] | None
 
 _WATCH_SECONDS = 0.5
+_TEXTS_IN_A_REQUEST = 32  # few, so that even texts of 32,768 tokens stay inside its limits
 
 
 class ChatKeywords(TypedDict, total=False):
@@ -115,6 +124,43 @@ class LLM:
             decision.take_prior(self._complete([prior])[0])
         return dict(decision.reply(self._complete([decision.submission])[0]))
 
+    def embed(
+        self,
+        texts: str | Sequence[int] | Sequence[str | Sequence[int]],
+        *,
+        prompt_name: str | None = None,
+        dimensions: int | None = None,
+        truncate: bool = False,
+    ) -> NDArray[np.float32]:
+        """The vector of a text or of its token ids. A list of those gives a row for each."""
+        self._engine.model.require("embed")
+        texts = _as_list(texts)
+        is_one = is_one_input(texts)
+        options: dict[str, Any] = {"prompt_name": prompt_name, "dimensions": dimensions}
+        submit = partial(self._engine.texts.embedding, truncate=truncate, field="texts", **options)
+        done = self._pool([texts] if is_one else texts, submit, background=not is_one)
+        none = np.empty((0, dimensions or self._engine.texts.dimensions), np.float32)
+        vectors = np.concatenate([none, *(each.vectors for each in done)])
+        return vectors[0] if is_one else vectors
+
+    def rerank(
+        self,
+        query: str,
+        documents: Sequence[str],
+        *,
+        top_n: int | None = None,
+        truncate: bool = False,
+    ) -> list[RankedDocument]:
+        """Each document's `index` and its `relevance_score` from 0 to 1, with the best first."""
+        self._engine.model.require("rerank")
+        if not isinstance(documents := _as_list(documents), list):
+            raise InvalidRequest("documents must be a list of texts", "documents")
+        top_n = top_n if top_n is None else checked_field("top_n", Count, top_n)
+        submit = partial(self._engine.texts.reranking, query, truncate=truncate)
+        done = self._pool(documents, submit, background=False)
+        scores = [score for each in done for score in each.scores]
+        return ranked(self._engine.texts.relevance(scores))[:top_n]
+
     def close(self) -> None:
         """Free the model. Calls that are under way raise `PacelineError`."""
         self._close()
@@ -140,6 +186,22 @@ class LLM:
             submission = Submission(name, engine.prompts.from_text(prompt), params, now, **how)
         engine.check(submission)
         return submission
+
+    def _pool(
+        self, texts: Sequence[Any], submit: Callable[..., Submission], background: bool
+    ) -> list[Completion]:
+        """Any number of texts, as requests for a few each. All are checked before any runs."""
+        submissions = [
+            submit(
+                list(texts[at : at + _TEXTS_IN_A_REQUEST]),
+                uuid.uuid4().hex,
+                time.monotonic(),
+                background=background,
+                first_index=at,
+            )
+            for at in range(0, len(texts), _TEXTS_IN_A_REQUEST)
+        ]
+        return self._complete(submissions)
 
     def _complete_all(
         self, prompts: Sequence[Any], params: Params, chat: ChatOptions | None
@@ -227,6 +289,12 @@ def _for_one_process(given: Mapping[str, Any]) -> Settings:
         variable = OPTIONS[name].variable
         warnings.warn(f"LLM runs in this one process, whatever {variable} says", stacklevel=3)
     return settings
+
+
+def _as_list(given: Any) -> Any:
+    """A NumPy array, a table's column or a generator stands for the list of its items."""
+    is_ordered = isinstance(given, Iterable) and not isinstance(given, str | bytes | Mapping | Set)
+    return list(given) if is_ordered else given
 
 
 def _is_list_without(kind: Any, value: object) -> bool:

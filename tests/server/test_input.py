@@ -273,7 +273,7 @@ def test_a_body_at_the_limit_is_served(server):
 
 
 def test_a_wrong_route_is_an_error_in_the_same_shape(server):
-    assert "POST /v1/embeddings" in refusal(server.http.post("/v1/embeddings"), 404)["message"]
+    assert "POST /v1/moderations" in refusal(server.http.post("/v1/moderations"), 404)["message"]
     reply = server.http.get(CHAT)
     refusal(reply, 405)
     assert reply.headers["allow"] == "POST"

@@ -22,7 +22,9 @@ JSON_ROUTES += (
     "/v1/responses/input_tokens",
     "/v1/messages",
     "/v1/messages/count_tokens",
+    *("/api/chat", "/api/generate", "/api/show"),
 )
+POOLING_ROUTES = ("/v1/embeddings", "/v1/rerank", "/v2/rerank", "/api/embed", "/api/embeddings")
 HI = [{"role": "user", "content": "hi"}]
 NOUL = {"type": "noul"}
 
@@ -50,8 +52,9 @@ def refusal(server, path, body, headers=None):
     return reply.text
 
 
-@pytest.mark.parametrize("path", JSON_ROUTES)
-def test_every_route_bounds_its_body(server, path):
+@pytest.mark.parametrize("path", JSON_ROUTES + POOLING_ROUTES)
+def test_every_route_bounds_its_body(request, path):
+    server = request.getfixturevalue("application" if path in POOLING_ROUTES else "server")
     bomb = gzip.compress(bytes(2**20)) * 1000
     assert "4 MiB" in refusal(server, path, bomb, {"Content-Encoding": "gzip"})
     assert "4 MiB" in refusal(server, path, bytes(MAX_BODY_BYTES + 1))
@@ -92,7 +95,7 @@ def test_the_routes_that_read_json_are_all_listed_here(server):
     paths = server.http.get("/openapi.json").json()["paths"]
     bodies = {path: paths[path].get("post", {}).get("requestBody", {}) for path in paths}
     documented = {path for path in paths if "application/json" in bodies[path].get("content", ())}
-    assert documented == set(JSON_ROUTES) - {"/ui/what-if"}
+    assert documented == {*JSON_ROUTES, *POOLING_ROUTES} - {"/ui/what-if"}
 
 
 def keys(count, value=0):

@@ -28,12 +28,13 @@ from paceline.jobs.source import Source
 from paceline.jobs.store import UNFINISHED, OutputKey, Store, new_id
 from paceline.models import Task
 from paceline.protocols.decisions.listing import without_alias
+from paceline.protocols.embeddings.requests import EMBEDDINGS, RERANK
 from paceline.protocols.openai.batches import Batch, BatchErrors, BatchRequest
 
 REPORT_SECONDS = 1.0
 """How often a running batch stores its counts, and so how soon it sees that it is cancelled."""
 
-_TASKS: dict[str, Task] = {"/v1/embeddings": "embed", "/v1/rerank": "rerank"}  # others generate
+_TASKS: dict[str, Task] = {EMBEDDINGS: "embed", RERANK: "rerank"}  # others generate
 
 _log = logging.getLogger(__name__)
 

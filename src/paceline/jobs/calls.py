@@ -15,6 +15,8 @@ from paceline.engine.outputs import Completion
 from paceline.errors import InvalidRequest, PacelineError
 from paceline.jobs.rows import DECISIONS, JobRow, Result
 from paceline.protocols.decisions import Decision, DecisionRequest
+from paceline.protocols.embeddings.replies import EmbeddingReply, RerankReply
+from paceline.protocols.embeddings.requests import EMBEDDINGS, RERANK
 from paceline.protocols.openai.endpoints import translate
 from paceline.protocols.openai.errors import describe
 from paceline.protocols.responses import endpoints as responses
@@ -51,6 +53,11 @@ def prepare(row: JobRow, engine: Engine) -> PreparedRow | Result:
     if row.problem:
         return failure(row, InvalidRequest(row.problem))
     try:
+        if (url := row.url_for(engine.model.task)) in (EMBEDDINGS, RERANK):
+            kind = EmbeddingReply if url == EMBEDDINGS else RerankReply
+            body = checked_object(row.body | {"service_tier": "flex"})
+            pooled = kind(body, engine, time.monotonic())
+            return PreparedRow(row, pooled.submission, pooled.whole)
         if row.url == DECISIONS:
             request, request_id = DecisionRequest.of(row.body), secrets.token_hex(12)
             decision = Decision(request, engine, request_id, time.monotonic(), background=True)

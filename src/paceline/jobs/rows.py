@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from paceline.errors import InvalidRequest
+from paceline.protocols.embeddings.requests import EMBEDDINGS, RERANK
 from paceline.protocols.openai.batches import versioned
 from paceline.protocols.openai.requests import CHAT, COMPLETIONS
 from paceline.protocols.responses.requests import RESPONSES
@@ -14,7 +15,7 @@ from paceline.protocols.wire import without_nulls
 from paceline.textfiles import UNICODE, JsonRecord, json_records, open_text
 
 DECISIONS = "/v1/systemone"
-URLS = (CHAT, COMPLETIONS, RESPONSES, DECISIONS)
+URLS = (CHAT, COMPLETIONS, RESPONSES, DECISIONS, EMBEDDINGS, RERANK)
 
 MAX_ROW_CHARACTERS = 4 * 2**20
 
@@ -24,6 +25,7 @@ _URL_BY_KEY = {
     "messages": CHAT,
     "prompt": COMPLETIONS,
     "input": RESPONSES,
+    "query": RERANK,
 }
 
 
@@ -36,6 +38,12 @@ class JobRow:
     body: dict[str, Any] = field(default_factory=dict)
     expected: dict[str, Any] = field(default_factory=dict)  # true answers, by question
     problem: str | None = None  # why it cannot even be tried
+    url_is_guessed: bool = False  # from the keys of a bare body
+
+    def url_for(self, task: str) -> str:
+        """Responses and embeddings both take `input`, so there the model's task decides."""
+        is_embedding = self.url_is_guessed and self.url == RESPONSES and task == "embed"
+        return EMBEDDINGS if is_embedding else self.url
 
 
 @dataclass(frozen=True, slots=True)
@@ -85,6 +93,9 @@ def _fill(row: JobRow, record: JsonRecord, only_url: str | None) -> None:
     else:
         row.body = given
     row.url = _url(given.get("url"), row.body)
+    row.url_is_guessed = "url" not in given
+    if only_url == EMBEDDINGS:
+        row.url = row.url_for("embed")
     if only_url and row.url != only_url:
         raise InvalidRequest(f"this is a request for {row.url}, in a job for {only_url}")
     if row.url == DECISIONS and expected is not None:
@@ -104,7 +115,7 @@ def _url(given: object, body: dict[str, Any]) -> str:
         for key, url in _URL_BY_KEY.items():
             if body.get(key) is not None:
                 return url
-        rule = "a request needs messages, prompt, input or questions"
+        rule = "a request needs messages, prompt, input, query or questions"
         raise InvalidRequest(f"{rule}; found {reprlib.repr(list(body))}")
     url = versioned(str(given))
     if url not in URLS:

@@ -23,6 +23,8 @@ from paceline.server.relay import Relay
 from paceline.server.routes.anthropic import anthropic_routes
 from paceline.server.routes.batches import batch_routes
 from paceline.server.routes.decisions import decision_routes
+from paceline.server.routes.embeddings import embedding_routes
+from paceline.server.routes.ollama import ollama_routes
 from paceline.server.routes.openai import openai_routes
 from paceline.server.routes.reference import describe_api
 from paceline.server.routes.responses import response_routes
@@ -40,6 +42,8 @@ def create_app(
         openai_routes(engines, relay),
         response_routes(engines, relay, replica),
         anthropic_routes(engines, relay),
+        embedding_routes(engines, relay),
+        ollama_routes(engines, relay),
         decision_routes(engines, relay),
         batch_routes(engines) if keeps_jobs else APIRouter(),
         tgi_routes(engines, relay),

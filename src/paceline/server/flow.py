@@ -4,7 +4,7 @@ import asyncio
 import time
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, Protocol, TypeVar
 
@@ -21,7 +21,7 @@ from paceline.protocols.wire import KEEP_ALIVE, read_object
 from paceline.records import Logprobs
 from paceline.server.http.body import read_body
 from paceline.server.http.failures import error_response
-from paceline.server.http.memory import footprint_bytes, reserve
+from paceline.server.http.memory import footprint_bytes, reserve, vector_bytes
 from paceline.server.http.request_log import note_model
 from paceline.server.http.responses import (
     EventStream,
@@ -34,6 +34,7 @@ from paceline.server.relay import Relay
 # Work up to these sizes takes about a millisecond, so it is done on the event loop.
 _SHORT_BODY_BYTES = 2048
 _FEW_LOGPROBS = 256
+_FEW_VECTOR_VALUES = 1024
 
 # One thread, so that a burst of long prompts takes at most one core from the batch.
 _text_worker = ThreadPoolExecutor(1, "paceline-text")
@@ -86,16 +87,22 @@ class Translated(Protocol):
 
     def whole(self, completion: Completion) -> Mapping[str, Any]: ...
 
+
+class Streamable(Translated, Protocol):
     def event(self, event: Event) -> str: ...
 
 
-def exchange_of(reply: Translated, keep_alive: Callable[[], str] = lambda: KEEP_ALIVE) -> Exchange:
+def exchange_of(reply: Streamable, keep_alive: Callable[[], str] = lambda: KEEP_ALIVE) -> Exchange:
+    return replace(unstreamed_exchange_of(reply), event=reply.event, keep_alive=keep_alive)
+
+
+def unstreamed_exchange_of(reply: Translated) -> Exchange:
     headers = {"X-Request-Id": reply.submission.id}
 
     def whole(completion: Completion) -> Response:
         return timed_response(reply.whole(completion), headers)
 
-    return Exchange(reply.submission, whole, reply.event, headers, keep_alive)
+    return Exchange(reply.submission, whole, stream_headers=headers)
 
 
 class Flow:
@@ -164,7 +171,7 @@ class Flow:
 
     async def _answer(self, request: Request, engine: Engine, exchange: Exchange) -> Response:
         submission = exchange.submission
-        reserve(footprint_bytes(submission))
+        reserve(footprint_bytes(submission) + vector_bytes(submission, engine.texts.dimensions))
         if submission.grammar:  # a short schema can still be slow to compile
             compile = engine.compiler.compile
             submission.matcher = await unless_client_leaves(request, compile(submission.grammar))
@@ -185,15 +192,16 @@ class Flow:
         ending = await wait_for_ending(self._relay, inbox, request)
         if not isinstance(ending, Completion):
             return _failed(request, submission, ending)
-        return await self._write(lambda: exchange.whole(ending), ending.choices)
+        long = _has_many_logprobs(ending.choices) or ending.vectors.size > _FEW_VECTOR_VALUES
+        return await self._write(lambda: exchange.whole(ending), long)
 
     async def _render(self, event: Callable[[Event], str], events: list[Event]) -> str:
         deltas = [each for each in events if isinstance(each, Delta) and each.logprobs]
-        return await self._write(lambda: "".join(map(event, events)), deltas)
+        return await self._write(lambda: "".join(map(event, events)), _has_many_logprobs(deltas))
 
-    async def _write(self, work: Callable[[], _Result], parts: Sequence[Choice | Delta]) -> _Result:
-        """Write a reply: off the event loop if its `parts` have many logprobs."""
-        if sum(map(_logprobs, parts)) <= _FEW_LOGPROBS:
+    async def _write(self, work: Callable[[], _Result], long: bool) -> _Result:
+        """Write a reply: off the event loop if it is `long`."""
+        if not long:
             return work()
         with self._relay.writing():
             return await asyncio.wrap_future(_reply_worker.submit(work))
@@ -210,6 +218,10 @@ def _failed(request: Request, submission: Submission, error: PacelineError) -> R
     response = error_response(request.scope, error)
     response.headers["X-Request-Id"] = submission.id  # by which /requests tells its story
     return response
+
+
+def _has_many_logprobs(parts: Sequence[Choice | Delta]) -> bool:
+    return sum(map(_logprobs, parts)) > _FEW_LOGPROBS
 
 
 def _logprobs(part: Choice | Delta) -> int:

@@ -89,6 +89,7 @@ WORDS = {
     "tgi": "`inputs` must have less than 256 tokens. Given: ",
     "messages": " tokens > 255 maximum",
     "decision": "tokens",
+    "ollama": "256",
 }
 
 

@@ -214,7 +214,7 @@ def test_bad_requests_are_refused_and_reach_no_other_file(start, data, monkeypat
         (400, post("/v1/files", json=form)),
         (400, post("/v1/files", data=form, files={"other": b"x"})),
         (400, post("/v1/files", data={"purpose": "fine-tune"}, files={"file": b"x"})),
-        (400, post("/v1/batches", json=creation | {"endpoint": "/v1/embeddings"})),
+        (400, post("/v1/batches", json=creation | {"endpoint": "/v1/moderations"})),
         (404, post("/v1/batches", json=creation)),
         (404, post(f"/v1/batches/batch_{'0' * 24}/cancel")),
         (400, server.http.get("/v1/batches?limit=0")),

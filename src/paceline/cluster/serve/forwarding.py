@@ -23,7 +23,7 @@ Dispatch = Callable[["ProxiedRequest"], Coroutine[Any, Any, None]]
 # The front has dealt with the rest: what marks a browser, the body's encoding, the connection.
 _REQUEST_HEADERS = ("authorization", "x-api-key", "content-type", "host", "range", "if-range")
 _HOP_BY_HOP_HEADERS = (b"connection", b"transfer-encoding", b"date", b"server")
-_EVENT_END = b"\n\n"
+_EVENT_ENDS = {"text/event-stream": b"\n\n", "application/x-ndjson": b"\n"}  # by media type
 
 
 def open_session() -> aiohttp.ClientSession:
@@ -123,7 +123,7 @@ class ProxiedRequest:
         lowered = ((name.lower(), value) for name, value in reply.raw_headers)
         headers = [header for header in lowered if header[0] not in _HOP_BY_HOP_HEADERS]
         headers.append((REPLICA_HEADER.encode(), address.name.encode()))
-        self._replying, self._streaming = True, reply.content_type == "text/event-stream"
+        self._replying, self._streaming = True, reply.content_type in _EVENT_ENDS
         await self._send(
             {"type": "http.response.start", "status": reply.status, "headers": headers}
         )
@@ -132,7 +132,7 @@ class ProxiedRequest:
             ready = unsent + await reply.content.readany()
             last, unsent = reply.content.at_eof(), b""
             if self._streaming and not last:  # only whole events, so that an error can follow any
-                events, end, unsent = ready.rpartition(_EVENT_END)
+                events, end, unsent = ready.rpartition(_EVENT_ENDS[reply.content_type])
                 ready = events + end
             await self._send({"type": "http.response.body", "body": ready, "more_body": not last})
             self._complete = last

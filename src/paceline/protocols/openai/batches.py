@@ -113,7 +113,14 @@ class BatchRequest(StrictModel):
     model_config = ConfigDict(defer_build=True)
 
     input_file_id: str
-    endpoint: Literal["/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/systemone"]
+    endpoint: Literal[
+        "/v1/chat/completions",
+        "/v1/completions",
+        "/v1/responses",
+        "/v1/systemone",
+        "/v1/embeddings",
+        "/v1/rerank",
+    ]
     completion_window: Literal["24h"] = Field("24h", description="A batch never expires.")
     metadata: Metadata | None = None
 

@@ -14,6 +14,9 @@ from paceline.protocols.anthropic import errors as anthropic
 from paceline.protocols.anthropic.requests import COUNT_TOKENS, MESSAGES
 from paceline.protocols.blocks import named_event
 from paceline.protocols.decisions import errors as decisions
+from paceline.protocols.ollama import errors as ollama
+from paceline.protocols.ollama.replies import line
+from paceline.protocols.ollama.requests import PREFIX
 from paceline.protocols.openai import errors as openai
 from paceline.protocols.responses.replies import error_event
 from paceline.protocols.responses.requests import RESPONSES
@@ -29,7 +32,7 @@ class ErrorShape(Protocol):
     def error_reply(self, status: int, message: str) -> object: ...
 
 
-# Every other path gets OpenAI's shape.
+# Every other path, unless it is Ollama's, gets OpenAI's shape.
 _SHAPES: dict[str, ErrorShape] = {
     **dict.fromkeys(("/", "/generate", "/generate_stream", "/info", "/tokenize"), tgi),
     "/v1/systemone": decisions,
@@ -55,6 +58,8 @@ def stream_ending(scope: Scope, error: PacelineError) -> str:
         return named_event(error_event(error))
     if scope["path"] == MESSAGES:
         return named_event(anthropic.describe(error)[1])
+    if _shape(scope) is ollama:
+        return line(ollama.describe(error)[1])
     done = "data: [DONE]\n\n" if _shape(scope) is openai else ""
     return f"data: {to_json(_shape(scope).describe(error)[1])}\n\n{done}"
 
@@ -69,7 +74,8 @@ def refusal(
 
 
 def _shape(scope: Scope) -> ErrorShape:
-    return scope.get(_CHOSEN) or _SHAPES.get(scope.get("path", ""), openai)
+    path = scope.get("path", "")
+    return scope.get(_CHOSEN) or _SHAPES.get(path, ollama if path.startswith(PREFIX) else openai)
 
 
 def _response(status: int, body: object, headers: Mapping[str, str]) -> Response:

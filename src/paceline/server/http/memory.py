@@ -15,6 +15,7 @@ MAX_RESERVED_BYTES = 2**30
 _SLOT_BYTES = 8  # in a list
 _TOKEN_BYTES = _SLOT_BYTES + 32  # with its own int
 _SEQUENCE_BYTES = 2048
+_VECTOR_VALUE_BYTES = 4 + 24  # as a float, and spelled out in the reply
 
 _lock = threading.Lock()  # the memory is the process's, which may have several event loops
 _reserved_bytes = 0
@@ -41,6 +42,11 @@ def footprint_bytes(submission: Submission) -> int:
         + _SLOT_BYTES * copied_tokens
         + _SEQUENCE_BYTES * submission.sequences
     )
+
+
+def vector_bytes(submission: Submission, dimensions: int) -> int:
+    """A text of one letter gets as long a vector as any, and a slow client leaves it here."""
+    return _VECTOR_VALUE_BYTES * len(submission.pooled) * (submission.dimensions or dimensions)
 
 
 def _add(size_bytes: int) -> bool:

@@ -8,8 +8,8 @@ import re
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 _VERSIONED = re.compile(
-    r"(?:/v1)*(/(?:chat/completions|completions|responses|messages|embeddings|models|files|batches)"
-    r"(?:/.*)?)",
+    r"(?:/v1)*(/(?:chat/completions|completions|responses|messages|embeddings|rerank"
+    r"|models|files|batches)(?:/.*)?)",
     re.DOTALL,
 )
 # What follows these is a name, such as a model's folder, whose slashes are its own.

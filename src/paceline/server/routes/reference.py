@@ -17,10 +17,14 @@ _schemas: dict[Any, dict[str, Any]] = {}  # by shape: the routes hold these, sti
 
 
 def documented(
-    reply: Any, body: Any = None, chunk: Any = None, error: Any = ErrorReply
+    reply: Any,
+    body: Any = None,
+    chunk: Any = None,
+    error: Any = ErrorReply,
+    stream_type: str = "text/event-stream",
 ) -> dict[str, Any]:
     """The arguments for a route that takes `body`, and gives `reply` or a stream of `chunk`."""
-    success = _content(reply) | _content(chunk, "text/event-stream")
+    success = _content(reply) | _content(chunk, stream_type)
     failure = {"description": "An error", "content": _content(error)}
     arguments: dict[str, Any] = {"responses": {200: {"content": success}, "default": failure}}
     if body:
