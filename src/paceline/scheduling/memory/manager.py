@@ -69,7 +69,7 @@ class CacheManager:
         for kind, (cached, blank) in zip(self._kinds, needs, strict=True):
             kind.assign(sequence, cached, self.pool.take(blank))
         most = reusable_blocks(sequence)
-        seen = max([kind.longest_hit(sequence, hit, most) for kind in self._kinds])
+        seen = max([kind.longest_hit(sequence, hit, most) for kind in self._kinds], default=0)
         sequence.parts_at = BLOCK_TOKENS * seen
 
     def release(self, sequence: Sequence) -> None:
@@ -118,7 +118,7 @@ class CacheManager:
                 sequence.computed = shared
                 return True
         else:
-            index = max([kind.next_hit(sequence) for kind in self._kinds]) - 1
+            index = max([kind.next_hit(sequence) for kind in self._kinds], default=1) - 1
             if index >= reusable_blocks(sequence):
                 return True
             next_hash = block_hash(sequence, index)
