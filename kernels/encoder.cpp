@@ -6,6 +6,7 @@ namespace paceline {
 namespace {
 
 constexpr int kQueriesPerTask = 256;  // each task copies its text's keys and values
+constexpr int kShortTextTokens = 8;
 
 bool pools_one_token(const Pooling& pooling) {
   return pooling.mode == Pooling::Mode::kFirst || pooling.mode == Pooling::Mode::kLast;
@@ -30,7 +31,7 @@ Vectors Encoder::pool(const TextStep& step) {
     if (only_pooled) keep_pooled_tokens();
     work_.prepare_operand(attention.output, tokens_, attention.heads * attention.head_dim,
                           [&](int token, int) { return mixed_[token]; });
-    work_.multiply(attention.output, tokens_, {Epilogue::kAdd, hidden_});
+    multiply(attention.output, mixed_, {Epilogue::kAdd, hidden_});
     feed_forward(layer);
   }
   const int texts = texts_.size();
@@ -40,7 +41,7 @@ Vectors Encoder::pool(const TextStep& step) {
 }
 
 void Encoder::begin_step(const TextStep& step) {
-  places_.clear(), texts_.clear(), pooled_.clear();
+  places_.clear(), texts_.clear(), pooled_.clear(), short_texts_.clear();
   for (const Text& text : step.texts) {
     const int first = places_.size();
     require(text.count > 0 && size_t(text.count) <= step.tokens.size() - first,
@@ -57,6 +58,7 @@ void Encoder::begin_step(const TextStep& step) {
     }
     const int skipped =
         model_.pooling.mode == Pooling::Mode::kLast ? text.count - 1 : text.first_pooled;
+    if (text.count <= kShortTextTokens) short_texts_.push_back(texts_.size());
     texts_.push_back({first, text.count});
     pooled_.push_back(
         {first + skipped, pools_one_token(model_.pooling) ? 1 : text.count - skipped});
@@ -88,7 +90,30 @@ void Encoder::project(const Norm& norm, const Linear& linear, Rows<float>& outpu
     return hidden_[token];
   });
   outputs.reserve(tokens_, odd_stride(round_up(linear.matrix.panels, kGroup / kWidth)));
-  work_.multiply(linear, tokens_, {Epilogue::kStore, outputs});
+  multiply(linear, hidden_, {Epilogue::kStore, outputs});
+}
+
+// Over a text of a word or two, rounding errors have no chance to average out. So what int8 has
+// rounded away from its inputs is multiplied too, which leaves only the error of the weights.
+void Encoder::multiply(const Linear& linear, const Rows<float>& inputs, const Output& output) {
+  work_.multiply(linear, tokens_, output);
+  if (linear.matrix.format != Format::kInt8 || short_texts_.empty()) return;
+  work_.for_each_row(short_texts_.size(), [&](int index, int) {
+    const Span text = texts_[short_texts_[index]];
+    for (int token = text.first; token < text.first + text.count; ++token) {
+      work_.kernels.prepare_remainder(linear.matrix, inputs[token], work_.operands[token]);
+    }
+  });
+  const Linear without_bias{linear.matrix, {}};
+  std::vector<RowGroup> groups;
+  for (const int index : short_texts_) {
+    const Span text = texts_[index];
+    if (groups.empty() || groups.back().first_row + groups.back().rows < text.first) {
+      groups.push_back({&without_bias, text.first, 0});
+    }
+    groups.back().rows += text.count;
+  }
+  work_.multiply(groups, {Epilogue::kAdd, output.rows});
 }
 
 void Encoder::attend(const TextSelfAttention& block, bool only_pooled) {
@@ -113,7 +138,8 @@ void Encoder::attend(const TextSelfAttention& block, bool only_pooled) {
     work_.kernels.attend_within_text(
         {queries, queries + part, queries + 2 * part, projected_.stride(), text.count,
          block.head_dim, first_query, end_query, block.scale,
-         mixed_[text.first] + head * block.head_dim, mixed_.stride(), scratch_[thread]});
+         block.output.matrix.format == Format::kInt8, mixed_[text.first] + head * block.head_dim,
+         mixed_.stride(), scratch_[thread]});
   });
   work_.add_elapsed(work_.timings.attention);
 }
@@ -123,6 +149,7 @@ void Encoder::keep_pooled_tokens() {
   for (Span& span : pooled_) kept.push_back(std::exchange(span.first, kept.size()));
   hidden_.keep(kept);
   mixed_.keep(kept);
+  texts_ = pooled_;
   tokens_ = kept.size();
 }
 
@@ -133,7 +160,7 @@ void Encoder::feed_forward(const EncoderLayer& layer) {
     work_.kernels.activate(mlp.activation, mlp.intermediate_size, projected_[token]);
     return projected_[token];
   });
-  work_.multiply(mlp.down, tokens_, {Epilogue::kAdd, hidden_});
+  multiply(mlp.down, projected_, {Epilogue::kAdd, hidden_});
 }
 
 void Encoder::pool_text(Span span, float* out) const {

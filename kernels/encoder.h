@@ -32,6 +32,7 @@ class Encoder {
   void begin_step(const TextStep& step);
   void embed(const std::vector<int>& tokens);
   void project(const Norm& norm, const Linear& linear, Rows<float>& outputs);
+  void multiply(const Linear& linear, const Rows<float>& inputs, const Output& output);
   void attend(const TextSelfAttention& block, bool only_pooled);
   void keep_pooled_tokens();
   void feed_forward(const EncoderLayer& layer);
@@ -43,7 +44,8 @@ class Encoder {
 
   int tokens_ = 0;  // that are still computed
   std::vector<TokenPlace> places_;
-  std::vector<Span> texts_, pooled_;  // all of each text's tokens, and those that are pooled
+  std::vector<Span> texts_, pooled_;  // each text's tokens, and those of them that are pooled
+  std::vector<int> short_texts_;
   std::vector<AttentionTask> tasks_;
   Rows<float> hidden_, projected_, mixed_;  // [token]
   Rows<float> scratch_;                     // [thread]

@@ -108,14 +108,16 @@ struct TextAttention {
   int tokens, head_dim;
   int first_query, end_query;
   float scale;
-  float* outputs;  // [token][head_dim], with no padding
+  bool in_integers;  // of 16 bits, as beside quantized weights
+  float* outputs;    // [token][head_dim], with no padding
   size_t output_stride;
   float* scratch;  // text_attention_scratch_floats
 };
 
 // The keys and values, and for 16 queries themselves and their weights.
 static constexpr size_t text_attention_scratch_floats(int tokens, int head_dim) {
-  return (size_t{2} * round_up(tokens, kWidth) + kWidth) * head_dim + size_t{kWidth} * tokens;
+  const size_t rows = round_up(tokens, kWidth);
+  return (2 * rows + kWidth) * round_up(head_dim, kWidth) + kWidth * rows;
 }
 
 // The recurrent kernels take a few tokens of one sequence, and carry a state from `from` to `to`,
@@ -197,6 +199,8 @@ struct Kernels {
   // values = activation(values)
   void (*activate)(const Activation& activation, int size, float* values);
   void (*attend_within_text)(const TextAttention& attention);
+  // For int8: an operand of what `prepare_operand` rounds away from the same row.
+  void (*prepare_remainder)(const Matrix& matrix, const float* row, std::byte* operand);
 
   // For the benchmarks' roofline. They return something so that they cannot be optimised away.
   int (*only_read)(const std::byte* data, size_t bytes);

@@ -66,13 +66,15 @@ PACELINE_INLINE Group round_to_bytes(const Group& x, float scale, int8_t* bytes)
   return whole;
 }
 
-PACELINE_INLINE void quantize_activations(const float* values, QuantizedGroup& out) {
-  const Group x = hadamard(load_group(values));
+PACELINE_INLINE float activation_scale(const Group& x) {
   // AVX2 saturates each pair of products, so the sum of a pair has to fit in a byte as well.
   const Floats peaks = largest(x, [](Floats v) PACELINE_LAMBDA {
     return greater(magnitude(v), magnitude(v + shuffle_xor<1>(v)));
   });
-  const float scale = min_scale(x, peaks, kMaxActivationNorm);
+  return min_scale(x, peaks, kMaxActivationNorm);
+}
+
+PACELINE_INLINE void round_activations(const Group& x, float scale, QuantizedGroup& out) {
   const Group whole = round_to_bytes(x, scale, out.values);
   const Floats halves[2] = {chain_sums(whole.a + whole.b), chain_sums(whole.c + whole.d)};
   int32_t total = 0;
@@ -86,6 +88,20 @@ PACELINE_INLINE void quantize_activations(const float* values, QuantizedGroup& o
   }
   out.offset = total;
   out.scale = scale / kGroup;
+}
+
+// Within a group each stage waits for the one before. So several groups go through a stage in turn,
+// and the CPU can overlap them.
+void prepare_groups(const float* row, int groups, QuantizedGroup* out) {
+  constexpr int kTogether = 12;
+  for (int first = 0; first < groups; first += kTogether) {
+    const int count = lesser(kTogether, groups - first);
+    Group rotated[kTogether];
+    float scales[kTogether];
+    for (int g = 0; g < count; ++g) rotated[g] = hadamard(load_group(row + (first + g) * kGroup));
+    for (int g = 0; g < count; ++g) scales[g] = activation_scale(rotated[g]);
+    for (int g = 0; g < count; ++g) round_activations(rotated[g], scales[g], out[first + g]);
+  }
 }
 
 PACELINE_INLINE void quantize_block(Floats first, Floats second, QuantizedBlock& out) {
@@ -133,8 +149,20 @@ void prepare_operand(const Matrix& matrix, const float* row, std::byte* operand)
     __builtin_memcpy(operand, row, inputs * sizeof(float));
     return;
   }
+  prepare_groups(row, inputs / kGroup, reinterpret_cast<QuantizedGroup*>(operand));
+}
+
+void prepare_remainder(const Matrix& matrix, const float* row, std::byte* operand) {
   auto* groups = reinterpret_cast<QuantizedGroup*>(operand);
-  for (int g = 0; g < inputs / kGroup; ++g) quantize_activations(row + g * kGroup, groups[g]);
+  for (int g = 0; g < matrix.inputs / kGroup; ++g) {
+    const Group x = hadamard(load_group(row + g * kGroup));
+    const float scale = activation_scale(x);
+    const Group whole = round_to_bytes(x, scale, groups[g].values);
+    const Floats by = broadcast(scale);
+    const Group left{x.a - whole.a * by, x.b - whole.b * by, x.c - whole.c * by,
+                     x.d - whole.d * by};
+    round_activations(left, activation_scale(left), groups[g]);
+  }
 }
 
 // Writes one output's part of a group: a scale, and four bytes in each quad.

@@ -38,11 +38,29 @@ void multiply(const Product& product) {
 }
 
 constexpr Kernels make_kernels(const char* name) {
-  return {name,         pack,           prepare_operand, multiply,   rms_norm,
-          rope,         add_scaled,     apply_gate,      soft_cap,   store_kv,
-          attend,       merge_partials, convolve,        delta_rule, maximum,
-          exponentiate, sum_at_least,   layer_norm,      activate,   attend_within_text,
-          only_read,    only_multiply};
+  return {name,
+          pack,
+          prepare_operand,
+          multiply,
+          rms_norm,
+          rope,
+          add_scaled,
+          apply_gate,
+          soft_cap,
+          store_kv,
+          attend,
+          merge_partials,
+          convolve,
+          delta_rule,
+          maximum,
+          exponentiate,
+          sum_at_least,
+          layer_norm,
+          activate,
+          attend_within_text,
+          prepare_remainder,
+          only_read,
+          only_multiply};
 }
 
 }  // namespace

@@ -129,7 +129,8 @@ class Settings:
     )
     max_num_batched_tokens: constraints.Count | None = _option(
         "N",
-        "Step budget: tokens computed in one step. Default 384; 3072 on a GPU.",
+        "Step budget: tokens computed in one step. Default 384; 1024 to embed or rerank; "
+        "3072 on a GPU.",
         "--batch-tokens",
         "--max-batch-prefill-tokens",
     )

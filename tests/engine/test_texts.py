@@ -50,6 +50,12 @@ def test_every_policy_cuts_a_request_into_steps_of_whole_texts(embedder, tiny_en
     assert max(work.prompt_tokens for work in steps) > 100
 
 
+def test_short_pairs_among_long_ones_score_as_they_do_alone(reranker):
+    documents = ["a", "bc", TEXTS[0], "", TEXTS[1], "d"]
+    alone = np.concatenate([rerank(reranker, "q", [document]) for document in documents])
+    assert (rerank(reranker, "q", documents) == alone).all()
+
+
 def test_a_text_that_is_too_long_is_named_or_else_cut(embedder):
     fitting, longer = "x" * 126, "x" * 126 + "y"
     with pytest.raises(ContextExceeded, match=r"input\[11\] has 129 tokens, .* takes 128") as error:

@@ -476,6 +476,67 @@ void check_integer_attention(const Kernels& kernels) {
   check("fails on zeros", [](int position, int) { return std::pair{0.0f, float(position % 2)}; });
 }
 
+// Integers against floats. fill(part, token) gives a query's, a key's or a value's next number.
+template <class Fill>
+void check_text_attention(const Kernels& kernels, const char* fault, int tokens, Fill fill) {
+  for (const int head_dim : {7, 32}) {
+    std::vector<float> parts[3], outputs[2];
+    for (int part = 0; part < 3; ++part) {
+      for (int i = 0; i < tokens * head_dim; ++i) parts[part].push_back(fill(part, i / head_dim));
+    }
+    const size_t stride = head_dim;
+    const int queries = std::min(tokens, 19);
+    for (const bool in_integers : {false, true}) {
+      std::vector<float> scratch(text_attention_scratch_floats(tokens, head_dim), NAN);
+      outputs[in_integers].resize(queries * stride);
+      kernels.attend_within_text({parts[0].data(), parts[1].data(), parts[2].data(), stride, tokens,
+                                  head_dim, 0, queries, 0.2f, in_integers,
+                                  outputs[in_integers].data(), stride, scratch.data()});
+    }
+    expect(std::equal(outputs[0].begin(), outputs[0].end(), outputs[1].begin(),
+                      [](float a, float b) { return std::fabs(a - b) < 3e-3f; }),
+           kernels.name, fault);
+  }
+}
+
+void check_text_attention(const Kernels& kernels) {
+  std::mt19937 random(1);
+  std::normal_distribution<float> normal;
+  for (const int tokens : {1, 2, 45}) {
+    check_text_attention(kernels, "attends within a text wrongly", tokens,
+                         [&](int, int) { return normal(random); });
+  }
+  check_text_attention(kernels, "overflows a text's weighted values", 601,
+                       [](int, int) { return -1.0f; });
+  check_text_attention(kernels, "overflows a text's scores", 20,
+                       [](int part, int token) { return part && token % 2 ? -2.0f : 2.0f; });
+  check_text_attention(kernels, "fails on a text of zeros", 3, [](int, int) { return 0.0f; });
+}
+
+// A row has more groups than are rounded together.
+void check_remainder(const Kernels& kernels) {
+  constexpr int kGroups = 13;
+  const Matrix matrix{Format::kInt8, kGroups * kGroup, 0, nullptr};
+  std::vector<float> row(matrix.inputs), rotated(matrix.inputs);
+  for (int i = 0; i < matrix.inputs; ++i) row[i] = std::sin(float(i) * i);
+  for (int i = 0; i < matrix.inputs; ++i) {
+    for (int j = 0; j < kGroup; ++j) {
+      const float sign = __builtin_parity(i % kGroup & j) ? -1 : 1;
+      rotated[i] += sign * row[i - i % kGroup + j] / kGroup;
+    }
+  }
+  QuantizedGroup first[kGroups], second[kGroups];
+  kernels.prepare_operand(matrix, row.data(), reinterpret_cast<std::byte*>(first));
+  kernels.prepare_remainder(matrix, row.data(), reinterpret_cast<std::byte*>(second));
+  float error = 0;
+  for (int i = 0; i < matrix.inputs; ++i) {
+    const QuantizedGroup &a = first[i / kGroup], &b = second[i / kGroup];
+    const float sum = a.values[i % kGroup] * a.scale + b.values[i % kGroup] * b.scale;
+    error = std::max(error, std::fabs(sum - rotated[i]));
+  }
+  expect(error < 3e-5f, kernels.name, "has a remainder that does not make up for the rounding");
+}
+
 // Plain writes, so that ThreadSanitizer sees any task that overlaps another job.
 void check_pool() {
   Pool pool(4);
@@ -503,6 +564,8 @@ int main() {
   check_pool();
   for (const Kernels* kernels : all) check_integer_attention(*kernels);
   for (const Kernels* kernels : all) check_exact_gelu(*kernels);
+  for (const Kernels* kernels : all) check_text_attention(*kernels);
+  for (const Kernels* kernels : all) check_remainder(*kernels);
   check_encoder(all, Format::kFloat32, 1e-5f);
   check_encoder(all, Format::kInt8, 0.02f);
   check_format(all, Format::kFloat32, 1e-4f);

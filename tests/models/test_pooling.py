@@ -45,9 +45,8 @@ def rename_tensors(folder, rename):
     save_file({rename(name): each for name, each in tensors.items()}, folder / "model.safetensors")
 
 
-@pytest.mark.xfail(strict=True, reason="in int8, the empty text has a cosine of 0.9989")
 def test_minilm_matches_transformers(minilm):
-    error, cosine = errors_of_a_mean(minilm, TEXTS, 256, normalize=True)
+    error, cosine = errors_of_a_mean(minilm, [*TEXTS, "?", "the"], 256, normalize=True)
     assert error < 1e-4
     assert 0.999 <= cosine < 1
 

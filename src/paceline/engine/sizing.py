@@ -26,6 +26,7 @@ from paceline.settings import Settings
 
 PROGRAM_BYTES = 200 * 2**20  # Python, the tokenizer and a step's working space
 _LEAST_CACHE_TOKENS = 256  # a default below this would start, and then refuse ordinary prompts
+_POOLING_STEP_TOKENS = 1024
 _DRAFTED_SEQUENCES = 8
 _GPU_SPARE_BYTES = 256 * 2**20  # for what cuBLAS and the driver load only when a step needs it
 _GPU_CACHE_SHARE = 0.9  # of the rest, since steps of other sizes leave gaps in PyTorch's memory
@@ -78,10 +79,9 @@ def fit(
     `granted` is in bytes, for a model that cannot have all the memory.
     """
     granted = memory_bound_bytes(settings) if granted is None else granted
-    config, quantization = settings.resolved(), settings.quantization or "int8"
-    if model.pooling:  # drafts are guesses at what a model writes, and int4 is fitted to that
-        config = replace(config, speculation=False)
-        quantization = "none" if quantization == "none" else "int8"
+    config, quantization = resolved_for(model, settings), settings.quantization or "int8"
+    if model.pooling and quantization == "int4":  # which is fitted to what a model writes
+        quantization = "int8"
     context, layout = _context(config, model.context_tokens), cache_layout(model, quantization)
     draft_tokens = _draft_cache_tokens(config, context, draft, granted) if draft else 0
     draft_bytes = _model_bytes(draft, DRAFT_QUANTIZATION, draft_tokens) if draft else 0
@@ -95,6 +95,15 @@ def fit(
     context = min(context, longest or context)
     fitted = _fitted(config, context, cache_tokens, "cpu", quantization, settings.threads)
     return replace(fitted, draft_cache_tokens=draft_tokens)
+
+
+def resolved_for(model: ModelDescription, settings: Settings) -> SchedulerConfig:
+    """A model that writes nothing has no use for drafts, and no streams that need short steps."""
+    config = settings.resolved()
+    if not model.pooling:
+        return config
+    step_tokens = settings.max_num_batched_tokens or _POOLING_STEP_TOKENS
+    return replace(config, speculation=False, max_num_batched_tokens=step_tokens)
 
 
 def memory_bound_bytes(settings: Settings) -> int:

@@ -11,6 +11,7 @@ from paceline.engine.sizing import (
     fit,
     loaded_bytes,
     memory_bound_bytes,
+    resolved_for,
     size_text,
 )
 from paceline.errors import PacelineError
@@ -108,7 +109,8 @@ def _cache_bytes(wanted: Wanted, config: EngineConfig) -> int:
 
 def _working_bytes(wanted: Wanted) -> int:
     """For the activations and the logits of its largest step."""
-    config, model = wanted.settings.resolved(), wanted.model
+    config, model = resolved_for(wanted.model, wanted.settings), wanted.model
+    whole_text = (config.max_model_len or model.context_tokens) if model.encoder else 0
     logits = config.max_num_seqs * model.vocab_size if model.task == "generate" else 0
-    activations = config.max_num_batched_tokens * _ACTIVATIONS * model.hidden_size
+    activations = max(config.max_num_batched_tokens, whole_text) * _ACTIVATIONS * model.hidden_size
     return _FLOAT_BYTES * (activations + logits)
