@@ -24,7 +24,7 @@ from benchmarks.harness.server import serve
 from benchmarks.soak.checks import CHECKS, Record, health_is_quick
 from benchmarks.soak.exchange import Told, tell
 from benchmarks.soak.load import OVERLOAD, QUEUE_LIMIT, Load
-from benchmarks.soak.traffic import CACHE_TOKENS, Ask
+from benchmarks.soak.traffic import CACHE_TOKENS, OTHER_MODELS, Ask
 
 _OPTIONS = (
     *("--kv-cache-tokens", str(CACHE_TOKENS), "--max-num-seqs", "12"),
@@ -37,8 +37,8 @@ _FAULTS_SHOWN = 5
 def soak(model: str, seconds: float, capacity_seconds: float, compared: int, seed: int) -> Record:
     with tempfile.TemporaryDirectory() as folder:
         log = Path(folder, "log")
-        with serve(model, *_OPTIONS, log=log) as server:
-            load = Load(server, seed)
+        with serve(model, *OTHER_MODELS, *_OPTIONS, log=log) as server:
+            load = Load(server, [model, *OTHER_MODELS], seed)
             try:
                 uvloop.run(load.run(seconds, capacity_seconds))
             except Exception:
@@ -49,7 +49,7 @@ def soak(model: str, seconds: float, capacity_seconds: float, compared: int, see
     # The launcher sent one request of its own.
     first = record.request_lines[0]
     record.told.append(Told(Ask("launch", first["path"]), 200, first["id"], left=True))
-    with serve(model, "--no-prefix-cache") as alone:
+    with serve(model, *OTHER_MODELS, "--no-prefix-cache", "--no-speculation") as alone:
         for told in _sample(record, compared, random.Random(seed)):
             again, _ = uvloop.run(tell(alone.port, replace(told.ask, leaves=None)))
             record.solo.append((told, again))
@@ -64,11 +64,11 @@ def _log_line(text: str) -> dict[str, Any]:
 
 
 def _sample(record: Record, count: int, chance: random.Random) -> list[Told]:
-    """Of each kind in turn, both answers that were preempted and answers that were not."""
+    """Of each kind in turn, answers that were preempted, that had drafts, and that were plain."""
     groups = defaultdict(list)
     for told in chain(record.told, *(job.answered for job in record.jobs)):
         if told.answer and told.ask.kind not in ("largest step", "whole cache"):
-            groups[told.ask.kind, told.preemptions > 0].append(told)
+            groups[told.ask.kind, told.preemptions > 0, told.drafted_tokens > 0].append(told)
     turns = zip_longest(*(chance.sample(group, len(group)) for group in groups.values()))
     return [told for turn in turns for told in turn if told][:count]
 
@@ -98,7 +98,7 @@ def main() -> None:
     parser.add_argument("--seconds", type=float, help="of load; 900, or 20 in the short form")
     parser.add_argument("--seed", type=int, default=0)
     arguments = parser.parse_args()
-    seconds, capacity_seconds, compared = (20, 1, 20) if arguments.short else (900, 30, 300)
+    seconds, capacity_seconds, compared = (20, 1, 50) if arguments.short else (900, 30, 300)
     gc.disable()  # a collection of all that has been noted would be timed as the server's delay
     record = soak(
         arguments.model, arguments.seconds or seconds, capacity_seconds, compared, arguments.seed

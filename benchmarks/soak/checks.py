@@ -8,7 +8,6 @@ from typing import Any
 
 from benchmarks.soak.exchange import Told
 from benchmarks.soak.traffic import PRIVATE_WORD
-from paceline.telemetry.history import MOST_REQUESTS, MOST_STEPS
 
 HEALTH_P99_SECONDS = 0.1
 MEMORY_SLACK_BYTES = 3 * 2**20  # the allocator's own rise and fall
@@ -37,24 +36,19 @@ class Record:
     capacity: float = 0.0
     seconds: float = 0.0
     told: list[Told] = field(default_factory=list)
+    warm_up: int = 0  # how many of `told` came before the load
     jobs: list[Job] = field(default_factory=list)
     engine_outcomes: dict[str, str] = field(default_factory=dict)  # by id, from `/run`
     health_seconds: list[float] = field(default_factory=list)
     readings: list[Reading] = field(default_factory=list)
-    metrics: dict[str, float] = field(default_factory=dict)  # the latest
+    metrics: dict[str, float] = field(default_factory=dict)  # the latest, summed over the models
+    history_entries: int = 0  # requests, refusals and steps that the server keeps of its past
     log: list[dict[str, Any]] = field(default_factory=list)
     solo: list[tuple[Told, Told]] = field(default_factory=list)  # in the soak, and alone
 
     @property
     def request_lines(self) -> list[dict[str, Any]]:
         return [line for line in self.log if line["message"] == "request"]
-
-    @property
-    def history_entries(self) -> int:
-        """What the server keeps of its past: requests, refusals and steps, each to a bound."""
-        requests = len(self.engine_outcomes), self.counted("refusals_total")["429"]
-        steps = min(int(self.metrics["step_seconds_count"]), MOST_STEPS)
-        return steps + sum(min(count, MOST_REQUESTS) for count in requests)
 
     def counted(self, counter: str) -> Counter[str]:
         """A counter's values, by its one label."""
@@ -67,7 +61,7 @@ Verdict = tuple[str, list[str]]
 
 def load_was_hard(record: Record) -> Verdict:
     """Or the other checks would pass for want of anything to find."""
-    told = record.told
+    told, under_load = record.told, record.told[record.warm_up :]
     seen = {
         "answered": sum(each.answer is not None for each in told),
         "refused with 429": sum(each.status == 429 for each in told),
@@ -76,6 +70,8 @@ def load_was_hard(record: Record) -> Verdict:
         "job rows answered": sum(len(job.answered) for job in record.jobs),
         "preemptions": int(record.metrics["preemptions_total"]),
         "aborts": record.counted("requests_total")["aborted"],
+        "draft tokens verified": sum(each.drafted_tokens for each in under_load),
+        "draft tokens accepted": sum(each.accepted_tokens for each in under_load),
     }
     absent = [name for name, count in seen.items() if not count]
     absent += {*record.kinds} - {each.ask.kind for each in record.told if each.answer}
@@ -166,7 +162,9 @@ def _refusals(record: Record) -> list[int]:
 def same_as_alone(record: Record) -> Verdict:
     differ = [told for told, alone in record.solo if not told.answer or told.answer != alone.answer]
     preempted = sum(told.preemptions > 0 for told, _ in record.solo)
-    figure = f"{len(record.solo) - len(differ)} of {len(record.solo)} ({preempted} were preempted)"
+    drafted = sum(told.drafted_tokens > 0 for told, _ in record.solo)
+    figure = f"{len(record.solo) - len(differ)} of {len(record.solo)}"
+    figure += f" ({preempted} were preempted, and {drafted} had drafts)"
     faults = [f"{_name(told)} differs; it asked {told.ask.body!r:.300}" for told in differ]
     return figure, faults if record.solo else ["no answer was compared"]
 

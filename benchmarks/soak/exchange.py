@@ -13,6 +13,18 @@ from benchmarks.soak.traffic import Ask
 
 PATIENCE_SECONDS = 120
 _KEEP_ALIVES = ("ping", "response.in_progress")
+# What two runs of one request may differ in, beside Ollama's durations.
+_INCIDENTAL = ("id", "timing", "usage", "created_at")
+# Each protocol's mark of an ending. Vectors and rankings only ever come whole.
+_ENDINGS = (
+    "finish_reason",
+    "generated_text",
+    "answers",
+    "done_reason",
+    "data",
+    "embeddings",
+    "results",
+)
 
 
 @dataclass(slots=True)
@@ -25,7 +37,19 @@ class Told:
     left: bool = False  # before the reply was over
     answer: str | None = None  # a digest of its text, logprobs and ending
     preemptions: int = 0
+    drafted_tokens: int = 0
+    accepted_tokens: int = 0
     problem: str | None = None  # why the reply was not exactly one ending
+
+    def take_answer(self, documents: list[dict[str, Any]]) -> None:
+        """From a reply, or a stream's events."""
+        self.answer = answer_digest(documents)
+        # An event of Responses holds the whole in `response`, where Ollama has a text.
+        last = (it.get("response", it) if "type" in it else it for it in reversed(documents))
+        timing = next(each for each in last if "timing" in each)["timing"]
+        self.preemptions = timing["preemptions"]
+        self.drafted_tokens = timing["drafted_tokens"]
+        self.accepted_tokens = timing["accepted_tokens"]
 
 
 class Response:
@@ -81,7 +105,7 @@ async def _converse(port: int, ask: Ask, response: Response) -> None:
         if ask.leaves is None:
             await read()
         elif ask.leaves == "in reply":
-            await read(until=b"\n\n")
+            await read(until=b"}\n")
         elif ask.leaves == "while waiting":
             reading = asyncio.create_task(read())
             await asyncio.wait([reading], timeout=ask.patience_seconds)
@@ -99,11 +123,15 @@ def _judge(told: Told, response: Response) -> None:
     elif response.status != told.ask.status:
         raise ValueError(f"status {response.status}: {response.body[:200]!r}")
     elif response.status == 200 and told.ask.kind != "errand":
-        streamed = response.headers["content-type"].startswith("text/event-stream")
-        documents = _events(response.body) if streamed else [json.loads(response.body)]
-        told.answer = answer_digest(documents)
-        last = (each.get("response", each) for each in reversed(documents))
-        told.preemptions = next(each for each in last if "timing" in each)["timing"]["preemptions"]
+        media_type = response.headers["content-type"].partition(";")[0]
+        read = {"text/event-stream": _events, "application/x-ndjson": _lines}.get(media_type)
+        told.take_answer(read(response.body) if read else [json.loads(response.body)])
+
+
+def _lines(body: bytes) -> list[dict[str, Any]]:
+    *lines, rest = body.split(b"\n")
+    _require(not rest, "the stream stops inside a line")
+    return [json.loads(line) for line in lines]
 
 
 def _events(body: bytes) -> list[dict[str, Any]]:
@@ -124,26 +152,32 @@ def answer_digest(documents: list[dict[str, Any]]) -> str:
     choices = defaultdict(list)
     for document in documents:
         _require(not document.get("error"), f"an error after the 200: {document.get('error')}")
-        if document.get("type") in _KEEP_ALIVES:
+        if _is_keep_alive(document):
             continue
         if "type" in document or "output" in document:
             choices[0].append(_gist(document))
         elif "choices" not in document:
-            choices[0].append({k: v for k, v in document.items() if k not in ("timing", "usage")})
+            lasting = (k for k in document if k not in _INCIDENTAL and not k.endswith("_duration"))
+            choices[0].append({key: document[key] for key in lasting})
         for choice in document.get("choices", ()):
             choice.get("delta", {}).pop("role", None)
             choices[choice["index"]].append(choice)
     said = {}
     for index, parts in choices.items():
-        ends = [
-            any(part.get(key) is not None for key in ("finish_reason", "generated_text", "answers"))
-            for part in parts
-        ]
+        ends = [any(part.get(key) is not None for key in _ENDINGS) for part in parts]
         _require(sum(ends) == 1 and ends[-1], f"answer {index} has {sum(ends)} endings")
         # A chat choice that is overtaken opens with an empty chunk.
         said[index] = [p for p in parts[:-1] if p.get("delta") != {"content": ""}] + parts[-1:]
     _require(bool(said), "no answer")
     return hashlib.sha256(json.dumps(said, sort_keys=True).encode()).hexdigest()
+
+
+def _is_keep_alive(document: dict[str, Any]) -> bool:
+    """Ollama's is a line that says nothing."""
+    if document.get("done") is False:
+        text = document.get("response") or document.get("message", {}).get("content")
+        return not (text or document.get("logprobs"))
+    return document.get("type") in _KEEP_ALIVES
 
 
 def _gist(document: dict[str, Any]) -> dict[str, Any]:

@@ -5,17 +5,21 @@ import itertools
 import json
 import random
 import time
-from collections.abc import Awaitable, Callable
+from collections import Counter, defaultdict
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
+from urllib.parse import quote
 
 import psutil
+from prometheus_client.parser import text_string_to_metric_families
 
 from benchmarks.harness.server import Server
 from benchmarks.soak.checks import Job, Reading, Record
-from benchmarks.soak.exchange import PATIENCE_SECONDS, Told, answer_digest, tell
+from benchmarks.soak.exchange import PATIENCE_SECONDS, Told, tell
 from benchmarks.soak.traffic import CACHE_TOKENS, STAGES, TEXT, Ask, Traffic
+from paceline.telemetry.history import MOST_REQUESTS, MOST_STEPS
 
 QUEUE_LIMIT = 24
 OVERLOAD = 2.0
@@ -29,7 +33,8 @@ _OUTCOMES = {None: "completed", "aborted": "aborted", "error": "failed"}
 
 
 class Load:
-    def __init__(self, server: Server, seed: int) -> None:
+    def __init__(self, server: Server, models: Sequence[str], seed: int) -> None:
+        self._models = models
         self._port = server.port
         self._process = psutil.Process(server.pid)
         self._random = random.Random(seed)
@@ -42,15 +47,19 @@ class Load:
         # The kernels' working space grows to fit the largest step so far, so that one comes first.
         largest = {"prompt": [999] * (CACHE_TOKENS - 1), "echo": True, "logprobs": 0}
         await self._send(Ask("largest step", TEXT, json.dumps(largest).encode()))
+        for ask in traffic.largest_poolings():
+            await self._send(ask)
         # Each kind is served once before the queue is full, whatever the machine's speed.
         each_kind = [*map(traffic.good, record.kinds), *(traffic.leaver() for _ in STAGES)]
         await asyncio.gather(*map(self._send, [traffic.mistake(), *each_kind]))
+        # The first batch to end costs a few MiB once, and under load that would come late.
+        await self._job(traffic.job(), cancel=False)
         await self._get("/health")  # the first one waits for the model's files to be hashed
         record.capacity = await self._capacity(capacity_seconds)
         await self._look_back()
         print(f"Capacity is {record.capacity:.1f} requests a second.", flush=True)
         began, good_rate = time.monotonic(), OVERLOAD * record.capacity
-        record.seconds = seconds
+        record.seconds, record.warm_up = seconds, len(record.told)
         await asyncio.gather(
             *(self._send(traffic.good()) for _ in range(2 * QUEUE_LIMIT)),  # a stampede opens it
             self._waves(traffic.good, good_rate, began),
@@ -116,14 +125,16 @@ class Load:
         """Note how the engine ended each recent request, and its metrics."""
         asked_at = time.monotonic()
         last = asked_at - self._looked_back_at + overlap_seconds
-        run = json.loads(await self._get(f"/run?steps=0&last={last:.0f}s"))
+        for model in self._models:
+            run = json.loads(await self._get(f"/run?steps=0&last={last:.0f}s&model={quote(model)}"))
+            for request in run["requests"]:
+                if outcome := _OUTCOMES.get(request["failure"]):  # else it was never accepted
+                    self.record.engine_outcomes[request["id"]] = outcome
         self._looked_back_at = max(self._looked_back_at, asked_at)
-        for request in run["requests"]:
-            if outcome := _OUTCOMES.get(request["failure"]):  # else it was never accepted
-                self.record.engine_outcomes[request["id"]] = outcome
-        lines = (await self._get("/metrics")).decode().splitlines()
-        samples = (line.rsplit(" ", 1) for line in lines if line.startswith("paceline_"))
-        self.record.metrics = {name.removeprefix("paceline_"): float(n) for name, n in samples}
+        by_model = _metrics_by_model((await self._get("/metrics")).decode())
+        self.record.history_entries = sum(map(_history_entries, by_model.values()))
+        names = {name for metrics in by_model.values() for name in metrics}
+        self.record.metrics = {name: sum(it[name] for it in by_model.values()) for name in names}
 
     async def _jobs(self, began: float) -> None:
         """One batch after another. Of every three, one is cancelled."""
@@ -152,9 +163,8 @@ class Load:
             batch = await self._errand(path)
         job = Job(batch["status"], len(rows), [], len(await self._results(batch["error_file_id"])))
         for result in await self._results(batch["output_file_id"]):
-            body = result["response"]["body"]
             told = Told(rows[int(result["custom_id"])], 200, result["custom_id"])
-            told.answer, told.preemptions = answer_digest([body]), body["timing"]["preemptions"]
+            told.take_answer([result["response"]["body"]])
             job.answered.append(told)
         self.record.jobs.append(job)
 
@@ -201,3 +211,22 @@ class Load:
         if logged:
             self.record.told.append(told)
         return response.body
+
+
+def _metrics_by_model(text: str) -> dict[str, Counter[str]]:
+    """Each sample by its name less `paceline_`, with any other label as it is written."""
+    by_model = defaultdict(Counter)
+    own = (it for it in text.splitlines() if it.startswith("paceline_") and "_bucket{" not in it)
+    for family in text_string_to_metric_families("\n".join(own)):
+        for name, labels, value, *_ in family.samples:
+            model = labels.pop("model")
+            others = "".join(f'{{{label}="{given}"}}' for label, given in labels.items())
+            by_model[model][name.removeprefix("paceline_") + others] = value
+    return by_model
+
+
+def _history_entries(metrics: Counter[str]) -> int:
+    """What the server keeps of one model's past: requests, refusals and steps, each to a bound."""
+    ended = sum(count for name, count in metrics.items() if name.startswith("requests_total{"))
+    refused, steps = metrics['refusals_total{status="429"}'], metrics["step_seconds_count"]
+    return int(min(ended, MOST_REQUESTS) + min(refused, MOST_REQUESTS) + min(steps, MOST_STEPS))

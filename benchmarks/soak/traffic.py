@@ -8,6 +8,10 @@ from typing import Any, Literal, get_args
 
 CHAT, TEXT, DECIDE = "/v1/chat/completions", "/v1/completions", "/v1/systemone"
 RESPONSES, MESSAGES = "/v1/responses", "/v1/messages"
+EMBED, RERANK = "/v1/embeddings", "/v1/rerank"
+OLLAMA_CHAT, OLLAMA_GENERATE, OLLAMA_EMBED = "/api/chat", "/api/generate", "/api/embed"
+# Served beside the model that generates. No request names one, so its route chooses.
+OTHER_MODELS = ("sentence-transformers/all-MiniLM-L6-v2", "cross-encoder/ms-marco-MiniLM-L6-v2")
 CACHE_TOKENS = 640
 PRIVATE_WORD = "zebrafinch"  # is in every prompt, and must never be in the log
 
@@ -63,6 +67,13 @@ class Traffic:
             "TGI": ("/generate", self._tgi),
             "TGI stream": ("/generate_stream", self._tgi),
             "decision": (DECIDE, self._decision),
+            "repetition": (TEXT, self._repetition),
+            "Ollama chat": (OLLAMA_CHAT, lambda: self._ollama_chat() | {"stream": False}),
+            "Ollama chat stream": (OLLAMA_CHAT, self._ollama_chat),
+            "Ollama generate stream": (OLLAMA_GENERATE, self._ollama_generate),
+            "Ollama embed": (OLLAMA_EMBED, lambda: {"input": self._short_texts()}),
+            "embedding": (EMBED, self._embedding),
+            "rerank": (RERANK, self._rerank),
         }
         self.kinds = tuple(self._kinds)
 
@@ -70,6 +81,12 @@ class Traffic:
         kind = kind or self._random.choice(self.kinds)
         path, body = self._kinds[kind]
         return Ask(kind, path, _json(body()))
+
+    def largest_poolings(self) -> list[Ask]:
+        """Texts as long as each of the other models takes."""
+        text = "word " * 600
+        bodies = {EMBED: {"input": text}, RERANK: {"query": "a", "documents": [text]}}
+        return [Ask("largest step", p, _json(b | {"truncate": True})) for p, b in bodies.items()]
 
     def leaver(self) -> Ask:
         stage = next(self._stages)
@@ -80,14 +97,14 @@ class Traffic:
     def mistake(self) -> Ask:
         ask, pick = self.good(), self._random.choice
         assert ask.body
-        body, refused = (
-            json.loads(ask.body),
-            400 if ask.path in (CHAT, TEXT, RESPONSES, MESSAGES) else 422,
-        )
+        body = json.loads(ask.body)
+        refused = 422 if ask.path in (DECIDE, "/generate", "/generate_stream") else 400
         stop = "stop_sequences" if ask.path == MESSAGES else "stop"
         wrong = pick([{"top_k": 2**40}, {"top_p": 7}, {"temperature": float("nan")}, {stop: 5}])
-        if "parameters" in body:
-            wrong = {"parameters": body["parameters"] | wrong}
+        for key in body.keys() & {"parameters", "options"}:
+            wrong = {key: body[key] | wrong}
+        if ask.path in (EMBED, RERANK, OLLAMA_EMBED):
+            wrong = {"truncate": "perhaps"}
         word = PRIVATE_WORD.encode()
         changes = [
             {"body": _json(body | wrong)},
@@ -95,18 +112,23 @@ class Traffic:
             {"body": ask.body.replace(word, b"many words " * CACHE_TOKENS)},
             {"body": b"[" * 10_000},
             {"headers": "Content-Encoding: gzip\r\n", "status": 400},
-            {"path": "/v1/embeddings", "status": 404},
+            {"path": "/v1/moderations", "status": 404},
         ]
         return replace(ask, **{"kind": "mistake", "status": refused, **pick(changes)})
 
     def job(self) -> list[Ask]:
         """The rows of one batch."""
-        kind = self._random.choice(["chat", "completion", "response", "decision"])
+        kinds = ["chat", "completion", "response", "decision", "embedding", "rerank"]
+        kind = self._random.choice(kinds)
         return [replace(self.good(kind), kind="job row") for _ in range(6)]
 
     def _text(self) -> str:
         words = self._random.choices([4, 16, 48, 140], [8, 8, 3, 1])[0]
         return " ".join([*self._random.choices(_WORDS, k=words), PRIVATE_WORD])
+
+    def _short_texts(self) -> list[str]:
+        """Each fits the embedder."""
+        return [self._text()[-400:] for _ in range(self._random.choice([1, 1, 3, 8]))]
 
     def _answer_tokens(self) -> int:
         return self._random.choices([1, 8, 24, 64], [2, 4, 4, 1])[0]
@@ -167,6 +189,33 @@ class Traffic:
             "details": True,
         }
         return {"inputs": self._text(), "parameters": parameters}
+
+    def _repetition(self) -> dict[str, Any]:
+        """Its answer repeats its prompt, so drafts from the prompt are worth verifying."""
+        phrase = " ".join([*self._random.sample(_WORDS[:11], 6), PRIVATE_WORD])
+        return {"prompt": f"{phrase}\n" * 4, "temperature": 0, "max_tokens": 24}
+
+    def _ollama_options(self) -> dict[str, Any]:
+        sampling = self._sampling()
+        same = {key: sampling[key] for key in ("temperature", "seed", "stop")}
+        return {"num_predict": sampling["max_tokens"], **same}
+
+    def _ollama_chat(self) -> dict[str, Any]:
+        chat = self._chat()
+        return {key: chat[key] for key in ("messages", "logprobs")} | {
+            "options": self._ollama_options()
+        }
+
+    def _ollama_generate(self) -> dict[str, Any]:
+        form = self._random.choice(["", _SCHEMA])
+        return {"prompt": self._text(), "format": form, "options": self._ollama_options()}
+
+    def _embedding(self) -> dict[str, Any]:
+        form = self._random.choice(["float", "base64"])
+        return {"input": self._short_texts(), "encoding_format": form}
+
+    def _rerank(self) -> dict[str, Any]:
+        return {"query": self._text()[-100:], "documents": self._short_texts()}
 
     def _decision(self) -> dict[str, Any]:
         questions = self._random.sample(list(_QUESTIONS.items()), self._random.choice([1, 1, 2]))

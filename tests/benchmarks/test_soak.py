@@ -1,11 +1,15 @@
 """Each of the soak's checks fails when, and only when, its own fault is in the record."""
 
+import asyncio
+
 import pytest
 
+from benchmarks.harness.server import Server
 from benchmarks.soak.__main__ import report
 from benchmarks.soak.checks import CHECKS, Job, Reading, Record
-from benchmarks.soak.exchange import Told, answer_digest
-from benchmarks.soak.traffic import PRIVATE_WORD, Ask
+from benchmarks.soak.exchange import Told, answer_digest, tell
+from benchmarks.soak.load import Load
+from benchmarks.soak.traffic import OTHER_MODELS, PRIVATE_WORD, Ask, Traffic
 
 COMPLETED = 'requests_total{outcome="completed"}'
 
@@ -22,6 +26,7 @@ def readings(first_entries):
 @pytest.fixture
 def record():
     answered = Told(Ask("whole cache", "/"), 200, "a", answer="text")
+    answered.drafted_tokens, answered.accepted_tokens = 3, 1
     return Record(
         kinds=("whole cache",),
         told=[
@@ -40,12 +45,12 @@ def record():
         engine_outcomes={"a": "completed", "c": "aborted", "row": "completed"},
         health_seconds=[0.01] * 200 + [5],
         readings=readings(first_entries=0),  # no more than a history that is filling
+        history_entries=4004,
         metrics={
             **dict.fromkeys(("requests_open", "sequences_running", "sequences_waiting"), 0),
             "kv_cache_used_tokens": 0,
             "kv_cache_tokens": 640,
             "preemptions_total": 1,
-            "step_seconds_count": 5000,
             COMPLETED: 2,
             'requests_total{outcome="aborted"}': 1,
             'refusals_total{status="429"}': 1,
@@ -59,6 +64,8 @@ FAULTS = [
     (None, lambda r: None),
     ("The load was hard", lambda r: r.metrics.update(preemptions_total=0)),
     ("The load was hard", lambda r: setattr(r.told[3], "ask", Ask("chat", "/"))),
+    ("The load was hard", lambda r: setattr(r.told[0], "accepted_tokens", 0)),
+    ("The load was hard", lambda r: setattr(r, "warm_up", 1)),
     ("No 500", lambda r: r.log.append({"level": "info", "message": "", "status": 500})),
     ("No 500", lambda r: r.log.append({"level": "info", "message": "", "outcome": "failed"})),
     ("No 500", lambda r: r.told.append(Told(Ask("errand", "/health", leaves="in headers"), 503))),
@@ -90,3 +97,27 @@ def test_a_fault_fails_its_own_check(record, name, spoil):
 def test_an_answer_needs_one_ending_and_nothing_after_it(endings):
     with pytest.raises(ValueError, match="answer"):
         answer_digest([{"choices": [{"index": 0, "finish_reason": each}]} for each in endings])
+
+
+def test_an_ollama_stream_needs_one_last_line_and_may_have_keep_alives():
+    def digest(*said):
+        lines = ({"response": text, "done": False} if text != "." else last for text in said)
+        return answer_digest([*lines])
+
+    last = {"response": "", "done": True, "done_reason": "stop"}
+    assert digest("a", ".") == digest("", "a", "", ".") != digest("b", ".")
+    for said in ("a", "a..", ".a"):
+        with pytest.raises(ValueError, match="endings"):
+            digest(*said)
+
+
+def test_the_other_models_and_ollamas_requests_are_compared_and_counted(application, smol):
+    traffic = Traffic(seed=1)
+    load = Load(Server(application.port, application.process.pid, 0), [smol.name, *OTHER_MODELS], 1)
+    for kind in traffic.kinds[traffic.kinds.index("repetition") :]:
+        ask = traffic.good(kind)
+        first, again = (asyncio.run(tell(application.port, ask))[0] for _ in range(2))
+        assert first.problem is None and first.answer == again.answer is not None, kind
+        asyncio.run(load._look_back())
+        assert load.record.engine_outcomes[first.id] == "completed"
+    assert load.record.history_entries > load.record.counted("requests_total")["completed"] >= 14
