@@ -43,6 +43,12 @@ def test_a_request_whole_streamed_compressed_and_with_a_schema(served):
     assert formed["message"]["content"] == "7"
 
 
+def test_ollamas_stream(served):
+    body = {"messages": CHAT["messages"], "options": {"num_predict": 2, "temperature": 0}}
+    last = json.loads(served.http.post("/api/chat", json=body).text.splitlines()[-1])
+    assert (last["done_reason"], last["eval_count"]) == ("length", 2)
+
+
 def test_a_bad_request_is_named(served):
     reply = served.http.post("/v1/chat/completions", json=CHAT | {"temperature": -1})
     assert (reply.status_code, reply.json()["error"]["param"]) == (400, "temperature")
