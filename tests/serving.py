@@ -185,7 +185,7 @@ class InProcess(Served):
     `model` may be several by their names. The gate is then the first one's, until it is unloaded.
     """
 
-    def __init__(self, model, drain_seconds=PATIENCE_SECONDS, **settings):
+    def __init__(self, model, drain_seconds=PATIENCE_SECONDS, port=0, **settings):
         from paceline.engine.sharing.launch import launch_all
         from paceline.server.http.sockets import listen
         from paceline.server.process import Server
@@ -202,7 +202,7 @@ class InProcess(Served):
         self.engine = self.engines[0]
         self.gate = self.engine._loop.runner = Gate(self.engine._loop.runner)
         self._server = Server(self.engines, drain_seconds)
-        listener = listen("127.0.0.1", 0)
+        listener = listen("127.0.0.1", port)
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 16384)  # quick to fill
         self.port = listener.getsockname()[1]
         runner = asyncio.Runner(loop_factory=self._server.config.get_loop_factory())

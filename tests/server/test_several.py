@@ -161,9 +161,24 @@ def test_a_model_loads_at_its_first_request_and_the_other_gives_its_memory_back(
     finally:
         gc.enable()
     assert [len(each) for each in files] == [1] * 4 and files[0] == files[2] != files[1]
-    assert "load" in server.http.get(f"/requests/{reply['id']}").json()["story"]
+    story = server.http.get(f"/requests/{reply['id']}").json()["story"]
+    assert "or loading" in story and "its model was not in memory" in story
     assert ask(server, "chat", "b").json()["timing"]["load_ms"] == 0
     assert server.metrics()['model_loads_total{model="b"}'] == 2
+
+
+def test_a_request_that_waits_for_its_model_says_so(serve, folders):
+    server = serve(folders, **ONE_AT_A_TIME)
+    server.gate.hold()
+    with server.send("Hello", model="a", max_tokens=50, ignore_eos=True):
+        server.gate.wait_until_held()
+        with server.send("Hello", model="b"):
+            wait_until(lambda: server.awaited == 2)
+            server.gate.allow(1)
+            [waiting] = wait_until(lambda: server.http.get("/run?model=b").json()["open"])
+            story = server.http.get(f"/requests/{waiting['id']}").json()["story"]
+            shown = server.http.get("/ui/server").json()["models"][1]
+    assert shown["waiting"] == 1 and "waiting for memory" in shown["why"] and shown["why"] in story
 
 
 @pytest.mark.parametrize("policy", ["deadline", "static"])

@@ -26,7 +26,10 @@ def browser():
 
 @pytest.fixture
 def visit(browser):
-    """Opens an address. The test fails on any error in the console, or request to another host."""
+    """Opens an address. The test fails on any error in the console, or request to another host.
+
+    Name it after `serve`, so that the pages close before their server does.
+    """
     faults, contexts = [], []
 
     def open_page(url, allowed=None, **options):

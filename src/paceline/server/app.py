@@ -19,6 +19,7 @@ from paceline.server.monitoring.health import health_routes
 from paceline.server.monitoring.history import history_routes
 from paceline.server.monitoring.metrics import Metrics
 from paceline.server.monitoring.page import page_routes
+from paceline.server.monitoring.present import present_routes
 from paceline.server.relay import Relay
 from paceline.server.routes.anthropic import anthropic_routes
 from paceline.server.routes.batches import batch_routes
@@ -38,6 +39,7 @@ def create_app(
     """Every route is a coroutine that never waits for a step, so each answers under any load."""
     app = FastAPIOffline(title="Paceline", version="1", redoc_url=None, static_url="/docs/static")
     app.openapi = partial(describe_api, app)  # type: ignore[method-assign]
+    measures = Metrics(engines)
     for router in (
         openai_routes(engines, relay),
         response_routes(engines, relay, replica),
@@ -50,13 +52,13 @@ def create_app(
         token_routes(engines, relay),
         history_routes(engines),
         page_routes(live=True, needs_key=bool(engines.settings.api_key)),
-        burst_routes(engines, relay),
+        present_routes(engines),
+        burst_routes(engines, relay, measures.count_refusal),
         health_routes(engines),
     ):
         app.include_router(router)
         app.include_router(_heads_of(router))
     guard(app, engines.settings)
-    measures = Metrics(engines)
     handle_errors(app, measures.count_refusal)
 
     @app.head("/metrics", include_in_schema=False)

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+from paceline.telemetry.reasons import Reasons, step_reasons
 from paceline.telemetry.run import (
     Budget,
     Diagnosis,
@@ -60,6 +61,7 @@ class Findings:
     tiers: list[tuple[str | None, list[Gauge]]]  # a lone tier has no title
     warnings: list[str]  # why the figures are not what they seem
     remarks: list[str]
+    reasons: list[Reasons]
 
 
 def with_findings(run: Run, **more: object) -> str:
@@ -78,6 +80,7 @@ def findings_of(run: Run) -> Findings:
         tiers=list(_tiers(run)),
         warnings=list(warnings(run)),
         remarks=[text for text in remarks if text],
+        reasons=step_reasons(run),
     )
 
 

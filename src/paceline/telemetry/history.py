@@ -7,14 +7,14 @@ which the GIL makes atomic, and does the sums on its own thread.
 import time
 from array import array
 from collections import Counter, deque
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from itertools import count, groupby
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from paceline.config import SCHEDULING_OPTIONS
 from paceline.records import BLOCK_TOKENS, Timing
-from paceline.scheduling import Load, PlannedStep, Request, Sample, Scheduler
+from paceline.scheduling import Load, PlannedStep, Request, Sample, Scheduler, Status
 from paceline.telemetry.contention import Contention
 from paceline.telemetry.diagnosis import diagnosed
 from paceline.telemetry.drafting import drafting_in
@@ -27,6 +27,7 @@ MOST_STEPS = 4000
 MOST_BYTES = 16 * 2**20  # for what grows with a request's length
 
 _BYTES_PER_HASH = 64
+_SAME_MOMENT = 5e-6  # times are rounded to the microsecond
 _ONLY_THE_LATEST = f"Only the latest {MOST_REQUESTS:,} refusals are counted."
 
 
@@ -55,12 +56,25 @@ class _Step(NamedTuple):
 
 
 @dataclass(frozen=True, slots=True)
+class Standing:
+    """Where a request that has not ended is now."""
+
+    age: float
+    has_seat: bool
+    is_answered: bool  # and yet open, as under `static`
+    ahead: int  # requests that came before it, and have not started either
+    latest_step: StepRecord | None  # if any was planned since it arrived
+    settings: Mapping[str, Any]
+
+
+@dataclass(frozen=True, slots=True)
 class Recalled:
-    """One request, and those of its steps that are still kept. An open one has no timing yet."""
+    """One request, and those of its steps that are still kept."""
 
     record: RequestRecord
-    timing: Timing | None
+    state: Timing | Standing  # it has a timing once it has ended
     steps: list[StepRecord]
+    passed_by: list[str]  # those that arrived after it, and started before it
 
 
 class History:
@@ -77,6 +91,14 @@ class History:
         self._refused: deque[RequestRecord] = deque(maxlen=MOST_REQUESTS)
         self._refusal_numbers = count(1)
         self._contention = Contention()
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        return {name: getattr(self._scheduler.config, name) for name in SCHEDULING_OPTIONS}
+
+    @property
+    def latest_step(self) -> StepRecord | None:
+        return self._steps[-1].record if self._steps else None
 
     def add_refusal(self, now: float) -> None:
         """A request found the queue full. Nobody read its prompt, and any thread may say so."""
@@ -128,7 +150,7 @@ class History:
         requests += refused
         requests.sort(key=lambda record: record.arrival)
         still_open = [self._record(it.request) for it in opened if it.request.id not in kept]
-        settings = {name: getattr(scheduler.config, name) for name in SCHEDULING_OPTIONS}
+        settings = self.settings
         cost = scheduler.cost.matched([step.sample for step in steps])
         drafting = drafting_in([step.record for step in steps])
         tally = _tally(ended, steps)
@@ -158,18 +180,31 @@ class History:
         return [step.sample for step in self._steps.copy() if step.record.end > since]
 
     def recall(self, request_id: str) -> Recalled | None:
-        if opened := self._open.get(request_id):
-            record, timing = self._record(opened.request), None
-        elif ended := self._ended.get(request_id):
-            record, timing = ended.record, ended.timing
+        now, opened, kept = self._since(time.monotonic()), self._open.copy(), self._ended.copy()
+        steps = [step.record for step in self._steps.copy()]
+        in_progress = {id: self._record(it.request) for id, it in opened.items() if id not in kept}
+        state: Timing | Standing
+        if ended := kept.get(request_id):
+            record, state = ended.record, ended.timing
+            started = record.arrival + ended.timing.queue_ms / 1000
+        elif request_id in in_progress:
+            record, sequences = in_progress[request_id], opened[request_id].request.sequences
+            started = now if record.wait is None else record.arrival + record.wait
+            state = Standing(
+                age=now - record.arrival,
+                has_seat=any(s.status in (Status.PREFILLING, Status.DECODING) for s in sequences),
+                is_answered=all(s.finish_reason for s in sequences),
+                ahead=sum(
+                    r.wait is None and r.arrival < record.arrival for r in in_progress.values()
+                ),
+                latest_step=steps[-1] if steps and steps[-1].start >= record.arrival else None,
+                settings=self.settings,
+            )
         else:
             return None
-        steps = [
-            step
-            for step, _, _ in self._steps.copy()
-            if any(request_id in ids for ids in (step.prefill, step.decode, step.preempted))
-        ]
-        return Recalled(replace(record, user=None), timing, steps)
+        own = [s for s in steps if request_id in (*s.prefill, *s.decode, *s.preempted)]
+        others = [*(each.record for each in kept.values()), *in_progress.values()]
+        return Recalled(replace(record, user=None), state, own, _passers(record, started, others))
 
     def _since(self, moment: float) -> float:
         return round(moment - self._origin, 6)
@@ -205,6 +240,17 @@ class History:
             oldest = self._ended.pop(next(iter(self._ended)))
             self._bytes -= oldest.size
             self._forgotten_until = oldest.ended_at
+
+
+def _passers(request: RequestRecord, started: float, others: list[RequestRecord]) -> list[str]:
+    starts = {
+        other.id: other.arrival + other.wait
+        for other in others
+        if other.wait is not None and other.arrival > request.arrival
+    }
+    return sorted(
+        (id for id in starts if starts[id] < started - _SAME_MOMENT), key=starts.__getitem__
+    )
 
 
 def _tally(ended: Sequence[_Ended], steps: Sequence[_Step]) -> Tally:

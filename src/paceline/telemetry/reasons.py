@@ -62,7 +62,18 @@ def why_queued(step: StepRecord, settings: Mapping[str, Any]) -> str | None:
             return _STEP_BUDGET
         case "policy":
             return _QUEUED_BY_POLICY.get(policy, _OTHER_WORK_FIRST)
+        case "loading":
+            return "the model admits nobody while it makes room for another (--max-memory)"
     return None
+
+
+def why_still_queued(
+    latest: StepRecord | None, settings: Mapping[str, Any], is_loaded: bool
+) -> str:
+    """The same for a live server just now, whose `latest` step may have kept nobody out."""
+    if not is_loaded:
+        return "the model is loading, or waiting for memory (--max-memory)"
+    return (latest and why_queued(latest, settings)) or "the step in progress has not ended"
 
 
 def why_left_out(absence: Absence, settings: Mapping[str, Any]) -> str:

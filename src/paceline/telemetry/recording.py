@@ -30,7 +30,7 @@ def request_outcome(request: Request) -> dict[str, Any]:
         "drafted_tokens": account.drafted_tokens,
         "accepted_tokens": account.accepted_tokens,
     }
-    if gaps := first.output_tokens - 1:  # the first of several choices stands for them all
+    if (gaps := first.output_tokens - 1) > 0:  # the first of several choices stands for them all
         answering = since_arrival(first.last_token_at) - since_arrival(account.first_token_at)
         mean_gap, max_gap = to_nanosecond(answering) / gaps, account.max_gap
         return outcome | {"mean_gap": round(mean_gap, 6), "max_gap": round(max_gap, 6)}

@@ -69,6 +69,21 @@ def test_a_request_tells_its_story_while_open_and_after(small):
     assert small.http.get("/requests/unknown").status_code == 404
 
 
+def test_an_answer_that_a_static_batch_holds_says_so(serve, tiny_model):
+    server = serve(tiny_model(), policy="static")
+    server.gate.hold()
+    sent = []
+    for tokens in 1, 1, 9:  # the first is a batch of its own, behind which the others gather
+        sent.append(server.send([3, 4], max_tokens=tokens, ignore_eos=True))
+        wait_until(lambda: server.awaited == len(sent) and server.gate.waiting)
+    server.gate.allow(3)
+    server.gate.wait_until_held()
+    stories = [server.http.get(f"/requests/{r.id}").json()["story"] for r in recent(server).open]
+    assert "must stay until its batch ends" in stories[0] and "still answering" in stories[1]
+    server.gate.allow()
+    assert [read_reply(connection)[0] for connection in sent] == [200] * 3
+
+
 def test_failed_and_abandoned_requests_are_kept_as_failures(small):
     small.gate.error = RuntimeError("broken")
     small.complete([1])

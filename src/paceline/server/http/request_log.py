@@ -17,7 +17,7 @@ from paceline.protocols.anthropic.requests import MESSAGES
 
 LOGGED_ELSEWHERE = "paceline.logged_elsewhere"  # set in the scope of what a replica answered
 
-_POLLED_PATHS = frozenset({"/health", "/metrics", "/run"})  # logged only when they fail
+_POLLED_PATHS = frozenset({"/health", "/metrics", "/run", "/ui/server"})  # logged only if they fail
 _MAX_PATH_BYTES = 200
 _ENDINGS = "paceline.endings"
 _MODEL = "paceline.model"

@@ -5,15 +5,19 @@ would queue in the browser, unseen, and hold up the page's own polling.
 """
 
 import asyncio
+import secrets
 import time
+from collections.abc import Callable
 
 from fastapi import APIRouter, Request, Response
 
 from paceline.engine.engine import Engine
 from paceline.engine.engines import Engines
+from paceline.engine.inputs.submission import Submission
 from paceline.engine.outputs import Completion, Ending
-from paceline.errors import PacelineError
+from paceline.errors import Overloaded, PacelineError
 from paceline.protocols.openai.endpoints import translate
+from paceline.protocols.openai.errors import describe
 from paceline.protocols.openai.requests import COMPLETIONS
 from paceline.server.http.responses import json_response, wait_for_ending
 from paceline.server.relay import Relay
@@ -35,28 +39,43 @@ _SAMPLES = (  # a prompt, and the length of its answer
 )
 
 
-def burst_routes(engines: Engines, relay: Relay) -> APIRouter:
+def burst_routes(
+    engines: Engines, relay: Relay, count_refusal: Callable[[int, str], None]
+) -> APIRouter:
     router = APIRouter(include_in_schema=False)
 
     async def send(
         request: Request, engine: Engine, number: int, prompt: str, tokens: int
     ) -> Ending:
         await asyncio.sleep(number * _PAUSE_SECONDS)
-        body = {"prompt": prompt, "max_tokens": tokens, "ignore_eos": True}
         try:
-            inbox = relay.open(
-                engine, translate(COMPLETIONS, body, engine, time.monotonic()).submission
-            )
+            inbox = relay.open(engine, _submission(engine, prompt, tokens))
         except PacelineError as refusal:
+            if isinstance(refusal, Overloaded):
+                engine.history.add_refusal(time.monotonic())
+            status, _ = describe(refusal)
+            count_refusal(status, engine.name if len(engines) > 1 else "")
             return refusal
         return await wait_for_ending(relay, inbox, request)
 
     @router.post("/ui/burst")
     async def burst(request: Request, model: str | None = None) -> Response:
-        engine = engines.choose(model)
+        engine = engines.choose(model, task=None)
         sending = (send(request, engine, number, *sample) for number, sample in enumerate(_SAMPLES))
         endings = await asyncio.gather(*sending)
         errors = [str(ending) for ending in endings if not isinstance(ending, Completion)]
-        return json_response({"sent": len(endings), "errors": errors})
+        problem = f"{len(errors)} of {len(endings)} failed: {errors[0]}" if errors else ""
+        return json_response({"problem": problem})
 
     return router
+
+
+def _submission(engine: Engine, prompt: str, length: int) -> Submission:
+    """For a model that gives no answers, `length` is the number of texts."""
+    now, id, texts = time.monotonic(), secrets.token_hex(12), [prompt] * length
+    if engine.model.task == "embed":
+        return engine.texts.embedding(texts, f"embd-{id}", now, truncate=True)
+    if engine.model.task == "rerank":
+        return engine.texts.reranking("Why?", texts, f"rerank-{id}", now, truncate=True)
+    body = {"prompt": prompt, "max_tokens": length, "ignore_eos": True}
+    return translate(COMPLETIONS, body, engine, now).submission

@@ -10,6 +10,7 @@ from fastapi import APIRouter, Response
 from paceline.constraints import CountOrZero, Duration, checked_field
 from paceline.engine.engines import Engines
 from paceline.protocols.openai.errors import error_reply
+from paceline.records import Timing
 from paceline.server.http.responses import json_response
 from paceline.telemetry.findings import with_findings
 from paceline.telemetry.history import MOST_REQUESTS, MOST_STEPS
@@ -55,14 +56,14 @@ def history_routes(engines: Engines) -> APIRouter:
             else:
                 message = f"no request has this id among the last {MOST_REQUESTS:,} or fewer"
                 return json_response(error_reply(404, message), 404)
-            record, timing, steps = recalled.record, recalled.timing, recalled.steps
+            state = recalled.state
             return json_response(
                 {
                     "model": engine.name,
-                    "story": story(record, timing, steps),
-                    "request": vars(record),
-                    "timing": timing and asdict(timing),
-                    "steps": [vars(step) for step in steps],
+                    "story": story(recalled, engine.is_loaded),
+                    "request": vars(recalled.record),
+                    "timing": asdict(state) if isinstance(state, Timing) else None,
+                    "steps": [asdict(step) for step in recalled.steps],
                 }
             )
 

@@ -22,7 +22,7 @@ def page_routes(*, live: bool, needs_key: bool = False, report: str = "null") ->
         from paceline.web.what_if import controls
 
         served = json.dumps({"live": live, "needs_key": needs_key, "what_if": controls()})
-        return page(f'{{"served": {served}, "report": {report}}}').encode()
+        return page(f'{{"served": {served}, "report": {report}}}', chat=live).encode()
 
     # Addresses are relative, here and in the page, for a proxy that puts a path in front.
     @router.get("/")

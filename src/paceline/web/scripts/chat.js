@@ -1,95 +1,92 @@
-// A chat with the model through the public API, with each reply's timing under it.
+// A chat with the chosen model: the conversation, and the box that adds to it.
 
-import { button, card, fill, h, note } from "./dom.js";
-import { timingBar } from "./gauges.js";
-import { requestButton } from "./request.js";
-import { call } from "./server.js";
-import { plural, seconds } from "./words.js";
+import { button, fill, h, note } from "./dom.js";
+import { Reply } from "./reply.js";
 
-/** `watch` is given a promise for each reply, so that the page can look more often meanwhile. */
-export function chat(watch) {
-  let messages = [];
-  let answering = null;
-  const hint = () => note("Ask something. Each reply shows where its time went.");
-  const log = h(".log", { role: "log", "aria-label": "Conversation", tabindex: 0 }, hint());
-  const input = h("input", {
-    type: "text",
+const HINT = "Each reply shows where its time went. Shift+Enter starts a new line.";
+const AT_THE_END_PX = 8;
+
+export class Chat {
+  #messages = [];
+  #answering = null; // what stops the reply that is on its way
+  #follower;
+  #log = h(".log", { role: "log", "aria-label": "Conversation", tabindex: 0 }, note(HINT));
+  #system = h("textarea", { "aria-label": "System prompt", rows: 2 });
+  #input = h("textarea", {
     "aria-label": "Message",
-    placeholder: "Name three rivers.",
+    placeholder: "Ask something",
+    rows: 1,
+    onkeydown: (event) => {
+      if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
+      event.preventDefault();
+      this.#send();
+    },
   });
-  const send = h("button.primary", {}, "Send");
+  #action = button("Send", () => (this.#answering ? this.#stop() : this.#send()), ".primary");
+  #compose = h(".compose", {}, this.#input, this.#action);
 
-  const onsubmit = async (event) => {
-    event.preventDefault();
-    if (answering) return;
-    const question = { role: "user", content: input.value.trim() || input.placeholder };
-    const [text, footer] = [h("p"), h(".timing")];
-    const thought = h("p");
-    const folded = h("details", { hidden: true }, h("summary", {}, "Thoughts"), thought);
-    const reply = h(".message.assistant", {}, folded, text, footer);
-    if (!messages.length) fill(log);
-    log.append(h(".message.user", {}, question.content), reply);
-    input.value = "";
-    answering = new AbortController();
-    [log.ariaBusy, send.disabled] = [true, true];
-    const follow = () => (log.scrollTop = log.scrollHeight);
-    const write = ({ content, reasoning }) => {
-      folded.hidden &&= !reasoning;
-      thought.append(reasoning ?? "");
-      text.append(content ?? "");
-      follow();
-    };
-    try {
-      const last = await watch(answer([...messages, question], write, answering.signal));
-      messages = [...messages, question, { role: "assistant", content: text.textContent }];
-      fill(footer, timing(last));
-    } catch (error) {
-      fill(footer, h("p.bad", {}, error.message));
-      input.value ||= answering.signal.aborted ? "" : question.content;
-    }
-    answering = null;
-    [log.ariaBusy, send.disabled] = [false, false];
-    follow();
-  };
-  const clear = () => {
-    answering?.abort();
-    messages = [];
-    fill(log, hint());
-  };
-  const form = h("form.compose", { onsubmit }, input, send, button("Clear", clear));
-  return card("Try the model", log, form);
-}
-
-/** Streams an answer to `write`, and gives the last chunk, which has the usage and the timing. */
-async function answer(messages, write, signal) {
-  const body = {
-    messages,
-    stream: true,
-    stream_options: { include_usage: true },
-  };
-  const response = await call("v1/chat/completions", body, signal);
-  const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
-  let [unread, last] = ["", null];
-  for (let read = await reader.read(); !read.done; read = await reader.read()) {
-    const events = (unread + read.value).split("\n\n");
-    unread = events.pop();
-    for (const event of events.filter((each) => each.startsWith("data: {"))) {
-      last = JSON.parse(event.slice("data: ".length));
-      if (last.error) throw new Error(last.error.message);
-      write(last.choices[0]?.delta ?? {});
-    }
+  constructor(follower) {
+    this.#follower = follower;
+    const clear = button("Clear", () => this.#clear());
+    this.element = h(
+      "section.card.chat",
+      { "aria-label": "Chat" },
+      h("header", {}, h("h2", {}, "Chat"), follower.models.partnerChooser, clear),
+      h("details", {}, h("summary", {}, "System prompt"), this.#system),
+      this.#log,
+      this.#compose,
+    );
   }
-  if (!last?.timing) throw new Error("The answer was cut short.");
-  return last;
-}
 
-function timing({ id, usage, timing }) {
-  const [first, total] = [timing.ttft_ms, timing.total_ms].map((ms) => seconds(ms / 1000));
-  return [
-    timingBar(timing),
-    note(
-      requestButton({ id }, { source: "live" }),
-      ` first token in ${first}, ${plural(usage.completion_tokens, "token")} in ${total}`,
-    ),
-  ];
+  /** A server that only embeds or reranks has no chat. */
+  refresh() {
+    this.element.hidden = !this.#follower.models.partner;
+  }
+
+  async #send() {
+    const content = this.#input.value.trimEnd();
+    if (this.#answering || !content) return;
+    const [earlier, question] = [this.#messages, { role: "user", content }];
+    const instructions = this.#system.value.trim();
+    const system = instructions ? [{ role: "system", content: instructions }] : [];
+    const { all, partner } = this.#follower.models;
+    const body = { model: partner?.id, messages: [...system, ...earlier, question] };
+    // The conversation may go on with another model, so among several each reply names its own.
+    const reply = new Reply((change) => this.#follow(change), all.length > 1 && body.model);
+    if (!this.#log.querySelector(".message")) fill(this.#log);
+    this.#log.append(h(".message.user", {}, content), reply.element);
+    this.#log.scrollTop = this.#log.scrollHeight;
+    this.#input.value = "";
+
+    const { signal } = this.#setAnswering(new AbortController());
+    await this.#follower.watch(reply.stream(body, signal));
+    this.#setAnswering(null);
+    if (!reply.element.isConnected) return; // it was cleared
+    if (reply.text) earlier.push(question, { role: "assistant", content: reply.text });
+    else this.#input.value ||= content;
+  }
+
+  #setAnswering(controller) {
+    this.#log.ariaBusy = Boolean(controller);
+    this.#action.textContent = controller ? "Stop" : "Send";
+    return (this.#answering = controller);
+  }
+
+  /** Keeps the end in sight, unless the reader has scrolled away from it. */
+  #follow(change) {
+    const log = this.#log;
+    const wasAtTheEnd = log.scrollHeight - log.scrollTop - log.clientHeight <= AT_THE_END_PX;
+    change();
+    if (wasAtTheEnd) log.scrollTop = log.scrollHeight;
+  }
+
+  #stop() {
+    this.#answering?.abort();
+  }
+
+  #clear() {
+    this.#stop();
+    this.#messages = [];
+    fill(this.#log, note(HINT));
+  }
 }

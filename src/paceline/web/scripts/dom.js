@@ -41,14 +41,14 @@ export function button(label, onclick, kind = "") {
 
 /** The first cell of each row names it. A wide table scrolls by itself, not the page. */
 export function table(headings, rows) {
-  const cells = ([first, ...rest]) => [
-    h("th", { scope: "row" }, first),
-    rest.map((cell) => h("td", {}, cell)),
-  ];
   const names = headings?.map((text) => h("th", { scope: "col" }, text));
   const head = headings && h("thead", {}, h("tr", {}, names));
-  const body = rows.map((row) => h("tr", {}, cells(row)));
-  return h(".scroll", {}, h("table", {}, head, h("tbody", {}, body)));
+  return h(".scroll", {}, h("table", {}, head, h("tbody", {}, rows.map(tableRow))));
+}
+
+export function tableRow([first, ...rest]) {
+  const cells = rest.map((cell) => h("td", {}, cell));
+  return h("tr", {}, h("th", { scope: "row" }, first), cells);
 }
 
 /** [label, value] pairs, less those with no value. */

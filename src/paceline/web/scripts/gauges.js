@@ -9,9 +9,10 @@ export const tile = (label, value, detail) => frame(label, value, null, detail &
 
 /** The seats and the cache that were in use in a step. */
 export function occupancy({ running, kv_tokens }, settings) {
+  const hasCache = settings.kv_cache_tokens !== 0; // an encoder keeps nothing between steps
   return [
     meter("Seats", running, settings.max_num_seqs, "taken"),
-    meter("KV cache", kv_tokens, settings.kv_cache_tokens, "used"),
+    hasCache && meter("KV cache", kv_tokens, settings.kv_cache_tokens, "used"),
   ];
 }
 
@@ -42,15 +43,35 @@ export function timeBar(parts) {
   return h(".time-bar", {}, h(".pieces", {}, pieces), h("ul.legend", {}, entries));
 }
 
+/**
+ * The parts for a request's time outside steps. Loading and other models' steps fall in its queue
+ * and in its pauses alike, so beside them the rest of those two is one part.
+ */
+export function waits(queue, paused, loading, otherModels) {
+  const outside = loading + otherModels;
+  const rest = Math.max(0, queue + (outside ? paused - outside : 0));
+  return [
+    ["loading", "Loading", loading || null],
+    ["held", "Other models", otherModels || null],
+    ["waiting", outside && paused ? "Queue and pauses" : "Queue", rest],
+    ["paused", "Paused", (!outside && paused) || null],
+  ];
+}
+
 /** From the `timing` object of a reply. */
 export function timingBar(timing) {
-  return timeBar([
-    ["waiting", "Queue", timing.queue_ms / 1000],
+  const { queue_ms, paused_ms, load_ms, other_models_ms } = timing;
+  const bar = timeBar([
+    ...waits(...[queue_ms, paused_ms, load_ms, other_models_ms].map((ms) => ms / 1000)),
     ["prefill", "Prefill", timing.prefill_ms / 1000],
-    ["decode", "Decode", timing.decode_ms / 1000],
-    ["paused", "Paused", timing.paused_ms / 1000 || null],
+    ["decode", "Decode", timing.decode_ms / 1000 || null],
     ["other", "Other", timing.other_ms / 1000],
   ]);
+  if (timing.drafted_tokens) {
+    const share = `${count(timing.accepted_tokens)} of ${count(timing.drafted_tokens)}`;
+    bar.querySelector(".legend").append(h("li", {}, "Drafts accepted ", h("b", {}, share)));
+  }
+  return bar;
 }
 
 export function queueAgainstInference({ wait, inference, latency }) {

@@ -2,7 +2,8 @@
 
 import { fill, h } from "./dom.js";
 import { requestButton } from "./request.js";
-import { STATES, isWork, search, statesOf } from "./timeline.js";
+import { SteadyRows } from "./rows.js";
+import { Row, STATES, isWork, search, statesOf } from "./timeline.js";
 import { FAILURES, count, moment, plural, round, seconds } from "./words.js";
 
 const MAX_ROWS = 160; // drawn at once, however long the run
@@ -28,14 +29,18 @@ export class Lanes {
   #future = h(".future");
   #shown = [];
   #followed = null;
+  #steady;
 
-  /** Without `onSeek` there is no cursor, and the picture is only to look at. */
+  /** Without `onSeek` the picture is live: it has no cursor, and holds still under the pointer. */
   constructor(onSeek) {
     const overlay = h(".overlay", {}, onSeek && [this.#future, this.#cursor]);
     const onclick = (event) => {
       const box = overlay.getBoundingClientRect();
       const share = (event.clientX - box.left) / box.width;
-      if (onSeek && event.detail && share >= 0 && share <= 1) onSeek(this.#stepAt(share));
+      if (!onSeek || !event.detail) return;
+      // A mark is wider than a step, so it knows its own.
+      if (event.target.dataset.step) onSeek(Number(event.target.dataset.step));
+      else if (share >= 0 && share <= 1) onSeek(this.#stepAt(share));
     };
     this.element = h(
       onSeek ? ".lanes.seekable" : ".lanes",
@@ -44,6 +49,11 @@ export class Lanes {
       h(".sheet", { onclick }, this.#rows, overlay),
       this.#more,
     );
+    this.#steady = new SteadyRows(this.#rows, onSeek ? null : this.element);
+  }
+
+  get isHeld() {
+    return this.#steady.isHeld;
   }
 
   /** Fixes the height and the width of names, so that they stay the same whoever is in view. */
@@ -64,11 +74,15 @@ export class Lanes {
     const present = timeline.rows.filter(
       (row) => row.first <= to && Math.max(row.first, row.last) >= from,
     );
-    this.#shown = busiest(present, view).map((row) => ({ row, status: h("span.status.line") }));
-    const drawn = this.#shown.map(({ row, status }) => drawRow(timeline.run, row, status, view));
-    fill(this.#rows, drawn);
+    const byId = new Map(present.map((row) => [row.request.id, row]));
+    const wanted = busiest(present, view).map((row) => row.request.id);
+    this.#shown = this.#steady.order(wanted, MAX_ROWS).map((id) => {
+      return { id, row: byId.get(id) ?? new Row({ id }), status: h("span.status.line") };
+    });
+    const draw = ({ id, row, status }) => [id, drawRow(timeline.run, row, status, view)];
+    this.#steady.show(this.#shown.map(draw));
     fill(this.#ticks, ticks(view));
-    const hidden = present.length - this.#shown.length;
+    const hidden = present.length - this.#shown.filter(({ id }) => byId.has(id)).length;
     fill(this.#more, hidden > 0 && `and ${plural(hidden, "more request")}`);
   }
 
@@ -80,9 +94,10 @@ export class Lanes {
       const text = statusText(row, isOver ? index + 1 : index);
       if (status.textContent !== text) status.textContent = text;
     }
+    if (this.isHeld) return;
     // Keep the oldest request that has not ended in sight, but leave a reader's scrolling alone.
     const oldest = this.#shown.findIndex(({ row }) => row.last >= index);
-    const id = this.#shown[oldest]?.row.request.id;
+    const id = this.#shown[oldest]?.id;
     if (oldest >= 0 && id !== this.#followed) {
       this.element.scrollTop = this.#rows.children[Math.max(0, oldest - 2)].offsetTop;
     }
@@ -110,7 +125,7 @@ function statusText(row, index) {
   const state = row.stateAt(index);
   if (state === "coming") return "";
   if (state === "failed") return FAILURES[row.request.failure] ?? "Failed";
-  if (state === "finished") return "Finished";
+  if (state === "finished") return row.request.arrival == null ? "Ended" : "Finished";
   return STATES[state].label + (row.finishedAt === index ? " ✓" : "");
 }
 
@@ -121,8 +136,8 @@ function drawRow(run, row, status, view) {
   const spans = row.spans
     .filter((span) => span.from <= to && span.to >= from)
     .map((span) => ({ ...span, from: Math.max(span.from, from), to: Math.min(span.to, to) }));
-  const event = (kind, sign, at) =>
-    h(`span.event.${kind}`, { style: { left: `${100 * at}%` } }, sign);
+  const event = (kind, sign, index, at) =>
+    h(`span.event.${kind}`, { style: { left: `${100 * at}%` }, "data-step": index }, sign);
   // On the clock, a request also waits for the step that was running when it arrived.
   const early = view.byTime && spans.length > 0 && view.place(arrival) < left(spans[0].from);
   const lane = h(
@@ -130,8 +145,8 @@ function drawRow(run, row, status, view) {
     { role: "img", "aria-label": spans.slice(0, 12).map(describe).join("; ") || "in no step" },
     early && h(".bar.waiting", { style: between(view.place(arrival), left(spans[0].from)) }),
     spans.map((span) => bars(span, view)),
-    row.preemptedAt.filter(inView).map((index) => event("preempted", "✕", left(index))),
-    inView(row.finishedAt) && event("finished", "✓", right(row.finishedAt)),
+    row.preemptedAt.filter(inView).map((index) => event("preempted", "✕", index, left(index))),
+    inView(row.finishedAt) && event("finished", "✓", row.finishedAt, right(row.finishedAt)),
   );
   return h(".row", {}, requestButton(row.request, run), lane, status);
 }

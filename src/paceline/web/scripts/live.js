@@ -1,157 +1,153 @@
-// The server as it is now, from polling GET /run.
+// One model as it is now, from polling GET /run.
 
-import { diagnosis, sourceBadge, targets } from "./about.js";
+import { diagnosis, remarks, sourceBadge, targets } from "./about.js";
 import { Chart } from "./chart.js";
-import { chat } from "./chat.js";
-import { button, card, columns, fill, h, note, stack, tiles } from "./dom.js";
+import { Chat } from "./chat.js";
+import { button, card, fill, h, note, stack, tiles } from "./dom.js";
 import { AMOUNT, chartRow } from "./figures.js";
 import { occupancy, queueAgainstInference, tile } from "./gauges.js";
 import { Lanes, legend } from "./lanes.js";
 import { batchText } from "./narration.js";
-import { requestTable } from "./request.js";
+import { RequestList } from "./request.js";
 import { overTime } from "./series.js";
-import { call } from "./server.js";
+import { call, forModel, read } from "./server.js";
 import { snapshot, timelineOf } from "./timeline.js";
-import { LIMITS, count, figure, seconds } from "./words.js";
+import { count, figure, seconds, withShortNames } from "./words.js";
 
 const WINDOW_SECONDS = 60;
 const RATE_SECONDS = 5;
 const STEPS = 120;
-const ROWS = 12;
+const ROWS = 14;
 const NOTHING_YET = "Nothing has run in the last minute. Send a burst to see batching.";
-// The least time between polls, and the share of a server's core that answering them may take.
-const USUAL = { leastMs: 1000, share: 0.005 };
-const WATCHING = { leastMs: 300, share: 0.05 }; // while the page's own reply or burst is running
+const HELD = "held under the pointer";
 
 export class Live {
   #title = h("header.title");
-  #problem = h("p.problem", { role: "alert" });
   #tiles = tiles();
   #lanes = new Lanes();
   #empty = h(".empty", {}, note(NOTHING_YET));
   #underLanes = h(".split");
-  #burstNote = h("p.bad", { role: "status" });
+  #burstNote = h("p.bad.line", { role: "status" });
   #burst = button("Send a burst", () => this.#sendBurst(), ".primary");
   #diagnosis = h("div");
   #targets = stack();
   #time = stack();
-  #requests = h("div");
-  #watching = 0;
-  #polling = false;
-  #timer = null;
-  #drawn = null;
+  #requests = new RequestList(ROWS);
+  #overTime = h("div");
+  #charts = null;
+  #chat;
+  #follower;
+  #model = null;
+  #drawn = {};
 
-  constructor() {
-    const ago = (value) => (value < 0 ? `−${count(-value)} s` : "now");
-    const x = { label: "The last minute", format: ago, tick: ago };
-    this.throughput = new Chart("Output tokens a second", { x, y: AMOUNT, series: ["tokens"] });
-    this.queue = new Chart("Requests", { x, y: AMOUNT, series: ["running", "waiting"] });
-    this.throughput.show([[], []]);
-    this.queue.show([[], [], []]);
+  constructor(follower) {
+    this.#follower = follower;
+    this.#chat = new Chat(follower);
     this.#lanes.setSize(ROWS, "chat-0000".length);
     const steps = h(
       "section.card",
       { "aria-label": "Recent steps" },
-      h("header.split", {}, h("h2", {}, "Recent steps"), this.#burstNote, this.#burst),
+      h("header.burst", {}, h("h2", {}, "Recent steps"), this.#burstNote, this.#burst),
       h(".layers", {}, this.#lanes.element, this.#empty),
       this.#underLanes,
     );
-    const conversation = chat((reply) => this.#watch(reply));
-    this.element = stack(
-      [this.#title, this.#problem, this.#tiles],
-      h(".columns.uneven", {}, steps, conversation),
-      this.#diagnosis,
-      columns(
-        card("Against the targets", this.#targets),
-        card("Queue against inference", this.#time),
-      ),
-      card("Over time", chartRow([this.throughput, this.queue])),
-      card("Latest requests", this.#requests),
+    const latest = h(
+      "section.card",
+      { "aria-label": "Latest requests" },
+      h("header.split", {}, h("h2", {}, "Latest requests"), h("p.note.when-held", {}, HELD)),
+      this.#requests.element,
     );
-    document.addEventListener("visibilitychange", () => this.wake());
+    const verdicts = stack(
+      this.#diagnosis,
+      card("Against the targets", this.#targets),
+      card("Queue against inference", this.#time),
+    );
+    // What can be clicked comes before all text whose height changes, so that nothing pushes it.
+    this.element = h(
+      ".stack.live",
+      {},
+      [this.#title, this.#tiles],
+      h(".columns.uneven", {}, steps, this.#chat.element),
+      h(".columns.uneven", {}, latest, verdicts),
+      card("Over time", this.#overTime),
+    );
   }
 
-  /** Polls soon, after any poll that is on its way. Polling stops when nobody can see it. */
-  wake(ms = 0) {
-    clearTimeout(this.#timer);
-    this.#timer = setTimeout(() => (this.#polling ? this.wake(100) : this.#poll()), ms);
-  }
-
-  async #poll() {
-    if (document.hidden || this.element.offsetParent === null) return;
-    let costMs = 0;
-    [this.#polling, this.#timer] = [true, null];
-    try {
-      const response = await call(`run?last=${WINDOW_SECONDS}s&steps=${STEPS}`);
-      costMs = Number(/dur=([\d.]+)/.exec(response.headers.get("Server-Timing"))?.[1] ?? 0);
-      this.#draw(await response.json());
-      fill(this.#problem);
-    } catch (error) {
-      if (!this.#problem.textContent)
-        fill(this.#problem, `${error.message} What is shown is out of date.`);
+  async refresh(launch, model) {
+    const recent = `${forModel("run", model)}&last=${WINDOW_SECONDS}s&steps=${STEPS}`;
+    const { body: run, costMs } = await read(recent);
+    this.#model = model;
+    this.#chat.refresh();
+    if (this.#hasChanged("server", launch, model.id)) this.#startOver(model);
+    if (this.#hasChanged("title", model.loaded)) {
+      const state = `policy ${run.settings.policy}${model.loaded ? "" : " · not in memory"}`;
+      fill(this.#title, h("h1", {}, model.id), sourceBadge(run), note(state));
     }
-    this.#polling = false;
-    if (this.#timer) return; // it was woken meanwhile
-    const pace = this.#watching ? WATCHING : USUAL;
-    this.wake(Math.max(pace.leastMs, costMs / pace.share));
+    this.#drawLoad(run);
+    const { summary, findings, steps, open, requests } = run;
+    const progress = [steps.at(-1)?.end, steps.length, requests.length, open.length];
+    if (this.#hasChanged("run", progress, this.#lanes.isHeld, this.#requests.isHeld)) {
+      fill(this.#diagnosis, diagnosis(findings.diagnosis, "", "Diagnosis of the last minute"));
+      fill(this.#targets, targets(run));
+      fill(this.#time, queueAgainstInference(summary), remarks(run));
+      this.#requests.show(run);
+      this.#drawSteps(run);
+    }
+    return costMs;
   }
 
-  async #watch(work) {
-    this.#watching++;
-    this.wake(WATCHING.leastMs / 2);
-    try {
-      return await work;
-    } finally {
-      this.#watching--;
-      this.wake();
-    }
+  /** Parts are redrawn only on a change, which leaves a selection in them alone. */
+  #hasChanged(part, ...state) {
+    return this.#drawn[part] !== (this.#drawn[part] = JSON.stringify(state));
+  }
+
+  #startOver({ task }) {
+    this.#drawn = { server: this.#drawn.server };
+    this.#tell("");
+    const ago = (value) => (value < 0 ? `−${count(-value)} s` : "now");
+    const x = { label: "The last minute", format: ago, tick: ago };
+    const rate = `${task === "generate" ? "Output" : "Prompt"} tokens a second`;
+    this.#charts = [
+      new Chart(rate, { x, y: AMOUNT, series: ["tokens"] }),
+      new Chart("Requests", { x, y: AMOUNT, series: ["running", "waiting"] }),
+    ];
+    fill(this.#overTime, chartRow(this.#charts));
   }
 
   async #sendBurst() {
-    if (this.#burst.ariaDisabled) return;
+    if (this.#burst.ariaDisabled || !this.#model) return;
     this.#burst.ariaDisabled = true;
-    fill(this.#burstNote);
+    this.#tell("");
     try {
-      const { sent, errors } = await (await this.#watch(call("ui/burst", {}))).json();
-      if (errors.length) fill(this.#burstNote, `${errors.length} of ${sent} failed: ${errors[0]}`);
+      const sending = call(forModel("ui/burst", this.#model), {});
+      this.#tell((await (await this.#follower.watch(sending)).json()).problem);
     } catch (error) {
-      fill(this.#burstNote, error.message);
+      this.#tell(error.message);
     }
     this.#burst.ariaDisabled = null;
   }
 
-  #draw(run) {
-    const { summary, settings, steps, open, requests, measurement } = run;
-    const slices = overTime(run, measurement.now - WINDOW_SECONDS, measurement.now, WINDOW_SECONDS);
+  #tell(problem) {
+    this.#burstNote.textContent = this.#burstNote.title = problem;
+  }
+
+  #drawLoad(run) {
+    const { settings, measurement } = run;
+    const [throughput, queue] = this.#charts;
+    const counted = this.#model.task === "generate" ? run : countingPrompts(run);
+    const { now } = measurement;
+    const slices = overTime(counted, now - WINDOW_SECONDS, now, WINDOW_SECONDS);
     const times = slices.times.map((_, n) => n + 1 - WINDOW_SECONDS);
-    this.throughput.show([times, slices.tokens]);
-    this.queue.show([times, slices.running, slices.waiting]);
+    throughput.show([times, slices.tokens]);
+    queue.show([times, slices.running, slices.waiting]);
 
     const rate = slices.tokens.slice(-RATE_SECONDS).reduce((a, b) => a + b) / RATE_SECONDS;
-    const step = open.length ? steps.at(-1) : null; // with nobody here, the last step is history
-    const waiting = step?.waiting ?? open.length;
-    const why = waiting ? (LIMITS[step?.held_by] ?? "until the next step") : "nobody is waiting";
     fill(
       this.#tiles,
-      tile("Queue", count(waiting), why),
-      occupancy(step ?? { running: 0, kv_tokens: 0 }, settings),
-      tile("Output tokens a second", figure(rate), `over the last ${RATE_SECONDS} s`),
+      tile("Queue", count(this.#model.waiting), withShortNames(this.#model.why)),
+      occupancy(this.#model, settings),
+      tile(throughput.title, figure(rate), `over the last ${RATE_SECONDS} s`),
     );
-
-    // Redraw only on a change, so as not to disturb a selection or a click.
-    const state = [steps.at(-1)?.end, steps.length, requests.length, open.length].join();
-    if (state === this.#drawn || this.element.querySelector("button.name:active")) return;
-    this.#drawn = state;
-    const policy = note(`policy ${settings.policy}`);
-    fill(this.#title, h("h1", {}, measurement.model), sourceBadge(run), policy);
-    const judged = requests.length ? `${count(requests.length)} ended in the last minute. ` : "";
-    fill(this.#diagnosis, diagnosis(summary.diagnosis, judged));
-    fill(this.#targets, targets(run));
-    fill(this.#time, queueAgainstInference(summary));
-    const latest = [...requests, ...open].sort((a, b) => b.arrival - a.arrival).slice(0, ROWS);
-    const listed = latest.length ? requestTable(latest, run) : note("None in the last minute.");
-    fill(this.#requests, listed);
-    this.#drawSteps(run);
   }
 
   #drawSteps(run) {
@@ -168,4 +164,12 @@ export class Live {
     }
     fill(this.#underLanes, legend(run), h("p.note.line.latest", {}, latest));
   }
+}
+
+/** A model that only reads has no answers, so its work is the prompts that it has finished. */
+function countingPrompts(run) {
+  const requests = run.requests
+    .filter(({ failure }) => !failure)
+    .map((each) => ({ ...each, ttft: null, output_tokens: each.prompt_tokens }));
+  return { ...run, requests };
 }

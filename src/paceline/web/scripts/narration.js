@@ -1,7 +1,7 @@
 // Says what happened in one step, and why. `now` is that step's snapshot.
 
-import { SAME_MOMENT } from "./timeline.js";
-import { LIMITS, count, listNames, plural } from "./words.js";
+import { SAME_MOMENT, search } from "./timeline.js";
+import { count, listNames, plural, withShortNames } from "./words.js";
 
 const MAX_NAMED = 5;
 
@@ -14,40 +14,26 @@ export function batchText(now, index) {
   return ["decode", "prefill", "recompute"].flatMap(part).join(" + ");
 }
 
-/** Why the queue was not let in, with the figures that show it. */
-export function whyHeld(step, settings) {
-  const { policy, kv_cache_tokens: cache, max_num_seqs: seats } = settings;
-  if (step.held_by === "seats" && seats) {
-    return seats === 1 ? "the only seat is taken" : `all ${count(seats)} seats are taken`;
-  }
-  if (step.held_by === "memory" && cache) {
-    return policy === "waiting-ratio"
-      ? "the cache cannot reserve room for the next prompt and its answer"
-      : `the next prompt does not fit in the ${count(cache - step.kv_tokens)} free tokens of cache`;
-  }
-  const reasons = {
-    static: "a static batch admits nobody until all of it has finished",
-    "waiting-ratio":
-      "the streams are paused to admit only when enough have waited, or for long enough",
-    deadline: "more work in this step would miss a latency target",
-  };
-  return (step.held_by === "policy" && reasons[policy]) || LIMITS[step.held_by];
+/** The reasons for a step, which Python has put into words. It lists only where they change. */
+function reasonsAt({ findings: { reasons } }, index) {
+  const [, queued, leftOut] = reasons[search(reasons.length, (n) => reasons[n][0] > index) - 1];
+  return { queued: queued && withShortNames(queued), leftOut };
 }
 
 export function narrate({ run, steps }, index, now) {
   const step = steps[index];
   const tokens = (rows) => rows.reduce((sum, row) => sum + step.prefill[row.request.id], 0);
+  const { queued, leftOut } = reasonsAt(run, index);
+  const absent = [...now.paused, ...now.waiting];
+  const absence = ({ request: { id } }) => Object.hasOwn(step.left_out, id) && step.left_out[id];
   const isOut = (row) => {
     const at = row.preemptedAt.findLast((each) => each <= index);
     return row.spans.some((span) => span.from <= at && index <= span.to);
   };
-  const why = whyHeld(step, run.settings);
-  const byRatio = run.settings.policy === "waiting-ratio" && now.prefill.length;
-  const sitting = now.paused.filter((row) => !isOut(row));
-  const whySit = byRatio
-    ? "since this policy never mixes prefill with decode"
-    : "as the step is full";
-  const queued = now.paused.filter((row) => isOut(row) && !now.preempted.includes(row));
+  // An older file does not say who has a seat, but whoever has run keeps one until preempted.
+  const hasSeat = step.left_out ? absence : (row) => now.paused.includes(row) && !isOut(row);
+  const seated = Map.groupBy(absent.filter(hasSeat), (row) => step.left_out && absence(row));
+  const inQueue = absent.filter((row) => !hasSeat(row));
   const lost = plural(tokens(now.recompute), "token");
   const sentences = [
     say(now.preempted, "is|are", "paused to make room, with all saved work dropped"),
@@ -57,8 +43,10 @@ export function narrate({ run, steps }, index, now) {
       ? say(now.prefill, "reads|read", `${plural(tokens(now.prefill), "prompt token")} in all`)
       : now.prefill.map((row) => reading(row, step, index)),
     say(now.recompute, "recomputes|recompute", `${lost} lost in the pause`),
-    say(sitting, "sits|sit", `out, ${whySit}`),
-    say([...queued, ...now.waiting], "waits|wait", why ? `because ${why}` : "for the next step"),
+    ...[...seated].map(([why, rows]) =>
+      say(rows, "has a seat but sits|have seats but sit", why ? `out, as ${leftOut[why]}` : "out"),
+    ),
+    say(inQueue, "waits|wait", queued ? `because ${queued}` : "for the next step"),
     say(now.held, "has its answer|have their answers", "but must stay until the batch ends"),
     say(now.finishing, "finishes|finish", "after this step, which frees room for others"),
   ];
@@ -82,8 +70,8 @@ function reading({ name, request, spans }, step, index) {
   const joins = spans.find((span) => span.state === "prefill").from === index;
   const tokens = plural(step.prefill[request.id], joins ? "prompt token" : "more prompt token");
   const cached =
-    joins && request.cached_tokens ? ` (${count(request.cached_tokens)} were cached)` : "";
+    joins && request.cached_tokens ? ` (and has ${count(request.cached_tokens)} cached)` : "";
   const answers = request.ttft != null && request.arrival + request.ttft <= step.end + SAME_MOMENT;
-  const result = answers ? ", which gives its first token" : "";
+  const result = answers && request.output_tokens ? ", which gives its first token" : "";
   return `${name} ${joins ? "joins the batch and " : ""}reads ${tokens}${cached}${result}.`;
 }

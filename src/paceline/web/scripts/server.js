@@ -3,12 +3,24 @@
 import { h, note } from "./dom.js";
 
 const STORED = "paceline-key"; // in session storage, so it is gone when the tab closes
+const GIVE_UP_MS = 60_000; // on a GET, whose connection may have died without a word
+const UNREACHABLE = "The server cannot be reached.";
 
 let served = {};
 let asking = null;
 
 export const connect = (description) => (served = description);
 export const isLive = () => Boolean(served.live);
+export const isAskingForKey = () => Boolean(asking);
+export const forModel = (path, { id }) => `${path}?${new URLSearchParams({ model: id })}`;
+
+/** A GET's JSON, and the CPU time that the server says it took. */
+export async function read(path) {
+  const response = await call(path);
+  const costMs = Number(/dur=([\d.]+)/.exec(response.headers.get("Server-Timing"))?.[1] ?? 0);
+  const body = await response.json().catch(() => Promise.reject(new Error(UNREACHABLE)));
+  return { body, costMs };
+}
 
 /** A GET, or with `body` a POST. Throws the server's own words if it refuses. */
 export async function call(path, body, signal) {
@@ -19,14 +31,17 @@ export async function call(path, body, signal) {
     // A header holds bytes, and the server reads them as UTF-8.
     if (key)
       headers.Authorization = `Bearer ${String.fromCharCode(...new TextEncoder().encode(key))}`;
-    const options = { method: body ? "POST" : "GET", body: JSON.stringify(body), headers, signal };
+    const options = body
+      ? { method: "POST", body: JSON.stringify(body), headers, signal }
+      : { headers, signal: AbortSignal.timeout(GIVE_UP_MS) };
     const response = await fetch(path, options).catch((error) => {
-      throw signal?.aborted ? error : new Error("The server cannot be reached.");
+      throw signal?.aborted ? error : new Error(UNREACHABLE);
     });
     if (response.ok) return response;
     if (response.status !== 401) {
       const refusal = await response.json().catch(() => null);
-      throw new Error(refusal?.error?.message ?? `The server answered ${response.status}.`);
+      const message = refusal?.error?.message ?? `The server answered ${response.status}.`;
+      throw Object.assign(new Error(message), { status: response.status });
     }
     served.needs_key = true; // it may have been started again, with one
     await askForKey(key && "That is not this server's key.");

@@ -28,7 +28,7 @@ export function search(length, isPast) {
   return low;
 }
 
-class Row {
+export class Row {
   spans = []; // {state, from, to}, in order and with no gaps, from step `first` to step `last`
   preemptedAt = [];
   finishedAt = null;
@@ -104,6 +104,25 @@ export function timelineOf(run) {
   const rows = [...byId.values()].filter((row) => row.close(steps));
   rows.sort((a, b) => a.request.arrival - b.request.arrival);
   return { run, steps, rows };
+}
+
+/** The steps in which each kind of thing happens, in order. */
+export function eventsOf({ rows }) {
+  const joins = ({ spans }) => spans.find((span) => span.state === "prefill")?.from ?? [];
+  const resumes = ({ spans, preemptedAt }) =>
+    preemptedAt.flatMap((at) => spans.find((s) => s.from >= at && isWork(s.state))?.from ?? []);
+  const steps = (...kinds) => {
+    const all = kinds.flatMap((kind) => rows.flatMap(kind));
+    return [...new Set(all)].sort((a, b) => a - b);
+  };
+  const preemptions = (row) => row.preemptedAt;
+  const finishes = (row) => row.finishedAt ?? [];
+  return {
+    event: steps(joins, preemptions, resumes, finishes),
+    start: steps(joins),
+    preemption: steps(preemptions),
+    finish: steps(finishes),
+  };
 }
 
 /** The rows in each state during one step, and those that have ended once it is over. */

@@ -40,6 +40,8 @@ export function shortName(id) {
   return parts ? `${parts[1].slice(0, 4)}-${parts[2]}` : id;
 }
 
+export const withShortNames = (text) => text.replace(/[a-z]+[-_][0-9a-f]{16,}/g, shortName);
+
 export function listNames(rows, most = 4) {
   const names = rows.map((row) => row.name);
   if (names.length > most) {
@@ -47,13 +49,6 @@ export function listNames(rows, most = 4) {
   }
   return names.length > 1 ? `${names.slice(0, -1).join(", ")} and ${names.at(-1)}` : names.join("");
 }
-
-export const LIMITS = {
-  seats: "every seat is taken",
-  memory: "the cache has no room",
-  step_budget: "the step's token budget is used up",
-  policy: "the policy holds the queue back",
-};
 
 export const FAILURES = {
   too_long: "Too long",
