@@ -33,13 +33,15 @@ LARGER = "HuggingFaceTB/SmolLM2-360M-Instruct"
 EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
 
 _WORDS = re.findall(r"\b[a-z]{2,}\b", Path(__file__).parents[2].joinpath("LICENSE").read_text())
-_JOB_ALONE_SECONDS = 10
+_WARM_UP_SECONDS = 4
+_JOB_ALONE_SECONDS = 16
 
 
 def beside(seconds: float, rate: float, texts: int, senders: int) -> bool:
     """The job is an ordinary client's: each sender posts its next texts when it has its vectors."""
     calls = _chats([SMALL], seconds, rate)
     with serve(SMALL, EMBEDDER) as server, _job(server.port, texts, senders) as done:
+        time.sleep(_WARM_UP_SECONDS)  # replies come in lumps, and the first ones late
         began = time.perf_counter()
         time.sleep(min(seconds, _JOB_ALONE_SECONDS))
         joined = time.perf_counter()
@@ -172,7 +174,7 @@ def main() -> None:
     parser.add_argument("--rate", type=float, help="chats a second; default 1.5, or 0.5 for swap")
     parser.add_argument("--texts", type=int, default=64, help="in each request of the job")
     parser.add_argument("--senders", type=int, default=4, help="of the job's requests")
-    parser.add_argument("--bound-mib", type=int, default=720)
+    parser.add_argument("--bound-mib", type=int, default=780)
     given = parser.parse_args()
     if given.what == "beside":
         sys.exit(not beside(given.seconds, given.rate or 1.5, given.texts, given.senders))

@@ -4,7 +4,7 @@ import pytest
 
 from paceline.cluster.ray import shares
 from paceline.cluster.ray.shares import cluster_share, local_share
-from paceline.settings import Settings
+from paceline.settings import ServedModel, Settings
 
 
 @pytest.mark.parametrize(
@@ -49,3 +49,15 @@ def test_neighbours_split_the_cache_but_keep_the_context(monkeypatch, tiny_model
 def test_gpus_that_are_in_use_are_waited_for(caplog):
     assert cluster_share(Settings(replicas=1), [{"CPU": 8, "GPU": 0}]).gpus == 1
     assert "room for 0 of the 1 replicas" in caplog.text
+
+
+def test_neighbours_split_the_bound_on_several_models(monkeypatch, tiny_model):
+    monkeypatch.setattr(shares, "granted_memory_bytes", lambda: 2**30)
+    served = [
+        ServedModel(str(tiny_model()), Settings(served_model_name=name, max_num_seqs=seats))
+        for name, seats in (("a", 2), ("b", 3))
+    ]
+    engines, summary = local_share(Settings(replicas=2, threads=1)).launch_all(served)
+    with closing(engines):
+        assert [(it.config.max_num_seqs, it.config.threads) for it in engines] == [(2, 1), (3, 1)]
+        assert "the bound is 512 MiB" in summary[-1]

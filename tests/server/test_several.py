@@ -5,6 +5,7 @@ import json
 import random
 import re
 import shutil
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from pathlib import Path
@@ -238,3 +239,50 @@ def test_a_model_whose_files_are_gone_harms_no_other(serve, folders, tmp_path, c
     assert "b could not be loaded" in ended(server, doomed).errors.data[0].message
     (tmp_path / "elsewhere").rename(gone)
     assert answer(server, "b")
+
+
+@pytest.fixture(scope="module")
+def by_task(tiny_model, tiny_encoder):
+    return {"embed": tiny_encoder(), "rerank": tiny_encoder(task="rerank"), "chat": tiny_model()}
+
+
+def use(server, task, seed, **named):
+    texts = [f"text {seed} " * (1 + number % 9) for number in range(40)]
+    if task == "chat":
+        return answer(server, named.get("model"), texts[0], logprobs=1)
+    body = {"input": texts} if task == "embed" else {"query": "text", "documents": texts}
+    reply = server.http.post(
+        "/v1/embeddings" if task == "embed" else "/v1/rerank", json=body | named
+    )
+    assert reply.status_code == 200, reply.text
+    return reply.json()["data" if task == "embed" else "results"]
+
+
+def test_encoders_are_chosen_by_their_task_and_swapped_in_mid_request(serve, by_task, short_stays):
+    roomy, tight = (
+        serve(by_task, threads=1),
+        serve(by_task, max_num_seqs=2, **ONE_AT_A_TIME),
+    )
+    assert loaded(roomy) == [*by_task] and loaded(tight) == ["embed", "rerank"]
+    wrong = ask(roomy, "chat", "embed")
+    assert wrong.status_code == 400 and "embed texts, and cannot generate" in wrong.text
+    calls = list(zip(random.Random(0).choices([*by_task], k=36), range(36), strict=True))
+    with ThreadPoolExecutor(6) as pool:
+        swapped = list(pool.map(lambda call: use(tight, *call, model=call[0]), calls))
+    assert swapped == [use(roomy, *call) for call in calls]
+    assert all(tight.metrics()[f'model_loads_total{{model="{name}"}}'] for name in by_task)
+
+
+def test_chat_does_not_wait_for_the_texts_that_came_before_it(serve, by_task):
+    server = serve(by_task, threads=1, max_num_batched_tokens=128)
+    server.gate.hold()
+    with ThreadPoolExecutor(1) as pool:
+        job = pool.submit(server.http.post, "/v1/embeddings", json={"input": ["x" * 100] * 200})
+        server.gate.wait_until_held()
+        time.sleep(0.2)  # the job has now had this much more of the threads than chat has
+        chat = server.send("Hello", model="chat", max_tokens=4)
+        server.wait_for('requests_open{model="chat"}', 1)
+        server.gate.allow(20)
+        assert read_reply(chat)[0] == 200 and not job.done()
+        server.gate.allow()
+        assert len(job.result().json()["data"]) == 200
