@@ -8,6 +8,7 @@ import argparse
 import json
 import sys
 import time
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from pathlib import Path
@@ -63,15 +64,11 @@ def interleave(
     lineup: Mapping[str, Embed], passages: Sequence[str]
 ) -> tuple[dict[str, np.ndarray], dict[str, np.ndarray]]:
     """Each engine's seconds in each turn, and its vectors, of length 1."""
-    seconds, vectors, names = (
-        {name: [] for name in lineup},
-        {name: [] for name in lineup},
-        [*lineup],
-    )
+    seconds, vectors = defaultdict(list), defaultdict(list)
     for embed in lineup.values():
         embed(passages[-_WARM_UP_PASSAGES:])
     for turn, first in enumerate(range(0, len(passages), _TURN_PASSAGES)):
-        for name in np.roll(names, -turn):  # nobody always goes first
+        for name in np.roll([*lineup], -turn):  # nobody always goes first
             took, made = timed(lineup[name], passages[first : first + _TURN_PASSAGES])
             seconds[name].append(took)
             vectors[name].append(made / np.linalg.norm(made, axis=1, keepdims=True))

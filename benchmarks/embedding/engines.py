@@ -101,9 +101,8 @@ def onnx_runtime(model: Model, repository: str, home: Path) -> Contender:
         for row, tokens in enumerate(texts):
             ids[row, : len(tokens)], mask[row, : len(tokens)] = tokens, 1
         given = {"input_ids": ids, "attention_mask": mask, "token_type_ids": np.zeros_like(ids)}
-        states = session.run(None, {each.name: given[each.name] for each in session.get_inputs()})[
-            0
-        ]
+        inputs = {each.name: given[each.name] for each in session.get_inputs()}
+        states = session.run(None, inputs)[0]
         return (mask[:, None, :].astype(np.float32) @ states)[:, 0] / mask.sum(1, keepdims=True)
 
     @contextmanager

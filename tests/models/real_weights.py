@@ -49,7 +49,7 @@ def test_a_published_model(name):
     ],
 )
 def test_a_published_embedder(name, max_length, normalize):
-    error, cosine = errors_of_a_mean(load_model(name), TEXTS, max_length, normalize)
+    error, cosine = errors_of_a_mean(load_model(name), [*TEXTS, "?", "the"], max_length, normalize)
     print(f"\n{name}: within {error:.1e}; int8's least cosine is {cosine:.5f}")
     assert error < 1e-4
     assert cosine >= 0.999
