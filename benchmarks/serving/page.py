@@ -2,6 +2,7 @@
 
     python -m benchmarks.serving.page live
     python -m benchmarks.serving.page report
+    python -m benchmarks.serving.page picture    # retakes the README's
 
 It needs Playwright, and `chromium` on the PATH.
 """
@@ -99,6 +100,26 @@ def report(requests: int) -> None:
     print(f"A seek takes {median(seeks):.0f} ms, and at most {seeks[-1]:.0f} ms")
 
 
+def picture(model: str) -> None:
+    """A chat, and then a burst against four seats, caught while some of it waits."""
+    # One thread leaves a core for the browser.
+    options = "--max-num-seqs", "4", "--kv-cache-tokens", "1024", "--threads", "1"
+    with serve(model, *options) as server, chromium() as browser:
+        page = browser.new_page(
+            viewport={"width": 1280, "height": 764}, device_scale_factor=1.5, bypass_csp=True
+        )
+        page.goto(f"http://127.0.0.1:{server.port}/ui")
+        page.get_by_role("textbox", name="Message").fill(_QUESTION)
+        page.keyboard.press("Enter")
+        page.locator(".message .time-bar").wait_for()
+        page.get_by_role("button", name="Send a burst").click()
+        page.wait_for_function("document.querySelectorAll('.lane .finished').length > 3")
+        psutil.Process(server.pid).suspend()  # or the burst is over before the picture is taken
+        page.screenshot(path=Path(__file__).parents[2] / "docs" / "page.png")
+        psutil.Process(server.pid).resume()
+
+
+_QUESTION = "Write a one-line Python function that reverses a string. Use a code block."
 _SEEK = """async (share) => {
   const slider = document.querySelector(".transport input"), began = performance.now();
   slider.value = share * slider.max;
@@ -110,7 +131,7 @@ _SEEK = """async (share) => {
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("what", choices=["live", "report"])
+    parser.add_argument("what", choices=["live", "report", "picture"])
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--pairs", type=int, default=6)
     parser.add_argument("--pages", type=int, default=10)
@@ -118,6 +139,8 @@ def main() -> None:
     given = parser.parse_args()
     if given.what == "live":
         live(given.model, given.pairs, given.pages)
+    elif given.what == "picture":
+        picture(given.model)
     else:
         report(given.requests)
 

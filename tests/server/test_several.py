@@ -178,7 +178,7 @@ def test_a_request_that_waits_for_its_model_says_so(serve, folders):
             server.gate.allow(1)
             [waiting] = wait_until(lambda: server.http.get("/run?model=b").json()["open"])
             story = server.http.get(f"/requests/{waiting['id']}").json()["story"]
-            shown = server.http.get("/ui/server").json()["models"][1]
+            shown = server.http.get("/run?model=b").json()["present"]
     assert shown["waiting"] == 1 and "waiting for memory" in shown["why"] and shown["why"] in story
 
 

@@ -12,6 +12,7 @@ from paceline.engine.engines import Engines
 from paceline.protocols.openai.errors import error_reply
 from paceline.records import Timing
 from paceline.server.http.responses import json_response
+from paceline.server.monitoring.present import present_load
 from paceline.telemetry.findings import with_findings
 from paceline.telemetry.history import MOST_REQUESTS, MOST_STEPS
 from paceline.telemetry.story import story
@@ -38,7 +39,8 @@ def history_routes(engines: Engines) -> APIRouter:
 
         def write() -> Response:
             began = time.thread_time()
-            text = with_findings(history.run(name, seconds, most))
+            present = present_load(engine)
+            text = with_findings(history.run(name, seconds, most), present=present)
             # What this cost, by which the page paces its polling.
             cost = {"Server-Timing": f"cpu;dur={1000 * (time.thread_time() - began):.3f}"}
             return Response(text, headers=cost, media_type="application/json")

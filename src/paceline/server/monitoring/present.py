@@ -1,4 +1,4 @@
-"""What the page polls first: which launch this is, and where each model stands just now."""
+"""For the page: which launch this is, its models, and where one of them stands just now."""
 
 import secrets
 
@@ -21,22 +21,23 @@ def present_routes(engines: Engines) -> APIRouter:
             {
                 "launch": launch,
                 "trouble": trouble and f"The server is not serving: {trouble}.",
-                "models": list(map(_standing, engines)),
+                "models": [
+                    {"id": each.name, "task": each.model.task, "loaded": each.is_loaded}
+                    for each in engines
+                ],
             }
         )
 
     return router
 
 
-def _standing(engine: Engine) -> dict[str, object]:
+def present_load(engine: Engine) -> dict[str, object]:
+    """This goes with the run, so that the page's tiles and its steps are of one moment."""
     load, history = engine.stats.load, engine.history
     # Those that came during the step in progress have yet to reach the scheduler.
     waiting = load.waiting + max(0, engine.open_requests - load.requests)
     why = why_still_queued(history.latest_step, history.settings, engine.is_loaded)
     return {
-        "id": engine.name,
-        "task": engine.model.task,
-        "loaded": engine.is_loaded,
         "running": load.running,
         "kv_tokens": load.kv_tokens,
         "waiting": waiting,

@@ -132,7 +132,7 @@ export class Live {
   }
 
   #drawLoad(run) {
-    const { settings, measurement } = run;
+    const { settings, measurement, present } = run;
     const [throughput, queue] = this.#charts;
     const counted = this.#model.task === "generate" ? run : countingPrompts(run);
     const { now } = measurement;
@@ -144,8 +144,8 @@ export class Live {
     const rate = slices.tokens.slice(-RATE_SECONDS).reduce((a, b) => a + b) / RATE_SECONDS;
     fill(
       this.#tiles,
-      tile("Queue", count(this.#model.waiting), withShortNames(this.#model.why)),
-      occupancy(this.#model, settings),
+      tile("Queue", count(present.waiting), withShortNames(present.why)),
+      occupancy(present, settings),
       tile(throughput.title, figure(rate), `over the last ${RATE_SECONDS} s`),
     );
   }
