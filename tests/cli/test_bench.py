@@ -91,6 +91,16 @@ def test_the_first_token_is_the_first_content_and_counts_come_from_usage(known, 
     assert "shares the server's CPU" in printed
 
 
+def test_accepted_drafts_are_no_gaps_and_waits_for_other_models_are_kept(known, bench):
+    timing = {"queue_ms": 9, "prefill_ms": 1, "decode_ms": 1, "other_models_ms": 5, "load_ms": 4}
+    timing |= {"drafted_tokens": 3, "accepted_tokens": 3}
+    known.script = [token(), 0.04, *[token()] * 4, END, usage(5) | {"timing": timing}]
+    run, _ = bench("--clients 1 --requests 1")
+    [request] = run["requests"]
+    assert run["summary"]["gap"]["p50"] == request["max_gap"]
+    assert (request["other_models"], request["loading"]) == (0.005, 0.004)
+
+
 def test_an_open_loop_shows_the_queue_of_a_slow_server(known, bench):
     known.script = [0.03, token(), END, usage(1)]
     run, printed = bench("--rate 200 --arrivals constant --requests 20")

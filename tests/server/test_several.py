@@ -286,3 +286,16 @@ def test_chat_does_not_wait_for_the_texts_that_came_before_it(serve, by_task):
         assert read_reply(chat)[0] == 200 and not job.done()
         server.gate.allow()
         assert len(job.result().json()["data"]) == 200
+
+
+def test_the_diagnosis_knows_of_loading_and_of_texts_to_embed(serve, folders, tiny_encoder):
+    server = serve(folders, ttft="1ms", gap=600, **ONE_AT_A_TIME)
+    ask(server, "completions", "b", max_tokens=1)
+    found = server.http.get("/run?model=b").json()["findings"]["diagnosis"]
+    assert "missed the targets" in found["text"] and "to be loaded" in found["text"]
+
+    server = serve(tiny_encoder(), threads=1, ttft=600)
+    server.http.post("/v1/embeddings", json={"input": ["one", "two"]}).raise_for_status()
+    findings = server.http.get("/run").json()["findings"]
+    assert findings["diagnosis"]["text"].startswith("The only request met the targets.")
+    assert [gauge["label"] for gauge in findings["tiers"][0][1]] == ["Answer"]

@@ -1,8 +1,8 @@
 """Random simulated runs, and what must be true of each one's diagnosis.
 
-    python -m tests.telemetry.random_runs 3000
+    python -m tests.telemetry.random_runs 10000 12000
 
-checks that many seeds, which is more than the tests have time for.
+checks that range of seeds, which is more than the tests have time for.
 """
 
 import json
@@ -64,7 +64,9 @@ def trial(seed):
         arrivals=random.choice(("poisson", "poisson", "constant", "bursty")),
         requests=random.choice((12, 40, 60)),
         prompt_tokens=random.choice((prompt, f"exp:{prompt}")),
-        output_tokens=f"{output // 2}-{output * 3 // 2}",
+        **{"output_tokens": f"{output // 2}-{output * 3 // 2}"}
+        if random.random() < 0.9
+        else {"questions": 3},
     )
     workload = prepared(traffic, seed)
     if random.random() < 0.15:
@@ -75,6 +77,8 @@ def trial(seed):
     settings["policy"] = random.choice(
         ("deadline", "deadline", "continuous", "waiting-ratio", "static")
     )
+    settings["acceptance"] = random.choice((None, None, 0.3, 0.9))
+    settings["noise"] = random.choice((0, 0, 0.15))
     return Trial(workload, Profile(cost, cache_layout=random.choice(LAYOUTS)), settings)
 
 
@@ -92,9 +96,10 @@ def check_against_the_figures(run):
         return
     assert "nothing to change" not in found.text
     assert re.match(rf"{len(missed)} of {len(judged)} \D*missed|The only \D*missed", found.text)
+    has_gaps = any(r.output_tokens for r in run.requests) or summary.failed == summary.requests
     assert ("were relaxed" in found.text) == any(
         getattr(summary, f"{name}_target") > default and run.settings[name] is None
-        for name, default in (("ttft", 1), ("gap", 0.1))
+        for name, default in [("ttft", 1), *[("gap", 0.1)] * has_gaps]
     )
     held = {r.waited_for for r in judged if r.id in missed or "queue_full" in failures}
     if found.cause == "seats":
@@ -120,7 +125,9 @@ def named_figure(run, path):
 def follow_the_advice(each, run):
     """The figure that the diagnosis names, before and after."""
     found = run.summary.diagnosis
-    after = each.run(**{found.setting: found.value})
+    also = re.findall(r", and (?:use )?--([a-z-]+) (?:to )?(\w+)", found.text)
+    more = {flag.replace("-", "_"): value for flag, value in also}
+    after = each.run(**{found.setting: found.value}, **more)
     return named_figure(run, found.figure), named_figure(after, found.figure)
 
 

@@ -12,6 +12,7 @@ from paceline.capacity.workloads.workload_files import workload_of_rows
 from paceline.records import CacheLayout
 from paceline.scheduling import StepCost, Targets
 from paceline.telemetry.diagnosis import diagnose, diagnosed
+from paceline.telemetry.findings import findings_of
 from paceline.telemetry.profile import Profile
 from paceline.telemetry.run import Budget, RequestRecord
 from paceline.telemetry.summary import Tally, summarize
@@ -85,7 +86,7 @@ def test_following_the_advice_improves_the_named_figure(name):
 
 def test_on_random_runs_it_agrees_with_the_figures_and_its_advice_does_no_harm():
     advised = set()
-    for seed in range(80):
+    for seed in *range(80), 469, 532, 620, 1853, 2148, 3017:  # rare kinds, where advice can do harm
         run = (trial := random_runs.trial(seed)).run()
         random_runs.check_against_the_figures(run)
         if setting := run.summary.diagnosis.setting:
@@ -189,6 +190,40 @@ def test_other_processes_are_always_named_and_blamed_only_if_they_explain_the_mi
     assert found.cause == cause
     assert "Other processes took the CPU for 50%" in found.text
     assert "nothing to change" not in found.text
+
+
+@pytest.mark.parametrize(
+    ("outcome", "cause"),
+    [
+        ({"ttft": 1.5, "latency": 1.6, "wait": 1.4, "other_models": 1.4}, "other_models"),
+        ({"max_gap": 0.4, "latency": 0.5, "paused": 0.39, "other_models": 0.39}, "other_models"),
+        ({"ttft": 3, "latency": 3.1, "wait": 2.9, "loading": 2.9}, "loading"),
+        ({"ttft": 3, "latency": 3.1, "wait": 0.1, "loading": 0.1}, "compute"),
+        ({"ttft": 3, "latency": 9, "paused": 2.5, "other_models": 2.5}, "compute"),
+    ],
+)
+def test_other_models_and_loading_are_blamed_only_if_they_explain_the_miss(outcome, cause):
+    limit = "loading" if "loading" in outcome else "other_model"
+    found = as_if_live({}, outcome | {"waited_for": limit}).summary.diagnosis
+    assert found.cause == cause, found.text
+    assert ("other models' steps" in found.text) == (limit == "other_model")
+
+
+def test_texts_to_embed_have_no_gaps_and_do_not_attend_to_each_other():
+    texts = {"prompt_tokens": 6400, "questions": (100,) * 64, "output_tokens": 0}
+    slow = texts | {"ttft": 30, "latency": 30, "inference": 30}
+
+    def embedding(prompt_token):
+        cost = {"prompt_token": prompt_token, "attention_pair": 1e-6}
+        return as_if_live(slow, slow, texts, simulation={"cost": cost})
+
+    crowded, too_large = embedding(1e-5), embedding(1e-3)
+    assert crowded.summary.diagnosis.cause == "compute"
+    assert "6,400 tokens took 30.0 s, and is too slow even" in too_large.summary.diagnosis.text
+    assert "an answer took 30.0 s" in crowded.summary.diagnosis.text
+    findings = findings_of(crowded)
+    assert [gauge.label for gauge in findings.tiers[0][1]] == ["Answer"]
+    assert findings.tiles[2].label == "Prompt tokens a second"
 
 
 def test_requests_that_are_stuck_spoil_the_verdict_before_they_end():

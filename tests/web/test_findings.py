@@ -139,7 +139,10 @@ def test_reports_from_a_live_servers_url_and_from_bench(view, serve, tiny_model,
     page = view(tmp_path / "bench.json")
     expect(page.locator(".title .badge")).to_have_text("Measured by bench")
     expect(page.locator(".diagnosis")).to_contain_text("The only request missed the budget")
-    expect(tile(page, "Inside the budget")).to_contain_text("0%")
+    expect(tile(page, "Inside the budget").locator("b")).to_have_text("0%")
+    expect(page.get_by_role("row", name="--threads")).to_contain_text(
+        str(server.engine.config.threads)
+    )
 
 
 def test_the_first_releases_runs_open_whole(visit, tmp_path):

@@ -70,7 +70,6 @@ def with_findings(run: Run, **more: object) -> str:
 
 
 def findings_of(run: Run) -> Findings:
-    remarks = [littles_law(run.summary), _drafts(run)]
     return Findings(
         goal=run.goal,
         goal_name=goal_name(run),
@@ -79,7 +78,7 @@ def findings_of(run: Run) -> Findings:
         tiles=_tiles(run),
         tiers=list(_tiers(run)),
         warnings=list(warnings(run)),
-        remarks=[text for text in remarks if text],
+        remarks=remarks(run),
         reasons=step_reasons(run),
     )
 
@@ -121,7 +120,11 @@ def warnings(run: Run) -> Iterator[str]:
         yield f"Answers cut short {by}: {cut:,}. The times are those of less work."
 
 
-def littles_law(service: Service) -> str | None:
+def remarks(run: Run) -> list[str]:
+    return [text for text in (_littles_law(run.summary), _drafts(run)) if text]
+
+
+def _littles_law(service: Service) -> str | None:
     if not (law := service.littles_law):
         return None
     return (
@@ -167,10 +170,13 @@ def _tiles(run: Run) -> list[Tile]:
     relaxed = ", with targets relaxed" * bool(run.relaxed_targets)
     inside = percent(run.goal.share_inside(judged))
     rate = f"{figure(summary.requests_per_second)} requests a second"
+    tokens = Tile("Output tokens a second", figure(summary.output_tokens_per_second), rate)
+    if run.answers_at_once:
+        tokens = Tile("Prompt tokens a second", figure(summary.prompt_tokens_per_second or 0), rate)
     return [
         Tile(f"Inside the {goal_name(run)}", inside, f"of {whose}{relaxed}"),
         Tile("Requests", f"{summary.requests:,}", ", ".join(setbacks(run)) or "none failed"),
-        Tile("Output tokens a second", figure(summary.output_tokens_per_second), rate),
+        tokens,
         latency,
     ]
 
@@ -182,25 +188,24 @@ def _tiers(run: Run) -> Iterator[tuple[str | None, list[Gauge]]]:
         requests = goal.judged([r for r in run.requests if r.service_tier == tier])
         is_held = tier == _held_tier(run)
         title = TIERS[tier] + ", which is meant to wait" * (not is_held)
-        gauges = [_gauge(goal, name, requests, is_held, run.has_budget) for name in goal.limits]
+        gauges = [_gauge(run, name, requests, is_held) for name in goal.limits]
         yield title if len(tiers) > 1 else None, gauges
 
 
-def _gauge(
-    goal: Budget, name: str, requests: list[RequestRecord], is_held: bool, allows_misses: bool
-) -> Gauge:
+def _gauge(run: Run, name: str, requests: list[RequestRecord], is_held: bool) -> Gauge:
+    goal, label = run.goal, "Answer" if name == "ttft" and run.answers_at_once else LIMITS[name]
     limit, served = goal.limits[name], [request for request in requests if not request.failure]
     times = [time for request in served if (time := request.time(name)) is not None]
     if not times:
-        return Gauge(LIMITS[name], None, None, limit, None, False, "none measured")
+        return Gauge(label, None, None, limit, None, False, "none measured")
     median, tail = percentile(times, 50), percentile(times, goal.percentile)
     over = sum(time > limit for time in times)
     return Gauge(
-        label=LIMITS[name],
+        label=label,
         median=median,
         tail=tail,
         limit=limit,
         verdict=(f"{over:,} of {len(times):,} over" if over else "all within") if is_held else None,
-        is_met=tail <= limit if allows_misses else not over,
+        is_met=tail <= limit if run.has_budget else not over,
         detail=f"median {seconds(median)} · p{goal.percentile:g} {seconds(tail)}",
     )

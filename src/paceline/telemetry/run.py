@@ -21,7 +21,16 @@ VERSION = 1
 
 ServiceTier = Literal["default", "flex"]
 Cause = Literal[
-    "seats", "memory", "compute", "admission", "interruptions", "contention", "failures", "unknown"
+    "seats",
+    "memory",
+    "compute",
+    "admission",
+    "interruptions",
+    "contention",
+    "other_models",
+    "loading",
+    "failures",
+    "unknown",
 ]
 
 _LIMITED_TIMES = {
@@ -65,7 +74,9 @@ class RequestRecord:
     wanted_tokens: int | None = None  # the answer's length had nothing refused it or cut it short
     prefix: Prefix = ()
     system_tokens: int = 0  # how much of its prompt other users may share, if it names a user
-    questions: tuple[int, ...] = ()  # of a decision: each one's tokens, counted in prompt_tokens
+    questions: tuple[
+        int, ...
+    ] = ()  # the tokens of each, or of each text to embed; in prompt_tokens
 
     @property
     def first_output(self) -> float | None:
@@ -145,6 +156,7 @@ class Service:
     latency: Stats
     inference: Stats = Stats()
     failures: dict[str, int] = field(default_factory=dict)
+    cut_short: int = 0  # answers
     prompt_tokens_per_second: float | None = None
     cached_share: float | None = None  # of prompt tokens
     drafted_tokens: int = 0
@@ -299,9 +311,16 @@ class Run:
         return bool(self.knee or self.budget)
 
     @property
+    def answers_at_once(self) -> bool:
+        """Whether all that it served were decisions or texts to embed, which have no gaps."""
+        kinds = (bool(request.questions) for request in self.requests if not request.failure)
+        return next(kinds, False) and all(kinds)
+
+    @property
     def goal(self) -> Budget:
         """What it is judged by: its budget if it had one, or else the targets in force."""
-        targets = Budget(ttft=self.summary.ttft_target, gap=self.summary.gap_target)
+        gap = None if self.answers_at_once else self.summary.gap_target
+        targets = Budget(ttft=self.summary.ttft_target, gap=gap)
         return self.knee.budget if self.knee else self.budget or targets
 
     @property

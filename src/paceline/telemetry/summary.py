@@ -127,6 +127,7 @@ def _service(
         latency=_stats_of(request.latency for request in served),
         inference=_stats_of(request.inference for request in served),
         failures=dict(Counter(request.failure for request in requests if request.failure)),
+        cut_short=sum(request.is_cut_short for request in served),
         prompt_tokens_per_second=_ratio(prompt_tokens, seconds),
         cached_share=_ratio(sum(request.cached_tokens for request in served), prompt_tokens),
         drafted_tokens=sum(request.drafted_tokens for request in served),

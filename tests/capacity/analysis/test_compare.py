@@ -62,6 +62,12 @@ def test_every_difference_in_what_was_given_is_listed():
     assert "--policy" not in found and "--cost prompt_token" not in found
 
 
+def test_measured_runs_differ_in_what_ran_the_model():
+    setups = ({"quantization": each, "threads": 2} for each in ("int8", "int4"))
+    runs = [replace(run(8), simulation=None, measurement={"engine": each}) for each in setups]
+    assert compare(runs).differences == {"--quantization": ["int8", "int4"]}
+
+
 def test_a_small_steady_difference_counts_in_simulation_but_not_between_measured_runs():
     first = run()
     other = replace(first, requests=[replace(r, ttft=r.ttft * 1.03) for r in first.requests])

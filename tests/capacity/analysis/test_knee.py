@@ -4,8 +4,8 @@ from dataclasses import replace
 
 import pytest
 
-from paceline import Run, Traffic
-from paceline.capacity.analysis.knee import Search, fewest_samples, measure, sized
+from paceline import Run, Traffic, simulate
+from paceline.capacity.analysis.knee import Search, _finish_rate, fewest_samples, measure, sized
 from paceline.capacity.simulation.experiment import Experiment, prepared
 from paceline.telemetry.profile import choose_cost
 from paceline.telemetry.run import Budget
@@ -94,12 +94,23 @@ def test_higher_percentiles_need_more_samples():
 
 
 @pytest.mark.parametrize("policy", ["deadline", "continuous"])
-def test_a_short_search_finds_no_more_than_can_be_kept_up_though_seats_hide_the_queue(policy):
+@pytest.mark.parametrize("ttft", [1, 5])
+def test_a_short_search_finds_no_more_than_can_be_kept_up_though_seats_hide_the_queue(policy, ttft):
     def experiment(workload):
         cost = choose_cost("step=0.005,prompt_token=0.001,decode_token=0.001")
         return Experiment.of(workload, cost, policy=policy).run(False)
 
     workload = prepared(Traffic(rate=1, requests=200, prompt_tokens=96, output_tokens=48))
-    knee = Search(lambda rate: experiment(workload.at_rate(rate)), Budget(ttft=1)).run(2.5).knee
+    knee = Search(lambda rate: experiment(workload.at_rate(rate)), Budget(ttft=ttft)).run(2.5).knee
     most = 1 / (0.001 * (96 + 47))  # if steps themselves cost nothing
     assert 0.85 * most < knee.capacity < most
+    assert all(bool(step.diagnosis.cause) != step.holds for step in knee.steps)
+
+
+def test_a_batch_that_ends_in_a_bunch_does_not_pass_for_a_fast_server():
+    def finish_rate(requests):
+        load = Traffic(rate=18, requests=requests, output_tokens="exp:24")
+        cost = "step=0.005,prompt_token=0.001,decode_token=0.001"
+        return _finish_rate(simulate(load, cost=cost, policy="static", max_num_seqs=32))
+
+    assert finish_rate(100) < 1.25 * finish_rate(500)

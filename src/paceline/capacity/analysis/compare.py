@@ -206,8 +206,9 @@ def _change(
     """`direction` is that of a steady difference: 0 if there is none, and None if untested."""
     if first is None or value is None:
         return None
-    if not (difference := round(value - first, 9)):
+    if measure.words(value) == measure.words(first):
         return Change("", "same")
+    difference = value - first
     if measure.words is percent:
         size, text = abs(difference), f"{100 * difference:+.3g} pts"
     elif first:

@@ -8,7 +8,7 @@ from paceline.telemetry.run import Run
 from paceline.telemetry.words import flag, percent, target
 
 _SOURCES = {"simulated": "simulated", "bench": "bench", "live": "live server"}
-_NAMED = {"model": "Model", "url": "Server", "seed": "--seed"}
+_NAMED = {"model": "Model", "url": "Server", "seed": "--seed", "cost_source": "Cost from"}
 _SECTIONS = {"cost": "--cost", "drafting": "Drafts:", "cache_layout": "Cache:"}
 
 
@@ -33,6 +33,8 @@ def _inputs(run: Run) -> Iterator[tuple[str, str]]:
     for name, value in run.settings.items():
         is_time = name in ("ttft", "gap") and isinstance(value, int | float)
         yield flag(name), target(value) if is_time else _shown(value)
+    if isinstance(engine := about.get("engine"), Mapping):
+        yield from ((flag(name), _shown(value)) for name, value in engine.items())
     for name, limit in run.relaxed_targets.items():
         yield f"{flag(name)}, as relaxed", target(limit)
     yield "Budget", describe(run.goal) if run.has_budget else ""

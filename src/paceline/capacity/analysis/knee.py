@@ -7,8 +7,11 @@ one and predicts a simulated one.
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
+from statistics import fmean
+from typing import Any
 
 from paceline.telemetry.diagnosis import diagnose, diagnosed
+from paceline.telemetry.diagnosis.case import Case
 from paceline.telemetry.run import Budget, Knee, KneeStep, Run, Sizing, foreground
 from paceline.telemetry.summary import percentile
 from paceline.telemetry.words import seconds
@@ -43,6 +46,7 @@ class Search:
         alone = measure(baseline, 0.0, self.budget) if baseline else None
         upcoming = rate if alone is None or _worth_loading(alone, self.budget) else None
         while upcoming and len(self._tried) < self.most_steps and (run := self.trial(upcoming)):
+            run = _as_overloaded(run) if _outruns_its_cost(run) else run
             self._tried.append((measure(run, upcoming, self.budget), run))
             upcoming = self._next_rate()
         steps = self._steps()
@@ -82,8 +86,8 @@ class Search:
         rates = (_finish_rate(run) for step, run in self._tried if step.overloaded)
         ceiling = max(rates, default=math.inf)
         return [
-            replace(step, overloaded=True, holds=False)
-            if step.rate > ceiling and _times_rise(run)
+            measure(_as_overloaded(run), step.rate, self.budget)
+            if not step.overloaded and step.rate > ceiling and _times_rise(run)
             else step
             for step, run in sorted(self._tried, key=lambda tried: tried[0].rate)
         ]
@@ -145,6 +149,24 @@ def describe(budget: Budget) -> str:
     return f"{' and '.join(parts)}, for {budget.percentile:g}% of requests"
 
 
+def _as_overloaded(run: Run) -> Run:
+    marks: dict[str, Any] = {"overloaded": True, "littles_law": None}
+    tiers = {tier: replace(each, **marks) for tier, each in run.summary.tiers.items()}
+    return replace(run, summary=replace(run.summary, tiers=tiers, **marks))
+
+
+def _outruns_its_cost(run: Run) -> bool:
+    """Whether a simulated load is more than a second of work a second, even in full batches.
+
+    Empty seats can hide such a backlog for longer than a step of the search lasts.
+    """
+    case = Case(run)
+    if not (run.simulation and case.served):
+        return False
+    rate = (case.service.arrival_rate or 0) * len(case.served) / len(case.judged)
+    return round(rate * case.least_seconds_each(), 6) > case.replicas
+
+
 def _worth_loading(baseline: KneeStep, budget: Budget) -> bool:
     """A baseline is short, so it rules load out only if it misses by more than one stall could."""
     return (
@@ -163,7 +185,8 @@ def _finish_rate(run: Run) -> float:
     """Requests finished a second: over the whole run, or its steady part if that is higher.
 
     The steady part ends when the last request starts. From then on the server has no prompts to
-    read, and finishes faster than it ever could under load.
+    read, and finishes faster than it ever could under load. A batch's requests end in a bunch, so
+    what is timed is the server's whole turnover: from one end to that of its seat's next holder.
     """
     served = [r for r in foreground(run.requests) if r.latency is not None]
     if len(served) < 2:
@@ -176,8 +199,10 @@ def _finish_rate(run: Run) -> float:
         end for end in ends[len(ends) // 5 : len(ends) - len(ends) // 10] if end <= last_start
     ]
     rates = [len(ends) / (ends[-1] - run.requests[0].arrival)]
-    if len(steady) > len(ends) // 4 and steady[-1] > steady[0]:
-        rates.append((len(steady) - 1) / (steady[-1] - steady[0]))
+    batch = max(1, sum(end > last_start for end in ends))
+    turnovers = [later - end for end, later in zip(steady, steady[batch:], strict=False)]
+    if len(steady) > len(ends) // 4 and any(turnovers):
+        rates.append(batch / fmean(turnovers))
     return max(rates) * len(run.requests) / len(foreground(run.requests))  # a rate is of all tiers
 
 

@@ -181,6 +181,8 @@ def _read_usage_and_timing(reply: MeasuredReply, document: Mapping[str, Any]) ->
             "wait": queue,
             "inference": round(prefill + decode, 6),
             "paused": paused,
+            "other_models": _seconds(timing.get("other_models_ms")) or 0.0,
+            "loading": _seconds(timing.get("load_ms")) or 0.0,
             "preemptions": _count(timing.get("preemptions")) or 0,
             "drafted_tokens": _count(timing.get("drafted_tokens")) or 0,
             "accepted_tokens": _count(timing.get("accepted_tokens")) or 0,

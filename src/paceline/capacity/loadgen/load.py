@@ -160,8 +160,7 @@ class LoadGenerator:
         tally = Tally(sees_steps=False)
         for call, _, reply in played.replies:
             if not reply.failure:
-                gaps = (round(b - a, 6) for a, b in pairwise(reply.token_times))
-                tally.gaps[call.service_tier].update(gaps)
+                tally.gaps[call.service_tier].update(_gaps_between_steps(reply))
         server = self._server_run
         if server and not self.stopped:
             tally.cpu_taken = self._runner.run(self._cpu_taken(time.monotonic() - played.began))
@@ -173,6 +172,7 @@ class LoadGenerator:
                 "workload": workload.name,
                 "url": self._remote.root,
                 "model": self._bodies.model,
+                "engine": server and server.about.get("engine"),
                 "cost": profile and profile.cost.as_given(),
                 "cache_layout": profile and asdict(profile.cache_layout),
                 "notes": [*workload.notes, *self._notes(workload, played, requests)],
@@ -213,6 +213,15 @@ class LoadGenerator:
         served = [(call, reply) for call, _, reply in played.replies if not reply.failure]
         if any(reply.output_tokens is None and not call.questions for call, reply in served):
             yield "The server sent no `usage`, so chunks are counted as tokens."
+
+
+def _gaps_between_steps(reply: MeasuredReply) -> list[float]:
+    """Accepted drafts come with the token before them, and would pass for very short gaps."""
+    gaps = sorted((round(b - a, 6) for a, b in pairwise(reply.token_times)), reverse=True)
+    accepted = reply.timing.get("accepted_tokens")
+    if accepted and reply.output_tokens:
+        return gaps[: max(0, reply.output_tokens - accepted - 1)]
+    return gaps
 
 
 def _record(call: Call, due: float, began: float, reply: MeasuredReply) -> RequestRecord:

@@ -6,7 +6,7 @@ from paceline.capacity.analysis.knee import describe, fewest_samples
 from paceline.capacity.reports.report import preamble
 from paceline.capacity.reports.text import Cells, count, paragraph, printable, sentence, table
 from paceline.capacity.simulation.planner import Plan
-from paceline.telemetry.findings import diagnosis_of, littles_law
+from paceline.telemetry.findings import diagnosis_of, remarks
 from paceline.telemetry.run import Knee, KneeStep, Run, foreground
 from paceline.telemetry.words import figure, percent, seconds
 
@@ -43,8 +43,7 @@ def _knee_parts(run: Run) -> Iterator[str]:
     if knee.steps:
         yield _step_table(knee)
     yield "\n".join(sentence(label, text) for label, text in _conclusions(run, knee))
-    if law := littles_law(run.summary):
-        yield paragraph(law)
+    yield from map(paragraph, remarks(run))
     if diagnosis := diagnosis_of(run):
         yield sentence("Diagnosis", diagnosis.text)
     if knee.serve:

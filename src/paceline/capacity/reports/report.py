@@ -18,7 +18,7 @@ from paceline.capacity.reports.text import (
 )
 from paceline.config import DEFAULT_GAP_SECONDS, DEFAULT_TTFT_SECONDS, SCHEDULING_OPTIONS
 from paceline.records import Limit
-from paceline.telemetry.findings import littles_law, warnings
+from paceline.telemetry.findings import remarks, warnings
 from paceline.telemetry.run import Budget, RequestRecord, Run, Service, StepRecord, Summary
 from paceline.telemetry.words import figure, percent, seconds, target
 
@@ -58,8 +58,8 @@ def report(runs: Sequence[Run], varied: Mapping[str, Cells]) -> str:
     parts += _compared(runs, headings) if len(runs) > 1 else _alone(runs[0].summary)
     for run, lead in zip(runs, leads, strict=True):
         parts += [paragraph(lead + text) for text in warnings(run)]
-    if len(runs) == 1 and (law := littles_law(runs[0].summary)):
-        parts.append(paragraph(law))
+    if len(runs) == 1:
+        parts += map(paragraph, remarks(runs[0]))
     for run, lead in zip(runs, leads, strict=True):
         is_short = len(run.requests) <= _MAX_REQUESTS_LISTED
         details = [_request_table(run.requests)] if is_short else []
@@ -200,10 +200,11 @@ def _time(service: Service, name: str, statistic: str) -> str:
 
 
 def _inside_rows(services: Sequence[Service]) -> list[Cells]:
+    has_gaps = any(service.gap.max is not None for service in services)
     return [
         ["Inside both targets", *(percent(service.inside_targets) for service in services)],
         ["  first token", *(percent(service.inside_ttft) for service in services)],
-        ["  every gap", *(percent(service.inside_gap) for service in services)],
+        ["  every gap", *(percent(s.inside_gap if has_gaps else None) for s in services)],
     ]
 
 

@@ -3,11 +3,12 @@
 import asyncio
 import time
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import asdict
+from dataclasses import asdict, replace
 
 from fastapi import APIRouter, Response
 
 from paceline.constraints import CountOrZero, Duration, checked_field
+from paceline.engine.engine import Engine
 from paceline.engine.engines import Engines
 from paceline.protocols.openai.errors import error_reply
 from paceline.records import Timing
@@ -16,6 +17,16 @@ from paceline.server.monitoring.present import present_load
 from paceline.telemetry.findings import with_findings
 from paceline.telemetry.history import MOST_REQUESTS, MOST_STEPS
 from paceline.telemetry.story import story
+
+
+def _setup(engine: Engine) -> dict[str, object]:
+    """The options that change its speed, and which a simulation knows only as a step cost."""
+    return {
+        "device": engine.device,
+        "quantization": engine.config.quantization,
+        "threads": engine.config.threads,
+        "draft_model": engine.settings.draft_model,
+    }
 
 
 def history_routes(engines: Engines) -> APIRouter:
@@ -40,7 +51,9 @@ def history_routes(engines: Engines) -> APIRouter:
         def write() -> Response:
             began = time.thread_time()
             present = present_load(engine)
-            text = with_findings(history.run(name, seconds, most), present=present)
+            past = history.run(name, seconds, most)
+            past = replace(past, measurement=past.about | {"engine": _setup(engine)})
+            text = with_findings(past, present=present)
             # What this cost, by which the page paces its polling.
             cost = {"Server-Timing": f"cpu;dur={1000 * (time.thread_time() - began):.3f}"}
             return Response(text, headers=cost, media_type="application/json")

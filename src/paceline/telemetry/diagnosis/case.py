@@ -1,13 +1,16 @@
 """A run as the diagnosis sees it: who is judged, who missed, and what the step cost predicts."""
 
+import math
 from functools import cached_property
+from itertools import accumulate
 from statistics import fmean
+from typing import Literal
 
 from paceline.records import BLOCK_TOKENS
 from paceline.scheduling import StepCost, Work
 from paceline.scheduling.memory import CacheManager
 from paceline.telemetry.profile import cache_layout
-from paceline.telemetry.run import Run
+from paceline.telemetry.run import RequestRecord, Run
 
 SATURATED = 0.9  # the share of the time spent in steps
 
@@ -35,6 +38,11 @@ class Case:
         return BLOCK_TOKENS * self._memory.most_blocks(tokens)
 
     @cached_property
+    def mean_cache_tokens(self) -> int:
+        each = [self.cache_tokens_for(r.prompt_tokens + r.output_tokens) for r in self.served]
+        return BLOCK_TOKENS * math.ceil(fmean(each or [0]) / BLOCK_TOKENS)
+
+    @cached_property
     def _memory(self) -> CacheManager:
         return CacheManager(cache_layout(self.run.about), None, self.step_tokens or 1)
 
@@ -47,8 +55,17 @@ class Case:
         if self.summary.peak_running:
             return self.summary.peak_running
         cache = self.settings.get("kv_cache_tokens") or 0
-        each = fmean(self.cache_tokens_for(r.prompt_tokens + r.output_tokens) for r in self.served)
-        return max(1, min(int(cache / (each or 1)), self.settings.get("max_num_seqs") or 1))
+        fit = cache // (self.mean_cache_tokens or 1)
+        return max(1, min(fit, self.settings.get("max_num_seqs") or 1))
+
+    @property
+    def peak_demand(self) -> int:
+        """The most requests that would have been open at once, had the queue had room for all."""
+        usual, changes = self.summary.latency.mean or 0, list[tuple[float, int]]()
+        for request in self.run.requests:
+            end = request.arrival + usual if request.failure == "queue_full" else request.ended_at
+            changes += [(request.arrival, 1), (end, -1)]
+        return max(accumulate(change for _, change in sorted(changes)), default=0)
 
     @property
     def preempts_only_for_memory(self) -> bool:
@@ -57,7 +74,13 @@ class Case:
 
     @property
     def is_saturated(self) -> bool:
-        return self.service.overloaded and (self.summary.busy_share or 1) > SATURATED
+        busy = (self.summary.busy_share or 1) + self.share_lost_to("other_models")
+        return self.service.overloaded and busy > SATURATED
+
+    def share_lost_to(self, wait: Literal["other_models", "loading"]) -> float:
+        """Of the time that the served requests took."""
+        total = sum(request.latency or 0 for request in self.served)
+        return sum(getattr(request, wait) for request in self.served) / total if total else 0.0
 
     @property
     def fills_its_batches(self) -> bool:
@@ -70,13 +93,48 @@ class Case:
     def seconds_each(self, batch: int) -> float:
         """The server's time that a typical request takes, in batches of this size."""
         assert self.cost
-        prompt = round(fmean(r.prompt_tokens - r.cached_tokens for r in self.served))
-        steps = fmean(max(1, request.output_tokens) for request in self.served)
-        return self.cost.chunk_seconds(0, prompt) + steps * self.decode_seconds(batch) / batch
+        steps = fmean(max(1, r.output_tokens - r.accepted_tokens) for r in self.served)
+        drafts = fmean(request.drafted_tokens for request in self.served) * self.cost.decode_token
+        return self.mean_prompt_seconds + drafts + steps * self.decode_seconds(batch) / batch
+
+    def least_seconds_each(self) -> float:
+        """What no schedule could serve a typical request in less than."""
+        cost = self.cost
+        assert cost
+
+        def answer_seconds(request: RequestRecord) -> float:
+            steps = max(1, request.output_tokens - request.accepted_tokens)
+            decoding = cost.decode_seconds(request.prompt_tokens + request.output_tokens // 2)
+            accepted = request.accepted_tokens * cost.decode_token
+            return steps * cost.step / self.seats + (steps - 1) * decoding + accepted
+
+        return self.mean_prompt_seconds + fmean(map(answer_seconds, self.served))
+
+    @cached_property
+    def mean_prompt_seconds(self) -> float:
+        return fmean(map(self.prompt_seconds, self.served))
+
+    def prompt_seconds(self, request: RequestRecord) -> float:
+        """What its prompt adds to steps. A question or a text does not attend to the others."""
+        assert self.cost
+        count, in_all = len(request.questions), sum(request.questions)
+        common = request.prompt_tokens - in_all
+        cached = min(common, request.cached_tokens)
+        left = max(0, in_all - (request.cached_tokens - cached))
+        each = self.cost.chunk_seconds(common, left // count) if count else 0.0
+        return self.cost.chunk_seconds(cached, common - cached) + count * each
 
     def decode_seconds(self, streams: int) -> float:
         assert self.cost
         return self.cost.seconds(self.streams(streams))
+
+    def pause_seconds(self, prompts: int) -> float:
+        """The steps that read this many typical prompts, and do nothing else."""
+        assert self.cost
+        tokens = prompts * fmean(request.prompt_tokens for request in self.served)
+        steps = math.ceil(tokens / (self.step_tokens or tokens or 1))
+        reading = max(steps * self.cost.weight_read, prompts * self.mean_prompt_seconds)
+        return steps * self.cost.overhead(0) + reading
 
     def streams(self, count: int) -> Work:
         context = fmean(r.prompt_tokens + r.output_tokens / 2 for r in self.served)

@@ -51,9 +51,9 @@ class _Explanation:
                 found = self._long_gaps()
             case "queue_full" if not case.is_saturated:
                 found = self._short_queue()
-            case "queue_full":
-                found = self._limit(case.service.bound_by) if case.service.bound_by else None
-            case "seats" | "memory" | "policy" | "step_budget":
+            case "queue_full" if case.service.bound_by in ("seats", "memory", "other_model"):
+                found = self._limit(case.service.bound_by)
+            case "seats" | "memory" | "policy" | "step_budget" | "other_model" | "loading":
                 found = self._limit(reason)
         return found or self._load()
 
@@ -81,7 +81,8 @@ class _Explanation:
 
     def _short_queue(self) -> Diagnosis:
         why = f"Admission is too strict: {self._share} of requests found the queue full."
-        limit = 2 * (self.case.settings.get("max_concurrent_requests") or 1)
+        doubled = 2 * (self.case.settings.get("max_concurrent_requests") or 1)
+        limit = max(doubled, self.case.peak_demand)
         return self._advise("admission", why, "max_concurrent_requests", limit, "failed")
 
     # Requests that a limit held back.
@@ -90,30 +91,55 @@ class _Explanation:
         case = self.case
         if limit == "step_budget":
             return self._small_steps()
+        if limit in ("other_model", "loading"):
+            return self._loading() if limit == "loading" else self._other_models()
         if not self._gains_from_more_than(case.seats if limit == "seats" else case.largest_batch):
             return None
         if limit == "memory":
             return self._memory()
-        if case.policy == "static" and case.seats > 1:
+        if case.policy == "static" and limit == "policy":
             if case.fills_its_batches:
                 return None
+            if (case.settings.get("kv_cache_tokens") or math.inf) < 2 * case.mean_cache_tokens:
+                return self._memory()  # no policy could run two at once
             why = f"a static batch lets nobody in until it ends, and {self._who_paid}"
-            return self._lazy(why, "policy", "continuous", "wait.mean")
+            return self._lazy(why, "policy", "continuous", "ttft.mean")
         return self._more_seats() if limit == "seats" else self._lazy_policy()
 
     def _gains_from_more_than(self, batch: int) -> bool:
         """Whether letting more in at once would do more than move the queue."""
         case = self.case
-        if not (case.cost and case.served and case.is_saturated):
+        if not (case.cost and case.served):
             return True
+        if not case.is_saturated:  # newcomers would pass others' answers, though not their prompts
+            return case.seconds_each(batch) >= _WORTHWHILE_GAIN * case.mean_prompt_seconds
         return case.seconds_each(batch) >= _WORTHWHILE_GAIN * case.seconds_each(2 * batch)
+
+    def _other_models(self) -> Diagnosis:
+        text = (
+            f"Other models had the threads, and {self._what_took_long}. "
+            "Give this model a server of its own, or send the others' work as background."
+        )
+        return Diagnosis(cause="other_models", text=text)
+
+    def _loading(self) -> Diagnosis:
+        text = (
+            f"The model was not in memory, and {self._what_took_long}. "
+            "Raise --max-memory until the models fit together, or serve fewer."
+        )
+        return Diagnosis(cause="loading", text=text)
 
     def _more_seats(self) -> Diagnosis:
         seats = self.case.seats
         taken = {1: "the only one was", 2: "both were"}.get(seats, f"all {seats:,} were")
         taken = taken if self.case.settings else "all were"
         why = f"Bound by seats: {taken} taken, and {self._who_paid}."
-        return self._advise("seats", why, "max_num_seqs", 2 * seats, "wait.mean")
+        also, cache = "", self.case.settings.get("kv_cache_tokens")
+        if cache and cache < 2 * seats * self.case.mean_cache_tokens:
+            also += f", and --kv-cache-tokens to {2 * cache}"
+        if self.case.policy == "static":  # whose larger batches would hold their members longer
+            also += ", and use --policy continuous"
+        return self._advise("seats", why, "max_num_seqs", 2 * seats, "wait.mean", also)
 
     def _memory(self) -> Diagnosis:
         cache = self.case.settings.get("kv_cache_tokens") or 0
@@ -121,7 +147,17 @@ class _Explanation:
         if preemptions := self.case.service.preemptions:
             why += f" Work was redone after {plural(preemptions, 'preemption')}."
         helps = "preemptions" if all("gap" in miss.name for miss in self.misses) else "wait.mean"
-        return self._advise("memory", why, "kv_cache_tokens", 2 * cache, helps)
+        too_large = {
+            need: "failures.too_long" if r.failure else "cut_short"
+            for r in self.case.run.requests
+            if r.failure == "too_long" or r.is_cut_short
+            if (need := self.case.cache_tokens_for(r.prompt_tokens + (r.wanted_tokens or 1)))
+            > cache
+        }
+        if cache and too_large:  # serving those in full is more work, and can lengthen the waits
+            why += " Some were too large for it even alone."
+            helps = too_large[max(too_large)]
+        return self._advise("memory", why, "kv_cache_tokens", max([2 * cache, *too_large]), helps)
 
     def _lazy_policy(self) -> Diagnosis | None:
         case, steps = self.case, self.case.settings.get("max_waiting_tokens")
@@ -142,7 +178,7 @@ class _Explanation:
         if 2 * small < _WORTHWHILE_GAIN * large:
             return None
         why = f"steps of {plural(budget, 'token')} were full, and {self._what_took_long}"
-        return self._lazy(why, "max_num_batched_tokens", 2 * budget, "ttft.mean")
+        return self._lazy(why, "max_num_batched_tokens", 2 * budget, "ttft.max")
 
     def _lazy(self, why: str, setting: str, value: Any, helps: str) -> Diagnosis:
         return self._advise("admission", f"Admission is too lazy: {why}.", setting, value, helps)
@@ -167,7 +203,13 @@ class _Explanation:
             if case.step_tokens and value == case.step_tokens:
                 return None
             return self._advise("interruptions", why, "max_num_batched_tokens", value, "gap.max")
-        if (gaps.p90 or 0) > 1.5 * gaps.p50:  # more than one token in ten follows a pause
+        is_often = (gaps.p90 or 0) > 1.5 * gaps.p50  # over one token in ten follows a pause
+        # Rarer pauses have more prompts in each, so they help only if a pause is mostly overhead.
+        if (
+            is_often
+            and case.cost
+            and case.pause_seconds(2) < _WORTHWHILE_GAIN * case.pause_seconds(1)
+        ):
             # Streams pause when either rule says so, so only the more eager one matters.
             steps, ratio = (
                 case.settings[s] for s in ("max_waiting_tokens", "waiting_served_ratio")
@@ -212,6 +254,9 @@ class _Explanation:
             "ttft": (f"{prompt} had its first token after", "shorter prompts, "),
             "latency": (f"{prompt} and an answer of {request.output_tokens:,} took", "less text, "),
         }.get(name, ("a stream had a gap of", ""))
+        if request.questions:
+            what = f"a request of {plural(request.prompt_tokens, 'token')} took"
+            shorter = "smaller requests, "
         text = (
             f"Bound by compute: {what} {seconds(took)}, and is too slow even with the server to "
             f"itself. It takes {shorter}a smaller model or more --threads."
@@ -226,7 +271,9 @@ class _Explanation:
                 f"{figure(service.requests_per_second)} finish"
             )
             if refused := service.failures.get("queue_full"):
-                paid += f", and {percent(refused / len(case.judged))} found the queue full"
+                paid += (
+                    f". Of all requests, {percent(refused / len(case.judged))} found the queue full"
+                )
         if service.wait.mean is None or not (case.settings or service.bound_by):
             text = (
                 f"The server does not say what held them; {paid}. "
@@ -261,7 +308,10 @@ class _Explanation:
             advice, value = f"{verb} its equivalent of {flag(setting)}", None
         else:
             advice = f"{'Lower' if now and value < now else 'Raise'} {flag(setting)} to {shown}"
-        if len(case.summary.tiers) > 1 and not helps.startswith("fail"):  # tiers share the queue
+        if self.misses and all(miss.request.failure == "queue_full" for miss in self.misses):
+            helps = "failed"
+        is_shared = helps.startswith(("fail", "cut"))  # tiers share the queue and the cache
+        if len(case.summary.tiers) > 1 and not is_shared:
             helps = f"tiers.{case.tier}.{helps}"
         text = f"{why} {advice}{also}."
         return Diagnosis(cause=cause, text=text, setting=setting, value=value, figure=helps)
@@ -284,4 +334,5 @@ class _Explanation:
         if not timed:
             return self._who_paid
         worst = max(timed, key=lambda miss: miss.seconds / miss.limit)
-        return f"{_TIMES[worst.name]} took {seconds(worst.seconds)}"
+        what = _TIMES["latency" if worst.request.questions else worst.name]
+        return f"{what} took {seconds(worst.seconds)}"

@@ -9,6 +9,7 @@ from paceline.telemetry.run import Budget
 from paceline.telemetry.words import flag, percent, plural, seconds, target
 
 NOTABLE_COST_OF_GAP = 0.1  # of the throughput
+_NOTABLE_WAIT = 0.2  # of the time that requests took
 
 
 def caveats(case: Case) -> Iterator[str]:
@@ -16,7 +17,8 @@ def caveats(case: Case) -> Iterator[str]:
         yield "But the queue is growing, so at this rate later ones would miss."
     if late := _open_and_late(case):
         limit = seconds(case.goal.ttft)
-        yield f"Not yet counted: {plural(late, 'request')} with no first token after {limit}."
+        first = "answer" if case.run.answers_at_once else "first token"
+        yield f"Not yet counted: {plural(late, 'request')} with no {first} after {limit}."
     if case.judged and (relaxed := case.run.relaxed_targets):
         in_force = ", ".join(f"{flag(name)} {target(limit)}" for name, limit in relaxed.items())
         usual = Budget(
@@ -30,6 +32,10 @@ def caveats(case: Case) -> Iterator[str]:
         )
     if (taken := case.summary.cpu_taken or 0) >= NOTABLE_CPU_TAKEN:
         yield f"Other processes took the CPU for {taken:.0%} of the time that steps wanted it."
+    if case.missed and (share := case.share_lost_to("other_models")) >= _NOTABLE_WAIT:
+        yield f"Requests spent {share:.0%} of their time waiting for other models' steps."
+    if case.missed and (share := case.share_lost_to("loading")) >= _NOTABLE_WAIT:
+        yield f"Requests spent {share:.0%} of their time waiting for the model to be loaded."
     if (share := case.cost_of_gap) >= NOTABLE_COST_OF_GAP:
         gap = target(case.settings["gap"])
         yield f"Keeping --gap {gap} costs about {share:.0%} of the throughput."

@@ -69,7 +69,12 @@ def _reason(case: Case, miss: Miss, ran_alone: bool) -> Reason:
             return (case.service.bound_by or "load") if case.served else "failed"
     if taken >= NOTABLE_CPU_TAKEN and miss.seconds * (1 - taken) <= miss.limit:
         return "contention"
-    is_explained_by_holding = miss.seconds - seconds_held(miss) <= miss.limit
+    overrun = miss.seconds - miss.limit
+    if request.loading >= overrun:
+        return "loading"
+    if _seconds_for_other_models(case, miss, ran_alone) >= overrun:
+        return "other_model"
+    is_explained_by_holding = seconds_held(miss) >= overrun
     if "gap" in miss.name:
         if request.preemptions and is_explained_by_holding:
             return "memory" if case.preempts_only_for_memory else request.waited_for or "memory"
@@ -78,9 +83,21 @@ def _reason(case: Case, miss: Miss, ran_alone: bool) -> Reason:
         return "own_work"
     if _seconds_alone(case, miss, case.step_tokens) > miss.limit:
         return "step_budget"
-    if request.waited_for and is_explained_by_holding:
+    if request.waited_for not in (None, "loading", "other_model") and is_explained_by_holding:
         return request.waited_for
-    return "own_work" if ran_alone else "load"
+    return "own_work" if ran_alone and not (request.other_models or request.loading) else "load"
+
+
+def _seconds_for_other_models(case: Case, miss: Miss, ran_alone: bool) -> float:
+    """The part of the time that missed. A record has only the sum for the request's whole stay."""
+    request = miss.request
+    if "gap" not in miss.name:
+        return request.other_models * miss.seconds / (request.latency or math.inf)
+    # They are to blame only if its own model's steps were short enough.
+    if not (ran_alone or case.policy == "deadline"):
+        return 0.0
+    own_step = case.decode_seconds(1) if case.cost else 0.0
+    return min(request.other_models, miss.seconds - own_step)
 
 
 def _seconds_alone(case: Case, miss: Miss, step_tokens: int | None) -> float:
@@ -88,8 +105,9 @@ def _seconds_alone(case: Case, miss: Miss, step_tokens: int | None) -> float:
     if not (cost := case.cost):
         return 0.0
     request = miss.request
-    tokens = request.prompt_tokens - request.cached_tokens
-    seconds = cost.seconds(Work().with_chunk(request.cached_tokens, tokens))
+    tokens = max(1, request.prompt_tokens - request.cached_tokens)
+    reading = max(cost.weight_read, case.prompt_seconds(request))
+    seconds = cost.overhead(request.cached_tokens) + reading
     if step_tokens:
         seconds += (tokens - 1) // step_tokens * cost.overhead(request.prompt_tokens // 2)
     if miss.name == "latency":

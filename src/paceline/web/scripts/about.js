@@ -12,9 +12,12 @@ export function sourceBadge({ source }) {
   return h(`span.badge.${kind}`, {}, SOURCES[source] ?? "Source not recorded");
 }
 
-/** Text with each option in it set as code. */
+/** Text with each option and `command` in it set as code, and each time kept on one line. */
 export const withOptions = (text) =>
-  text.split(/(--[a-z-]+)/).map((part, n) => (n % 2 ? h("code", {}, part) : part));
+  text
+    .replace(/(\d) (m?s)\b/g, "$1\u00a0$2")
+    .split(/(--[a-z-]+|`[^`]+`)/)
+    .map((part, n) => (n % 2 ? h("code", {}, part.replaceAll("`", "")) : part));
 
 export function diagnosis(found, lead = "", title = "Diagnosis") {
   if (!found) return null;
@@ -57,7 +60,7 @@ function gauge({ label, median, tail, limit, verdict, is_met, detail }) {
 const setting = (value) => String(value ?? "not set");
 
 export function settingsCard(run) {
-  const { workload, model, url, cost, cost_source, noise, seed, notes } = about(run);
+  const { workload, model, url, engine, cost, cost_source, noise, seed, notes } = about(run);
   const terms = Object.entries(cost ?? {}).map(
     ([term, time]) => `${term}=${Number(Number(time).toPrecision(4))}`,
   );
@@ -66,12 +69,12 @@ export function settingsCard(run) {
     ["Model", model],
     ["Server", url],
     ["Step cost", terms.join(", ")],
-    ["Cost from", cost_source],
+    ["Cost from", cost_source && withOptions(String(cost_source))],
     ["Noise", noise && percent(noise)],
     ["Seed", seed?.toString()],
     ...[notes ?? []].flat().map((text) => ["Note", text]),
   ];
-  const options = Object.entries(run.settings).map(([name, value]) => [
+  const options = Object.entries({ ...run.settings, ...engine }).map(([name, value]) => [
     h("code", {}, flag(name)),
     setting(value),
   ]);

@@ -153,7 +153,11 @@ function drawMarks(plot, marks) {
     .filter((mark) => mark.series != null)
     .map(at)
     .map(({ left, top }) => ({ from: left - reach, to: left + reach, foot: top + reach }));
-  for (const mark of marks) drawMark(plot, mark, at(mark), taken);
+  // Names step towards the middle, so those nearest an edge go first, and all keep their order.
+  const inward = (mark) =>
+    mark.series == null ? -1e6 : -Math.abs(at(mark).top - plot.bbox.top - plot.bbox.height / 2);
+  for (const mark of marks.toSorted((a, b) => inward(a) - inward(b)))
+    drawMark(plot, mark, at(mark), taken);
 }
 
 function drawMark({ ctx, bbox }, { x, y, label, series }, { left, top }, taken) {

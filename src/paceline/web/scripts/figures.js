@@ -24,6 +24,10 @@ const limit = (name, time) => (time ? [{ y: time, label: `${name} ${seconds(time
 const goalMark = ({ findings: { goal, goal_name } }, name) =>
   limit(goal_name === "budget" ? "budget" : "target", goal[name]);
 
+/** It may break between its words, and not at the hyphens in them. */
+const command = (line) =>
+  h("code.command", {}, line.split(/(--[a-z-]+)/).map((part, n) => (n % 2 ? h("code", {}, part) : part)));
+
 export function kneeCard({ knee, search }) {
   // Past the ceiling more load serves no more, and a line through those steps would double back.
   const steps = [];
@@ -53,7 +57,7 @@ export function kneeCard({ knee, search }) {
   const times = measured.map((name) => `${TIMES[name]}, ${rank}`);
   const headings = ["Offered", "Served a second", "Sent", ...times, "Inside budget", "Verdict"];
   const entry = ([label, text]) => [h("dt", {}, label), h("dd", {}, withOptions(text))];
-  const line = knee.serve && [h("dt", {}, "Run"), h("dd", {}, h("code.command", {}, knee.serve))];
+  const line = knee.serve && [h("dt", {}, "Run"), h("dd", {}, command(knee.serve))];
   return card(
     "Latency against throughput",
     h("dl.findings", {}, search.conclusions.map(entry), line),

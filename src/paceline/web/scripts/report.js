@@ -21,7 +21,7 @@ export function report({ runs: shown, comparison }) {
     h("header.title", {}, h("h1", {}, `${shown.length} runs compared`)),
     comparisonCard(names, comparison),
     differencesCard(names, comparison),
-    shown.map(({ name, run }) => diagnosis(run.findings.diagnosis, "", name)),
+    shown.map(({ name, run }) => [diagnosis(run.findings.diagnosis, "", name), warnings(run)]),
     !shown.every(({ run }) => run.knee) && pointsCard(shown),
     distributionsCard(shown),
     h(".split", {}, chooser.element),
@@ -37,6 +37,10 @@ function oneRun(shown, distributions) {
     .toSorted((a, b) => (b.latency ?? -1) - (a.latency ?? -1))
     .slice(0, SLOWEST);
   const subtitle = note([model, workload].filter(Boolean).join(" · "));
+  const times = [
+    findings.tiers.length > 1 && note("Of interactive requests."),
+    queueAgainstInference(summary.tiers[findings.tier] ?? summary),
+  ];
   return [
     h("header.title", {}, h("h1", {}, name), sourceBadge(run), subtitle),
     diagnosis(findings.diagnosis),
@@ -47,7 +51,7 @@ function oneRun(shown, distributions) {
     run.steps?.length > 0 && player(run),
     columns(
       card(`Against the ${findings.goal_name}`, targets(run)),
-      card("Queue against inference", queueAgainstInference(summary), findings.remarks.map((text) => note(text))),
+      card("Queue against inference", times, findings.remarks.map((text) => note(text))),
     ),
     overTimeCard(run),
     distributions,
