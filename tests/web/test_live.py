@@ -220,7 +220,7 @@ def test_each_of_several_models_has_its_view_and_only_chat_models_chat(
     page.get_by_role("textbox", name="Message").fill("Hello")
     page.get_by_role("button", name="Send", exact=True).click()
     expect(page.locator(".message.assistant")).to_contain_text(
-        re.compile("^two.*first token", re.S)
+        re.compile("^two.*first token in", re.S)
     )
     assert len(server.http.get("/run?model=two").json()["requests"]) == 1
     page.get_by_role("link", name="Replay").click()
