@@ -214,7 +214,7 @@ def test_each_of_several_models_has_its_view_and_only_chat_models_chat(
         expect(page.get_by_role("row", name=re.compile(f"{prefix}.*Finished"))).to_have_count(12)
         expect(page.get_by_role("button", name="Send a burst")).to_be_enabled()
     expect(page.get_by_role("group", name="KV cache")).to_have_count(0)
-    expect(page.get_by_role("group", name="Largest gap")).to_contain_text("none measured")
+    expect(page.locator(".target b")).to_have_text(["Answer"])  # there are no gaps to judge
     expect(page.get_by_role("group", name="Prompt tokens a second")).to_be_visible()
 
     page.get_by_role("textbox", name="Message").fill("Hello")
