@@ -46,6 +46,9 @@ class Stage:
         self.end = tokenizer.token_text(tokenizer.end_token)
         self.chat = Chat(self.tokenizer, Prompts(self, 10**6))
 
+    def require(self, task):
+        assert task == "generate"
+
     @cached_property
     def index(self):
         return index_vocabulary(self)
