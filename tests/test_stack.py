@@ -87,7 +87,7 @@ def test_the_pages_and_the_reference(served):
 @pytest.mark.parametrize(
     ("command", "printed"),
     [
-        ("serve --help", "A Hugging Face id"),
+        ("serve --help", "Hugging Face ids"),
         ("chat {url} --max-tokens 2 --temperature 0", "2 tokens"),
         ("batch in.json -o out.jsonl --model {model}", "1 answered"),
         ("decide in.csv -o out.csv --column text --question Urgent? --model {model}", "2 answered"),

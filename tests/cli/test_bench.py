@@ -127,7 +127,7 @@ def test_it_finds_the_knee_of_a_known_server(known, bench):
     # It can do 50 a second at best, and fewer by as much as this machine is slow just now.
     assert 0.5 / knee["baseline"]["latency"][1] <= knee["capacity"] <= 52.5
     assert knee["sizing"]["rate"] == pytest.approx(0.7 * knee["capacity"])
-    assert "overload" in printed and "too few for p90" in printed and "Users" in printed
+    assert "overload" in printed and "p90 needs 50 requests" in printed and "Users" in printed
 
 
 @pytest.mark.parametrize(

@@ -58,7 +58,7 @@ def test_rope_frequencies_equal_those_of_transformers(folder, edit, rope):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"model_type": "gpt2"}, 'model_type is "gpt2", and only "gemma3", "gemma3_text", '),
+        ({"model_type": "gpt2"}, 'model_type is "gpt2", and only "bert", "gemma3", '),
         ({"model_type": ["llama"]}, 'model_type is ["llama"]'),
         ({"model_type": "qwen2"}, 'architectures is ["LlamaForCausalLM"], and only ["Qwen2For'),
         ({"rope_scaling": {"rope_type": "llama3"}}, "rope_scaling.factor is missing"),

@@ -34,7 +34,7 @@ def serve(
     *,
     flags: dict[str, Any],
 ) -> None:
-    """Serve one model or several over HTTP, with OpenAI's, TGI's and jev's APIs."""
+    """Serve one model or several over HTTP."""
     from paceline.cli.config_file import served_models
 
     if models and model_id is not None and models != [model_id]:
