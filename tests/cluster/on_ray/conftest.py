@@ -24,7 +24,7 @@ from tests import serving
 from tests.conftest import SMOL
 from tests.serving import wait_until
 
-_OUTSIDE = "PACELINE_TEST_OUTER_NAMESPACE"
+_OUTSIDE = "TESTS_OUTER_NAMESPACE"
 _LOOPBACK_UP = ["sh", "-c", 'PATH="$PATH:/usr/sbin:/sbin" ip link set lo up && exec "$@"', "sh"]
 _why_skipped = "Ray is slow to start; run make test-cluster"
 
