@@ -78,8 +78,10 @@ def _free_port() -> int:
 
 
 def _answers(port: int, model: str = "benchmark") -> bool:
+    # ik_llama.cpp goes on ignoring end tokens once any request has asked it to.
+    first = client.completion("Hello", 1, model=model, ignore_eos=False)
     try:
-        (reply,) = client.run(port, [client.Call(client.completion("Hello", 1, model=model))])
+        (reply,) = client.run(port, [client.Call(first)])
     except ConnectionError:
         return False
     if reply.error and not reply.error.startswith(("HTTP 0:", "HTTP 503:")):  # 0: it hung up
