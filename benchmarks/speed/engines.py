@@ -47,8 +47,8 @@ class Engine:
         """Stop unless the engine really computes `model`. This also warms it up."""
         prompt = model.tokenizer.encode(_CHECK_PROMPT)
         expected = model.tokenizer.encode(_LIST, add_start=False)
-        # With end tokens, as the first request has them, and with room to spare, since
-        # ik_llama.cpp can stop a whole draft short of `max_tokens`.
+        # As a real prompt, since ik_llama.cpp goes on ignoring end tokens once a request has asked
+        # it to. With tokens to spare, since it can stop a whole draft short of `max_tokens`.
         load = Workload("check", 1, 1, len(prompt), 2 * len(expected), "output", real_prompts=True)
         (reply,) = self.generate(load, [prompt])
         if not reply.text.startswith(_LIST):
